@@ -1,0 +1,5 @@
+"""The error that users are shown."""
+
+
+class KtError(Exception):
+    """Bad input or a failed check. The message names the cause and the way out."""

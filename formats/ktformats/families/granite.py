@@ -1,0 +1,30 @@
+"""Granite MoE: Mixtral's plan with four multipliers and stacked experts."""
+
+from dataclasses import replace
+
+from ktformats.architecture import Architecture
+from ktformats.config import Config, read_decoder, read_gqa, read_router
+from ktformats.families.family import Family, Stacked
+
+
+def read(config: Config) -> Architecture:
+    attention = replace(read_gqa(config), scale=config.number("attention_multiplier"))
+    return replace(
+        read_decoder(config, attention, read_router(config)),
+        embedding_scale=config.number("embedding_multiplier"),
+        residual_scale=config.number("residual_multiplier"),
+        logit_scale=1 / config.number("logits_scaling"),
+    )
+
+
+GRANITE = Family(
+    "Granite MoE",
+    ("granitemoe",),
+    read,
+    names={
+        "router": "block_sparse_moe.router.layer.weight",
+        "gate": Stacked("block_sparse_moe.input_linear.weight", 0, of=2),
+        "up": Stacked("block_sparse_moe.input_linear.weight", 1, of=2),
+        "down": Stacked("block_sparse_moe.output_linear.weight"),
+    },
+)

@@ -1,0 +1,26 @@
+"""MiniMax-M2: Mixtral's tensor names, a sigmoid router, and one QK norm over all heads."""
+
+from dataclasses import replace
+
+from ktformats.architecture import Architecture
+from ktformats.config import Config, read_decoder, read_gqa, read_router
+from ktformats.families.family import Family
+from ktformats.families.mixtral import MIXTRAL
+
+
+def read(config: Config) -> Architecture:
+    config.expect("scoring_func", "sigmoid")
+    config.expect("qk_norm_type", "per_layer")
+    config.expect("shared_intermediate_size", 0)
+    attention = replace(read_gqa(config), qk_norm="all heads")
+    model = read_decoder(config, attention, replace(read_router(config), scoring="sigmoid"))
+    declared = config.count("num_mtp_modules", default=0, least=0, most=16)
+    return replace(model, mtp_layers=declared if config.flag("use_mtp") else 0)
+
+
+M2 = Family(
+    "MiniMax-M2",
+    ("minimax_m2",),
+    read,
+    names={**MIXTRAL.names, "router_bias": "block_sparse_moe.e_score_correction_bias"},
+)

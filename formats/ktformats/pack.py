@@ -1,0 +1,108 @@
+"""An open pack: its manifest checked against its config and its files."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ktformats.errors import KtError
+from ktformats.families import read_architecture
+from ktformats.layout import declarations
+from ktformats.manifest import MANIFEST, Encoding, PartRecord, describe_file, read_manifest
+from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts, part_name
+from ktformats.tensorfile import Entry, read_header
+from ktformats.text import decode_json
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+
+FLOATS = ("bf16", "f16", "f32")
+ALLOWED_FORMATS = {
+    "vector": ("f32",),
+    "exact": FLOATS,
+    "dense": ("int4", "int8", *FLOATS),
+    "expert": ("int4", "int8"),
+}
+
+
+class Pack:
+    """Opening checks names and sizes; a file's contents are checked when it is read."""
+
+    def __init__(self, folder: Path | str) -> None:
+        self.folder = Path(folder)
+        self.manifest = read_manifest(self.folder)
+        self._check_sizes()
+        config = self.small_file(CONFIG)
+        if config is None:
+            raise self.damaged(f"{MANIFEST} does not list {CONFIG}")
+        records = {part_name(record.kind, record.index): record for record in self.manifest.parts}
+        mtp_layers = sum(record.kind == "mtp" for record in records.values())
+        declared = read_architecture(decode_json(config, self.folder / CONFIG))
+        self.architecture = replace(declared, mtp_layers=mtp_layers)
+        parts = model_parts(self.architecture)
+        if odd := records.keys() ^ {part.name for part in parts}:
+            raise self.damaged(f"{MANIFEST} and {CONFIG} disagree about {min(odd)}")
+        self.parts = {part.name: self._stored(part, records[part.name]) for part in parts}
+        self._records = records
+        self._headers: dict[str, dict[str, Entry]] = {}
+
+    def damaged(self, problem: str) -> KtError:
+        return KtError(f"The pack {self.folder} is damaged: {problem}. Copy or convert it again.")
+
+    def encoding(self, spec: TensorSpec) -> Encoding:
+        return self._records[spec.part].encodings[spec.role]
+
+    def small_file(self, name: str) -> bytes | None:
+        """The checked contents of a config or tokenizer file, if the pack has it."""
+        if name not in self.manifest.files:
+            return None
+        self.check_file(name)
+        return (self.folder / name).read_bytes()
+
+    def check_file(self, name: str) -> None:
+        self.check_digest(name, describe_file(self.folder / name).xxh3_128)
+
+    def check_digest(self, name: str, digest: str) -> None:
+        if digest != self.manifest.files[name].xxh3_128:
+            raise self.damaged(f"{name} does not match its checksum")
+
+    def entries(self, part: str, file: str) -> dict[str, Entry]:
+        """Where each tensor of a file lies, once all of them have the shape they should."""
+        if file not in self._headers:
+            encodings = self._records[part].encodings
+            declared = declarations(self.parts[part], encodings, self.manifest.shards)
+            self._headers |= {name: self._header(name, declared[name]) for name in declared}
+        return self._headers[file]
+
+    def _header(
+        self, file: str, declared: list[tuple[str, str, tuple[int, ...]]]
+    ) -> dict[str, Entry]:
+        if file not in self.manifest.files:
+            raise self.damaged(f"{MANIFEST} does not list {file}")
+        entries = read_header(self.folder / file)
+        for name, dtype, shape in declared:
+            if name not in entries or (entries[name].dtype, entries[name].shape) != (dtype, shape):
+                raise self.damaged(f"{file} lacks {name} as {dtype} {list(shape)}")
+        return entries
+
+    def _check_sizes(self) -> None:
+        for name, record in self.manifest.files.items():
+            path = self.folder / name
+            if not path.is_file():
+                raise self.damaged(f"{name} is missing")
+            if (size := path.stat().st_size) != record.size:
+                raise self.damaged(f"{name} has {size:,} bytes instead of {record.size:,}")
+
+    def _stored(self, part: Part, record: PartRecord) -> Part:
+        """The part without the optional tensors that this pack leaves out."""
+        for role, spec in part.tensors.items():
+            encoding = record.encodings.get(role)
+            if encoding is None and role in MTP_FALLBACKS:
+                continue
+            if encoding is None or encoding.format not in ALLOWED_FORMATS[spec.storage]:
+                raise self.damaged(f"{MANIFEST} has no valid encoding for {spec.label()}")
+        if record.encodings.get("gate") != record.encodings.get("up"):
+            raise self.damaged(f"gate and up are encoded differently in {part.name}")
+        tensors = {role: spec for role, spec in part.tensors.items() if role in record.encodings}
+        return replace(part, tensors=tensors)

@@ -1,0 +1,1 @@
+"""CPU kernels and the thread pool that runs them. Internal to ktpack."""

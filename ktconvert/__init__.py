@@ -1,0 +1,1 @@
+"""Converts checkpoints to packs, and verifies them. The command line is the interface."""
