@@ -1,0 +1,47 @@
+"""What the converter needs from a checkpoint of any format."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from ktformats.manifest import Origin
+from ktformats.parts import TensorSpec, Weights
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class Source(Weights, Protocol):
+    """Opening one reads headers only, and refuses missing or truncated files."""
+
+    origin: Origin
+    config: dict[str, Any]  # config.json, rebuilt from metadata where the format has none
+    found: Shapes  # every stored tensor, in torch's axis order
+
+    def expected(self, spec: TensorSpec) -> Shapes:
+        """The stored tensors that should make up `spec`: all its experts, and their scales."""
+        ...
+
+    def skip_reason(self, name: str) -> str | None:
+        """Why a stored tensor that no spec expects may be left out, if it may."""
+        ...
+
+    def stored_type(self, spec: TensorSpec) -> str:
+        """Such as BF16, F16, F32, FP8, INT4 or Q4_K."""
+        ...
+
+    def stored_bytes(self, spec: TensorSpec) -> int:
+        """What reading all of `spec` takes from the files."""
+        ...
+
+    def nibbles(self, spec: TensorSpec, expert: int | None, rows: slice) -> np.ndarray | None:
+        """Each weight's level from 0 to 15, where every 32 weights lie on one even 4-bit grid."""
+        ...
+
+    def small_files(self) -> dict[str, bytes]:
+        """The config, tokenizer and chat template, under their names in a pack."""
+        ...
+
+    def fingerprint(self) -> str:
+        """Changes when the files do."""
+        ...

@@ -1,0 +1,47 @@
+"""What both command lines share: logs on stderr, and errors without a traceback."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import click
+
+from ktformats.errors import KtError
+from ktkernels.errors import KernelError
+
+PACKAGES = ("ktconvert", "ktruntime", "ktkernels", "ktformats")
+USER_ERRORS = (KtError, KernelError, OSError, MemoryError)
+
+
+class Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.capitalize()}: " if record.levelno > logging.INFO else ""
+        return f"{self.formatTime(record, '%H:%M:%S')} {level}{super().format(record)}"
+
+
+def log_to_stderr() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(Formatter())
+    for name in PACKAGES:
+        logger = logging.getLogger(name)
+        logger.handlers, logger.level = [handler], logging.INFO
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return "Out of memory. Close other programs, or use fewer threads or a shorter context."
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error)
+
+
+@contextmanager
+def user_errors() -> Iterator[None]:
+    """Inside a click command, turns bad input into one message and exit status 1."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # click ends quietly
+    except USER_ERRORS as error:
+        raise click.ClickException(explain(error)) from None
