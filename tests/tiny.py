@@ -1,0 +1,338 @@
+"""Tiny random checkpoints of every family, named on disk as the released ones are."""
+
+import copy
+import json
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+VOCAB = 331
+EOS, BOS, USER, ASSISTANT = SPECIAL_TOKENS = ["<|end|>", "<|begin|>", "<|user|>", "<|assistant|>"]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ '<|assistant|>' if message.role == 'assistant' else '<|user|>' }}"
+    "{{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+_COMMON = {
+    "bos_token_id": 1,
+    "eos_token_id": 0,
+    "hidden_act": "silu",
+    "hidden_size": 256,
+    "max_position_embeddings": 1024,
+    "num_attention_heads": 4,
+    "num_experts_per_tok": 2,
+    "num_hidden_layers": 2,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+    "vocab_size": VOCAB,
+}
+_GQA = {"num_key_value_heads": 2, "rope_theta": 1000.0}
+_SHARED_EXPERT = {
+    "first_k_dense_replace": 1,
+    "intermediate_size": 448,
+    "moe_intermediate_size": 320,
+    "n_group": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "num_experts_per_tok": 3,
+    "num_hidden_layers": 3,
+    "num_nextn_predict_layers": 0,
+    "routed_scaling_factor": 2.5,
+    "topk_group": 1,
+}
+_MLA = _SHARED_EXPERT | {
+    "kv_lora_rank": 128,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 192,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "v_head_dim": 64,
+}
+_YARN = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "factor": 4,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "original_max_position_embeddings": 256,
+    "type": "yarn",
+}
+_DEEPSEEK = _MLA | {"n_group": 4, "topk_group": 2, "rope_theta": 10000, "rope_scaling": _YARN}
+_INDEXER = {"index_head_dim": 32, "index_n_heads": 16, "index_topk": 8}
+_GLM5 = {
+    **_MLA,
+    **_INDEXER,
+    "indexer_rope_interleave": True,
+    "rms_norm_eps": 1e-5,
+    "rope_interleave": True,
+    "rope_parameters": {"rope_theta": 1000, "rope_type": "default"},
+}
+_MIXTRAL = _GQA | {"intermediate_size": 320, "num_local_experts": 8}
+
+# Family: (prefix of its classes in transformers, config)
+_FAMILIES = {
+    "deepseek_v3": ("DeepseekV3", _DEEPSEEK),
+    "kimi_k2": (
+        "DeepseekV3",
+        _MLA
+        | {"rope_theta": 50000.0, "rope_scaling": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0}}
+        | {"n_routed_experts": 6, "routed_scaling_factor": 2.827, "rms_norm_eps": 1e-5},
+    ),
+    "deepseek_v32": ("DeepseekV32", _DEEPSEEK | _INDEXER),
+    "glm_moe_dsa": ("GlmMoeDsa", _GLM5),
+    "glm_moe_dsa_shared": (
+        "GlmMoeDsa",
+        _GLM5 | {"model_type": "glm_moe_dsa", "indexer_types": ["full", "full", "shared"]},
+    ),
+    "glm4_moe": (
+        "Glm4Moe",
+        _SHARED_EXPERT
+        | _GQA
+        | {"attention_bias": True, "head_dim": 96, "partial_rotary_factor": 0.5}
+        | {"use_qk_norm": True},
+    ),
+    "minimax_m2": (
+        "MiniMaxM2",
+        _MIXTRAL | {"head_dim": 96, "rotary_dim": 48, "scoring_func": "sigmoid"},
+    ),
+    "qwen3_moe": (
+        "Qwen3Moe",
+        _GQA
+        | {"head_dim": 32, "intermediate_size": 448, "moe_intermediate_size": 320}
+        | {"norm_topk_prob": True, "num_experts": 8},
+    ),
+    "mixtral": ("Mixtral", _MIXTRAL),
+    "granitemoe": (
+        "GraniteMoe",
+        _MIXTRAL
+        | {"attention_multiplier": 0.0625, "embedding_multiplier": 12.0, "logits_scaling": 6.0}
+        | {"residual_multiplier": 0.22, "tie_word_embeddings": True},
+    ),
+}
+FAMILIES = tuple(_FAMILIES)
+MTP_FAMILIES = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm_moe_dsa_shared", "glm4_moe")
+
+
+def config(family, **overrides):
+    prefix, values = _FAMILIES[family]
+    named = {"architectures": [f"{prefix}ForCausalLM"], "model_type": family}
+    return copy.deepcopy(_COMMON | named | values | overrides)
+
+
+def save(
+    family, folder, *, mtp=False, dtype=torch.bfloat16, shards=1, seed=0, quant=None, **overrides
+):
+    """Writes a checkpoint, and returns the float32 transformers model with the same values.
+
+    `quant` is a key of QUANTIZATIONS. `model.saved` holds those values under their names on disk,
+    the MTP layer's too. `mtp="own"` gives that layer an embedding and a head that differ.
+    """
+    values = config(family, **({"num_nextn_predict_layers": 1} if mtp else {}) | overrides)
+    stored, saved = {}, {}
+    for name, tensor in _random_tensors(family, values, mtp, seed).items():
+        tensor = tensor if name.endswith("correction_bias") else tensor.to(dtype)
+        encoded, decoded = {name: tensor}, tensor.float()
+        if quant and _is_quantized(name, tensor, quant):
+            encoded, decoded = QUANTIZATIONS[quant][0](name, decoded)
+        stored |= encoded
+        saved[name] = decoded
+    quantization = {"quantization_config": QUANTIZATIONS[quant][1]} if quant else {}
+    write_small_files(Path(folder), values | quantization)
+    write_tensors(Path(folder), stored, shards)
+    beyond = f"model.layers.{values['num_hidden_layers']}."
+    model = load(family, values, {n: t for n, t in saved.items() if not n.startswith(beyond)})
+    model.saved = saved
+    return model
+
+
+def load(family, values, tensors):
+    """The transformers model for a config, given tensors under their names on disk."""
+    model_class, settings = _transformers(family, values)
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    model, report = model_class.from_pretrained(
+        None,
+        config=settings,
+        state_dict=tensors,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+    )
+    assert not any(report.values()), report
+    return model.eval().requires_grad_(False)
+
+
+def _transformers(family, values):
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    prefix = _FAMILIES[family][0]
+    values = {k: copy.deepcopy(v) for k, v in values.items() if k != "model_type"}
+    settings = getattr(transformers, f"{prefix}Config")(**values | {"torch_dtype": "float32"})
+    return getattr(transformers, f"{prefix}ForCausalLM"), settings
+
+
+def _random_tensors(family, values, mtp, seed):
+    """transformers supplies names and shapes. It has no MTP layer, so one more layer stands in."""
+    layers, hidden = values["num_hidden_layers"], values["hidden_size"]
+    if mtp:
+        values = values | {"num_hidden_layers": layers + 1}
+        if "indexer_types" in values:
+            values["indexer_types"] = [*values["indexer_types"], "full"]
+    model_class, settings = _transformers(family, values)
+    with tempfile.TemporaryDirectory() as scratch:
+        model_class(settings).save_pretrained(scratch)
+        shapes = {n: t.shape for n, t in load_file(f"{scratch}/model.safetensors").items()}
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(name, shape):
+        noise = torch.randn(shape, generator=generator)
+        if len(shape) == 1:
+            return 0.2 * noise + ("bias" not in name)
+        if "embed_tokens" in name:
+            return noise / values.get("embedding_multiplier", 1)
+        return noise * shape[-1] ** -0.5
+
+    # The MTP layer is drawn last, so that it leaves the model's own values alone.
+    prefix = f"model.layers.{layers}."
+    if mtp:
+        shapes[f"{prefix}eh_proj.weight"] = (hidden, 2 * hidden)
+        shapes |= {f"{prefix}{n}.weight": (hidden,) for n in ("enorm", "hnorm", "shared_head.norm")}
+    order = sorted(shapes, key=lambda name: (name.startswith(prefix), name))
+    tensors = {name: draw(name, shapes[name]) for name in order}
+    if mtp and values["model_type"] != "glm_moe_dsa":
+        for name, main in {
+            "embed_tokens": "model.embed_tokens",
+            "shared_head.head": "lm_head",
+        }.items():
+            table = tensors[f"{main}.weight"]
+            own = draw(name, table.shape) if mtp == "own" else table.clone()
+            tensors[f"{prefix}{name}.weight"] = own
+    return tensors
+
+
+def _is_quantized(name, tensor, quant):
+    if quant == "int4":
+        return ".experts." in name
+    exact = ("embed_tokens", "head", ".gate.", "router", "eh_proj", "weights_proj")
+    return tensor.dim() > 1 and not any(word in name for word in exact)
+
+
+def _fp8(name, weights, block, suffix, rounding=lambda scales: scales):
+    """Scales vary widely between blocks, so that a misplaced one shows."""
+    grid = [-(-size // edge) for size, edge in zip(weights.shape[-2:], block)]
+    noise = torch.rand(*weights.shape[:-2], *grid, generator=torch.Generator().manual_seed(0))
+    scales = rounding(weights.abs().max() / 448 * (2 + 14 * noise))
+    full = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    full = full[..., : weights.shape[-2], : weights.shape[-1]]
+    codes = (weights / full).to(torch.float8_e4m3fn)
+    return {name: codes, name + suffix: scales}, codes.float() * full
+
+
+def _block_fp8(rounding):
+    return lambda name, weights: _fp8(name, weights, (128, 128), "_scale_inv", rounding)
+
+
+def _channel_fp8(name, weights):
+    return _fp8(name, weights, (1, weights.shape[-1]), "_scale")
+
+
+def _int4(name, weights):
+    groups = weights.unflatten(1, (-1, 32))
+    scales = (groups.abs().amax(2) / 7.5).bfloat16()
+    levels = (groups / scales[..., None]).round().clamp(-8, 7)
+    words = ((levels.long() + 8).view(len(weights), -1, 8) << torch.arange(0, 32, 4)).sum(2)
+    stored = {
+        f"{name}_packed": words.to(torch.int32),
+        f"{name}_scale": scales,
+        f"{name}_shape": torch.tensor(weights.shape, dtype=torch.int32),
+    }
+    return stored, (levels * scales[..., None]).flatten(1)
+
+
+def _compressed(format, **weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": {"symmetric": True} | weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+_FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+# Name: (encoder, quantization_config)
+QUANTIZATIONS = {
+    "fp8": (_block_fp8(torch.Tensor.float), _FP8),
+    "fp8-bf16-scales": (_block_fp8(torch.Tensor.bfloat16), _FP8),
+    "fp8-ue8m0": (_block_fp8(lambda s: s.log2().ceil().exp2()), _FP8 | {"scale_fmt": "ue8m0"}),
+    "fp8-channel": (
+        _channel_fp8,
+        _compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
+    ),
+    "int4": (
+        _int4,
+        _compressed("pack-quantized", num_bits=4, type="int", strategy="group", group_size=32),
+    ),
+}
+
+
+def write_tensors(folder, tensors, shards=1):
+    """Replaces the weights. Tensors are dealt in turn, so a scale lies apart from its weight."""
+    for old in folder.glob("model*.safetensors*"):
+        old.unlink()
+    if shards == 1:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return
+    files = [f"model-{number + 1:05}-of-{shards:05}.safetensors" for number in range(shards)]
+    homes = {name: files[number % shards] for number, name in enumerate(sorted(tensors))}
+    for file in files:
+        held = {name: tensor for name, tensor in tensors.items() if homes[name] == file}
+        save_file(held, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+
+
+def read_tensors(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {name: t.clone() for file in files for name, t in load_file(file).items()}
+
+
+@cache
+def tokenizer():
+    """Byte-level BPE with a few merges. The model's vocabulary is a little larger, as is usual."""
+    result = Tokenizer(models.BPE())
+    result.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    result.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB - 11,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = (
+        "Hello there, the router sends each token to a few of the experts, "
+        "and then the layer adds their weighted answers to the hidden state."
+    )
+    result.train_from_iterator([text], trainer)
+    return result
+
+
+def write_small_files(folder, values):
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {
+        "config.json": values,
+        "generation_config.json": {"bos_token_id": 1, "eos_token_id": 0},
+        "tokenizer_config.json": {
+            "bos_token": BOS,
+            "eos_token": EOS,
+            "chat_template": CHAT_TEMPLATE,
+            "tokenizer_class": "PreTrainedTokenizerFast",
+        },
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=1))
+    tokenizer().save(str(folder / "tokenizer.json"))
