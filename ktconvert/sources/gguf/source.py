@@ -1,0 +1,191 @@
+"""Reads tensors from GGUF files, with llama.cpp's reorderings undone."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+
+from ktconvert.sources.gguf.blocks import NIBBLE_LAYOUTS, to_floats, to_nibbles
+from ktconvert.sources.gguf.config import find_dialect, rebuild_config
+from ktconvert.sources.gguf.files import read_parts
+from ktconvert.sources.gguf.header import Header, StoredTensor
+from ktconvert.sources.gguf.metadata import Metadata
+from ktconvert.sources.gguf.tokenizer import Vocabulary, to_json
+from ktconvert.sources.source import Shapes, Source
+from ktformats.architecture import Gqa, Mla
+from ktformats.errors import KtError
+from ktformats.families import read_architecture
+from ktformats.manifest import Origin
+from ktformats.parts import ALL_ROWS, TensorSpec
+from ktformats.tensorfile import read_bytes
+
+
+def open_gguf(path: Path) -> Source:
+    """Takes a file, any part of a split one, or the folder that holds one model."""
+    return GgufSource(read_parts(path.absolute()))
+
+
+@dataclass(frozen=True)
+class Place:
+    """A stored tensor that holds a spec, perhaps among others."""
+
+    name: str
+    shape: tuple[int, ...]
+    first_row: int = 0  # within each expert, where there are several
+
+
+class GgufSource:
+    def __init__(self, headers: list[Header]) -> None:
+        self.paths = [header.path for header in headers]
+        self.tensors = {name: t for header in headers for name, t in header.tensors.items()}
+        self.found: Shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
+        self.origin = Origin(name=str(self.paths[0]), format="gguf")
+        metadata = Metadata(headers[0].metadata, self.paths[0])
+        self.permuted = find_dialect(metadata).permuted
+        self.config = rebuild_config(metadata, self.found)
+        self.vocabulary = Vocabulary(metadata)
+        self.config["eos_token_id"] = self.vocabulary.stop_ids()
+        try:
+            self.attention = read_architecture(self.config).attention
+        except KtError as error:
+            raise KtError(
+                f"{self.paths[0]} describes a model that cannot run. As {error}"
+            ) from None
+
+    def expected(self, spec: TensorSpec) -> Shapes:
+        return {place.name: place.shape for place in self._places(spec)}
+
+    def skip_reason(self, name: str) -> str | None:
+        if not (match := re.fullmatch(r"blk\.(\d+)\.(.*)", name)):
+            return None
+        layer, rest = int(match[1]), match[2]
+        if rest in ("attn_k_b.weight", "attn_v_b.weight"):
+            return "repeats attn_kv_b" if f"blk.{layer}.attn_kv_b.weight" in self.found else None
+        indexer = self.attention.indexer if isinstance(self.attention, Mla) else None
+        if indexer and layer in indexer.shared_layers and rest.startswith("indexer."):
+            return "the layer reuses an earlier indexer's selection"
+        return None
+
+    def stored_type(self, spec: TensorSpec) -> str:
+        return "+".join(sorted({self.tensors[name].type.name for name in self.expected(spec)}))
+
+    def stored_bytes(self, spec: TensorSpec) -> int:
+        tensors = [self.tensors[name] for name in self.expected(spec)]
+        if len(tensors) > 1:
+            return sum(tensor.size for tensor in tensors)
+        return tensors[0].row_bytes * spec.shape[0] * (spec.experts or 1)
+
+    def read(
+        self, spec: TensorSpec, expert: int | None = None, rows: slice = ALL_ROWS
+    ) -> torch.Tensor:
+        if self._is_split(spec):
+            return torch.from_numpy(self._join_kv_b(spec, rows))
+        tensor, first = self._locate(spec, expert)
+        values = to_floats(self._stored_rows(spec, tensor, first, rows), tensor.type)
+        return torch.from_numpy(values.reshape(len(values), *spec.shape[1:]))
+
+    def nibbles(self, spec: TensorSpec, expert: int | None, rows: slice) -> np.ndarray | None:
+        if self._is_split(spec):
+            return None  # the blocks of attn_k_b run along the other axis
+        tensor, first = self._locate(spec, expert)
+        if tensor.type not in NIBBLE_LAYOUTS:
+            return None
+        return to_nibbles(self._stored_rows(spec, tensor, first, rows), tensor.type)
+
+    def small_files(self) -> dict[str, bytes]:
+        return {"config.json": to_json(self.config), **self.vocabulary.files()}
+
+    def fingerprint(self) -> str:
+        stats = [
+            (path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in self.paths
+        ]
+        return xxhash.xxh3_128_hexdigest(repr(stats).encode())
+
+    def _places(self, spec: TensorSpec) -> list[Place]:
+        """The variant that the file uses, or else the usual one."""
+        stack = (spec.experts,) if spec.experts else ()
+        usual = [Place(spec.gguf_name, stack + spec.shape)]
+        if spec.gguf_name in self.found:
+            return usual
+        variants = self._variants(spec)
+        return next((v for v in variants if any(place.name in self.found for place in v)), usual)
+
+    def _variants(self, spec: TensorSpec) -> list[list[Place]]:
+        def renamed(stem: str) -> str:
+            return re.sub(r"\w+(?=\.\w+$)", stem, spec.gguf_name)
+
+        attention, (rows, *columns) = self.attention, spec.shape
+        if spec.experts:
+            # Early Mixtral files have a tensor for each expert.
+            apart = [
+                Place(renamed(f"ffn_{spec.role}.{i}"), spec.shape) for i in range(spec.experts)
+            ]
+            if spec.role == "down":
+                return [apart]
+            shape, first = (spec.experts, 2 * rows, *columns), rows * (spec.role == "up")
+            return [[Place(renamed("ffn_gate_up_exps"), shape, first)], apart]
+        if isinstance(attention, Mla) and spec.role == "kv_b":
+            keys = (attention.heads, attention.kv_rank, attention.nope_dim)
+            values = (attention.heads, attention.value_dim, attention.kv_rank)
+            return [[Place(renamed("attn_k_b"), keys), Place(renamed("attn_v_b"), values)]]
+        if isinstance(attention, Gqa) and (role := spec.role.removesuffix("_bias")) in (
+            "q",
+            "k",
+            "v",
+        ):
+            q, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+            first = {"q": 0, "k": q, "v": q + kv}[role]
+            return [[Place(renamed("attn_qkv"), (q + 2 * kv, *columns), first)]]
+        return []
+
+    def _is_split(self, spec: TensorSpec) -> bool:
+        return spec.role == "kv_b" and spec.gguf_name not in self.found
+
+    def _locate(self, spec: TensorSpec, expert: int | None) -> tuple[StoredTensor, int]:
+        """The tensor, and the row of it at which the spec starts."""
+        places = self._places(spec)
+        if len(places) > 1:
+            return self.tensors[places[expert or 0].name], 0
+        skipped = expert * places[0].shape[-2] if expert else 0
+        return self.tensors[places[0].name], skipped + places[0].first_row
+
+    def _stored_rows(
+        self, spec: TensorSpec, tensor: StoredTensor, first: int, rows: slice
+    ) -> np.ndarray:
+        start, stop, _ = rows.indices(spec.shape[0])
+        if not (self.permuted and spec.role in ("q", "k", "q_bias", "k_bias")):
+            return _read_rows(tensor, first + start, first + stop)
+        assert isinstance(self.attention, Gqa)
+        size = self.attention.head_dim
+        low, high = _covering_heads(start, stop, size)
+        stored = _read_rows(tensor, first + low * size, first + high * size)
+        halves = stored.reshape(high - low, size // 2, 2, tensor.row_bytes).swapaxes(1, 2)
+        return halves.reshape(stored.shape)[start - low * size : stop - low * size]
+
+    def _join_kv_b(self, spec: TensorSpec, rows: slice) -> np.ndarray:
+        """Each head's key rows, which are stored transposed, and then its value rows."""
+        pair = [self.tensors[place.name] for place in self._places(spec)]
+        size = spec.shape[0] // pair[0].shape[0]
+        start, stop, _ = rows.indices(spec.shape[0])
+        low, high = _covering_heads(start, stop, size)
+
+        def heads(tensor: StoredTensor) -> np.ndarray:
+            stored = _read_rows(tensor, low * tensor.shape[1], high * tensor.shape[1])
+            return to_floats(stored, tensor.type).reshape(high - low, *tensor.shape[1:])
+
+        joined = np.concatenate([heads(pair[0]).swapaxes(1, 2), heads(pair[1])], axis=1)
+        run = joined.reshape(-1, spec.shape[1])[start - low * size : stop - low * size]
+        return np.ascontiguousarray(run)
+
+
+def _covering_heads(start: int, stop: int, size: int) -> tuple[int, int]:
+    return start // size, -(-stop // size)
+
+
+def _read_rows(tensor: StoredTensor, start: int, stop: int) -> np.ndarray:
+    width = tensor.row_bytes
+    data = read_bytes(tensor.path, tensor.offset + start * width, (stop - start) * width)
+    return data.reshape(-1, width)
