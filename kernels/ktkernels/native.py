@@ -1,0 +1,161 @@
+"""Turns annotated Python functions into machine code for this CPU, and keeps it on disk.
+
+numba's own cache misses a change in a callee's file and cannot hold generated functions, so
+kernels are kept as object files, in a folder named after the sources, the compiler and the CPU.
+"""
+
+import ctypes
+import hashlib
+import inspect
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+
+from ktkernels.pointers import NUMBA_TYPES
+
+log = logging.getLogger(__name__)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ENTRY = "ktkernel"
+# Without exceptions and reference counts, a kernel needs nothing of numba once it is compiled.
+OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
+_compiling = threading.RLock()
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+llvm.initialize_native_asmparser()
+
+
+def helper(function: Function) -> Function:
+    """A function that kernels call, and that is inlined into them."""
+    jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+    return cast(Function, jit(function))
+
+
+@cache
+def cpu_features() -> str:
+    """What both the CPU and the OS support. NUMBA_CPU_FEATURES stands in for an older CPU."""
+    stated = numba.config.CPU_FEATURES
+    return str(llvm.get_host_cpu_features().flatten() if stated is None else stated)
+
+
+def cpu_has(*features: str) -> bool:
+    return {f"+{feature}" for feature in features} <= set(cpu_features().split(","))
+
+
+def cpu_name() -> str:
+    return str(numba.config.CPU_NAME or llvm.get_host_cpu_name())
+
+
+def _target_machine() -> Any:
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu_name(), cpu_features(), opt=3, jit=True)
+
+
+@cache
+def cache_folder() -> Path | None:
+    digest = hashlib.sha256(f"{numba.__version__} {cpu_name()} {cpu_features()}".encode())
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    for root in (home / "ktpack", Path(tempfile.gettempdir()) / f"ktpack-{os.getuid()}"):
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # What is found here gets executed, so the folder must be this user's own.
+            if root.stat().st_uid == os.getuid() and os.access(root, os.W_OK):
+                folder = root / f"kernels-{digest.hexdigest()[:16]}"
+                folder.mkdir(exist_ok=True)
+                return folder
+        except OSError:
+            pass
+        log.warning("Cannot keep compiled kernels in %s. Set XDG_CACHE_HOME.", root)
+    return None
+
+
+def cached(name: str, build: Callable[[], bytes]) -> bytes:
+    """Returns what `build` made on an earlier run, if that is still intact."""
+    folder = cache_folder()
+    if folder is None:
+        return build()
+    path = folder / name
+    stored = path.read_bytes() if path.exists() else b""
+    if stored[:32] == hashlib.sha256(stored[32:]).digest():
+        return stored[32:]
+    data, partial = build(), folder / f"{name}.{os.getpid()}"
+    try:
+        partial.write_bytes(hashlib.sha256(data).digest() + data)
+        partial.replace(path)
+    except OSError as error:
+        log.warning("Cannot keep %s (%s); it will be made again next time.", path, error.strerror)
+    return data
+
+
+@cache
+def _announce_compiling() -> None:
+    log.info("Compiling kernels for this CPU (%s). This happens once.", cpu_name())
+
+
+def address_of(value: Any) -> int:
+    """Arrays and tensors are passed by address, and None as a null pointer."""
+    if isinstance(value, np.ndarray):
+        return int(value.ctypes.data)
+    return int(value.data_ptr() if hasattr(value, "data_ptr") else value or 0)
+
+
+class Kernel:
+    """A C function, compiled on first use. Calling it from Python releases the GIL."""
+
+    def __init__(self, function: Callable[..., None], variant: str = "") -> None:
+        self.function = function
+        self.name = "-".join(filter(None, [function.__module__, function.__name__, variant]))
+        self.kinds = [p.annotation for p in inspect.signature(function).parameters.values()]
+        self._address = 0
+
+    @property
+    def address(self) -> int:
+        with _compiling:
+            if not self._address:
+                code = cached(self.name, lambda: _target_machine().emit_object(self._module()))
+                self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                self._engine.finalize_object()
+                self._address = self._engine.get_function_address(ENTRY)
+        return self._address
+
+    def __call__(self, *arguments: Any) -> None:
+        values = [
+            ctypes.c_double(value) if kind is float else ctypes.c_int64(address_of(value))
+            for kind, value in zip(self.kinds, arguments, strict=True)
+        ]
+        ctypes.CFUNCTYPE(None)(self.address)(*values)
+
+    def assembly(self) -> str:
+        with _compiling:
+            return str(_target_machine().emit_assembly(self._module()))
+
+    def _module(self) -> Any:
+        _announce_compiling()
+        signature = numba.void(*(NUMBA_TYPES[kind] for kind in self.kinds))
+        compiled = numba.cfunc(signature, **OPTIONS)(self.function)
+        module = llvm.parse_assembly(compiled.inspect_llvm())
+        for value in (*module.functions, *module.global_variables):
+            if value.name == compiled.native_name:
+                value.name = ENTRY
+            elif not value.is_declaration:
+                value.linkage = "internal"
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_global_dead_code_eliminate_pass()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=0)
+        passes.run(module, llvm.create_pass_builder(_target_machine(), tuning))
+        needs = [f.name for f in module.functions if f.name.startswith(("numba_", "NRT_", "Py"))]
+        assert not needs, f"{self.name} may raise or allocate: it needs {needs}"
+        return module
