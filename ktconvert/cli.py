@@ -1,0 +1,163 @@
+"""The `ktconvert` command. Heavy modules are imported late, so that --help is instant."""
+
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ktformats.errors import KtError
+from ktruntime.console import log_to_stderr, user_errors
+
+if TYPE_CHECKING:
+    from ktconvert.convert import Conversion
+
+TARGETS = ("amxint4", "amxint8")
+HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+log = logging.getLogger(__name__)
+
+
+@click.command(context_settings=HELP)
+@click.argument("location", metavar="PACK|SOURCE")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def inspect(location: str, as_json: bool) -> None:
+    """Describe a pack, or map a checkpoint's tensors from its headers."""
+    with user_errors():
+        from ktconvert import report
+        from ktconvert.convert import open_keymap
+        from ktconvert.output import holds_pack
+        from ktconvert.target import Target
+        from ktformats.pack import Pack
+
+        if holds_pack(Path(location)):
+            facts = report.describe_pack(Pack(location))
+        else:
+            targets = [Target(to, _node_count()) for to in TARGETS]
+            facts = report.describe_source(open_keymap(location), targets)
+        click.echo(json.dumps(facts, indent=1) if as_json else report.render(facts))
+
+
+COMMANDS = {"inspect": inspect}
+
+
+class Main(click.Command):
+    """Converts, unless the first word names another command."""
+
+    def make_context(
+        self,
+        info_name: str | None,
+        args: list[str],
+        parent: click.Context | None = None,
+        **extra: Any,
+    ) -> click.Context:
+        if args and args[0] in COMMANDS:
+            name = f"{info_name} {args[0]}"
+            return COMMANDS[args[0]].make_context(name, args[1:], parent, **HELP | extra)
+        return super().make_context(info_name, args, parent, **extra)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        log_to_stderr()
+        return super().invoke(ctx) if ctx.command is self else ctx.command.invoke(ctx)
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Other commands"):
+            formatter.write_dl([(n, c.get_short_help_str(85)) for n, c in COMMANDS.items()])
+
+
+@click.command("ktconvert", cls=Main, no_args_is_help=True, context_settings=HELP)
+@click.argument("source", default=".")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    default="pack",
+    show_default=True,
+    metavar="PACK",
+    help="The folder to write.",
+)
+@click.option(
+    "--to",
+    type=click.Choice(TARGETS, case_sensitive=False),
+    required=True,
+    help="The experts' format.",
+)
+@click.option(
+    "--numa",
+    type=click.IntRange(1, 64),
+    help="Shards to cut each expert into.  [default: this machine's NUMA nodes]",
+)
+@click.option(
+    "--dense",
+    type=click.Choice(["bf16", "int8", "int4"], case_sensitive=False),
+    default="int8",
+    show_default=True,
+    help="The format of attention, shared experts, dense layers and the head.",
+)
+@click.option("--mtp-from", metavar="SOURCE", help="Take the MTP layers from another checkpoint.")
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 1024),
+    help="Worker threads.  [default: one per allowed core]",
+)
+@click.option(
+    "--low-disk", is_flag=True, help="For a Hub id: download, convert and delete shard by shard."
+)
+@click.option("--dry-run", is_flag=True, help="Print the tensor map and sizes; write nothing.")
+@click.option("--force", is_flag=True, help="Replace the pack that is in PACK.")
+@click.option("--keep-nibbles/--no-keep-nibbles", default=True, hidden=True)
+@click.version_option(package_name="ktpack")
+def main(
+    source: str,
+    output: Path,
+    to: str,
+    numa: int | None,
+    dense: str,
+    mtp_from: str | None,
+    threads: int | None,
+    low_disk: bool,
+    dry_run: bool,
+    force: bool,
+    keep_nibbles: bool,
+) -> None:
+    """Convert a Mixture-of-Experts checkpoint to a pack.
+
+    SOURCE is a folder (by default the current one), a GGUF file or a Hugging Face id. After an
+    interruption, the same command goes on where it stopped.
+    """
+    with user_errors():
+        from ktconvert import report
+        from ktconvert.convert import Conversion, open_keymap
+        from ktconvert.target import Target
+        from ktformats.pack import Pack
+
+        target = Target(to, numa or _node_count(), dense, keep_nibbles)
+        conversion = Conversion(open_keymap(source, mtp_from), target, output, force, low_disk)
+        if dry_run:
+            click.echo(report.render(report.describe_source(conversion.keymap, [target])))
+            _foresee(conversion)
+        else:
+            conversion.run(threads)
+            click.echo(report.render(report.describe_pack(Pack(output))))
+            log.info("Wrote %s. Check it with `ktconvert verify %s`.", output, output)
+
+
+def _node_count() -> int:
+    from ktformats.manifest import MOST_SHARDS
+    from ktkernels.topology import read_topology
+
+    return min(len(read_topology().nodes), MOST_SHARDS)
+
+
+def _foresee(conversion: "Conversion") -> None:
+    """A dry run may be planning for another machine, so what would stop this one only warns."""
+    from ktconvert.disk import human
+
+    if fetched := conversion.downloads().peak_bytes():
+        click.echo(f"Downloads need {human(fetched)} more.")
+    for check in (conversion.keymap.source.small_files, conversion.check_output):
+        try:
+            check()
+        except KtError as error:
+            log.warning("The conversion would be refused. %s", error)

@@ -1,0 +1,212 @@
+"""A conversion from start to end: validate, check the disk, write part by part, seal."""
+
+import errno
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import xxhash
+from huggingface_hub import constants
+from tqdm import tqdm
+
+from ktconvert.disk import human, require_space
+from ktconvert.downloads import Downloads, hub_repo
+from ktconvert.keymap import KeyMap, MappedPart, map_keys
+from ktconvert.output import DOWNLOADS, Output, locked
+from ktconvert.sources.open import open_source
+from ktconvert.sources.source import Source
+from ktconvert.target import Target
+from ktformats.errors import KtError
+from ktformats.manifest import VERSION, Manifest
+from ktformats.pack import CHAT_TEMPLATE
+from ktkernels.topology import read_topology
+
+SMALL_FILES_ALLOWANCE = 32 << 20
+
+log = logging.getLogger(__name__)
+
+
+def convert(
+    source: str | Path,
+    output: Path,
+    to: str = "amxint4",
+    numa: int = 1,
+    dense: str = "int8",
+    *,
+    mtp_from: str | Path | None = None,
+    force: bool = False,
+    threads: int | None = None,
+    low_disk: bool = False,
+    keep_nibbles: bool = True,
+) -> Manifest:
+    """Writes a pack, or finishes the one that the same call began."""
+    target = Target(to, numa, dense, keep_nibbles)
+    keymap = open_keymap(source, mtp_from)
+    return Conversion(keymap, target, output, force, low_disk).run(threads)
+
+
+def open_keymap(source: str | Path, mtp_from: str | Path | None = None) -> KeyMap:
+    keymap = map_keys(open_source(source), None if mtp_from is None else open_source(mtp_from))
+    for notice in keymap.notices:
+        log.warning(notice)
+    return keymap
+
+
+class Conversion:
+    def __init__(
+        self, keymap: KeyMap, target: Target, folder: Path, force: bool, low_disk: bool
+    ) -> None:
+        self.keymap, self.target, self.folder, self._force = keymap, target, Path(folder), force
+        self.sizes = target.sizes(keymap)
+        self._staging = self.folder / DOWNLOADS if low_disk else None
+        if low_disk and not any(map(hub_repo, keymap.parts)):
+            raise KtError("--low-disk is for a Hub id, and this source is already on the disk.")
+
+    def downloads(self, finished: frozenset[str] = frozenset()) -> Downloads:
+        parts = [mapped for mapped in self.keymap.parts if mapped.part.name not in finished]
+        return Downloads(parts, self._staging)
+
+    def check_output(self) -> Output:
+        """Raises if the folder is taken or the disk is too small. Changes nothing."""
+        for source in filter(None, (self.keymap.source, self.keymap.mtp_source)):
+            path = Path(source.origin.name)
+            if not source.origin.revision and path.resolve().is_relative_to(self.folder.resolve()):
+                raise KtError(
+                    f"{self.folder} holds the source, which is never overwritten. "
+                    "Give -o another folder."
+                )
+        output = Output(self.folder, self._job(), self._force)
+        needs = [(self.folder, self.sizes.total + SMALL_FILES_ALLOWANCE - output.held_bytes())]
+        advice = "Free some, or give -o a folder on another disk."
+        if fetched := self.downloads(frozenset(output.journal.parts)).peak_bytes():
+            needs.append((self._staging or Path(constants.HF_HUB_CACHE), fetched))
+            advice += "" if self._staging else " --low-disk keeps only a few source shards."
+        require_space(needs, advice)
+        return output
+
+    def run(self, threads: int | None) -> Manifest:
+        small_files = self.keymap.source.small_files()
+        if CHAT_TEMPLATE not in small_files:
+            log.warning("The checkpoint has no chat template, so the pack will have none.")
+        if not self.folder.is_dir():
+            self.check_output()  # a refusal leaves no new folder behind
+        with locked(self.folder):
+            output = self.check_output()
+            with _resumable(output):
+                output.begin()
+                self._write_parts(output, threads or read_topology().threads)
+                manifest = self._manifest(output, small_files)
+                output.finish(manifest)
+        return manifest
+
+    def _job(self) -> dict[str, str]:
+        target = self.target
+        return {
+            "the source": _fingerprint(self.keymap.source),
+            "--mtp-from": _fingerprint(self.keymap.mtp_source),
+            "--to": target.to,
+            "--numa": str(target.numa),
+            "--dense": target.dense,
+            "--keep-nibbles": str(target.keep_nibbles),
+            "the version of ktpack": version("ktpack"),
+        }
+
+    def _write_parts(self, output: Output, threads: int) -> None:
+        from ktconvert.writer import PartWriter, without_copies  # numba: not for a dry run
+
+        finished = frozenset(output.journal.parts)
+        sizes = {mapped.part.name: source_bytes(mapped) for mapped in self.keymap.parts}
+        total, done = sum(sizes.values()), sum(sizes[name] for name in finished)
+        log.info(
+            "Converting %s of weights to %s in %d shard(s) on %d thread(s).",
+            *(human(total), self.target.to, self.target.numa, threads),
+        )
+        if finished:
+            log.info("Resuming: %d of %d parts are finished.", len(finished), len(sizes))
+        committed: Future[None] | None = None
+        with (
+            ThreadPoolExecutor(
+                1
+            ) as committer,  # hashes and syncs a part beside the next one's jobs
+            _workers(threads) as pool,
+            closing(self.downloads(finished).fetched_parts()) as parts,
+            _progress(total, done) as bar,
+        ):
+            for mapped in parts:
+                name = mapped.part.name
+                bar.set_description(name, refresh=False)
+                mapped = without_copies(mapped, self.keymap, pool)
+                writer = PartWriter(mapped, self.target, self.folder)
+                for share in writer.write(pool):
+                    bar.update(done + int(share * sizes[name]) - bar.n)
+                done += sizes[name]
+                if committed:
+                    committed.result()
+                committed = committer.submit(output.commit, writer.record(), writer.files)
+        if committed:
+            committed.result()
+
+    def _manifest(self, output: Output, small_files: dict[str, bytes]) -> Manifest:
+        parts = [output.journal.parts[mapped.part.name] for mapped in self.keymap.parts]
+        files = {name: output.add_small_file(name, data) for name, data in small_files.items()}
+        donor = self.keymap.mtp_source
+        return Manifest(
+            format="ktpack",
+            version=VERSION,
+            shards=self.target.numa,
+            source=self.keymap.source.origin,
+            mtp_source=donor.origin if donor else None,
+            parts=[part.record for part in parts],
+            files=files | {name: file for part in parts for name, file in part.files.items()},
+        )
+
+
+def source_bytes(mapped: MappedPart) -> int:
+    return sum(map(mapped.source.stored_bytes, mapped.part.tensors.values()))
+
+
+def _fingerprint(source: Source | None) -> str:
+    if source is None:
+        return ""
+    state = json.dumps([source.fingerprint(), source.config], sort_keys=True, default=str)
+    return xxhash.xxh3_128_hexdigest(state.encode())
+
+
+def _progress(total: int, done: int) -> tqdm:
+    """A log file gets a line now and then, not ten a second."""
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return tqdm(total=total, initial=done, unit="B", unit_scale=True, mininterval=interval)
+
+
+@contextmanager
+def _workers(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Each job runs on one core, so torch must not start threads of its own."""
+    before, pool = torch.get_num_threads(), ThreadPoolExecutor(threads)
+    torch.set_num_threads(1)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def _resumable(output: Output) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        output.discard_partial_files()
+        if isinstance(error, KeyboardInterrupt):
+            log.info("Interrupted. The same command goes on from the last finished layer.")
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise KtError(
+                f"The disk has no room for {output.folder} ({error.strerror}). Free some space, "
+                "then run the same command: it goes on from the last finished layer."
+            ) from None
+        raise

@@ -1,0 +1,106 @@
+"""A Hugging Face checkpoint: config.json, safetensors files and a tokenizer."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktconvert.sources.files import Files
+from ktconvert.sources.schemes import Int4, Plain, find_scheme, read_fp8_block
+from ktconvert.sources.shards import Shards
+from ktconvert.sources.small_files import collect_small_files
+from ktconvert.sources.source import Shapes
+from ktformats.config import Config
+from ktformats.errors import KtError
+from ktformats.families import read_architecture, text_config
+from ktformats.families.family import Stacked
+from ktformats.manifest import Origin
+from ktformats.pack import CONFIG
+from ktformats.parts import ALL_ROWS, TensorSpec
+from ktformats.text import decode_json
+
+TEXT_PREFIX = "language_model."
+VISION_PREFIXES = ("vision_tower.", "mm_projector.")
+
+
+class SafetensorsSource:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self.origin = Origin(name=files.name, revision=files.revision, format="safetensors")
+        self.config = decode_json(files.contents(CONFIG), f"{files.name}/{CONFIG}")
+        read_architecture(self.config)  # refuses an unknown model before any header is fetched
+        quantization = Config(self.config | text_config(self.config)).section("quantization_config")
+        self._block = read_fp8_block(quantization)
+        self._shards = Shards(files)
+        self.found: Shapes = {name: entry.shape for name, entry in self._shards.entries.items()}
+        nested = any(name.startswith(TEXT_PREFIX) for name in self.found)
+        self._prefix = TEXT_PREFIX if nested else ""
+
+    def expected(self, spec: TensorSpec) -> Shapes:
+        shapes = {}
+        for scheme in self._schemes(spec):
+            for name, (shape, types) in scheme.stored().items():
+                shapes[name] = shape
+                if (entry := self._shards.entries.get(name)) and entry.dtype not in types:
+                    raise KtError(
+                        f"{name} has the type {entry.dtype}, and only {', '.join(types)} can be "
+                        "read there. Convert the model's BF16, FP8 or GGUF release instead."
+                    )
+        return shapes
+
+    def skip_reason(self, name: str) -> str | None:
+        if name.endswith(".rotary_emb.inv_freq"):
+            return "rope frequencies are computed from the config"
+        if name.startswith(VISION_PREFIXES):
+            return "vision tower; the pack serves text only"
+        if name.endswith((".input_scale", ".k_scale", ".v_scale")):
+            return "activation scales are computed at run time"
+        return None
+
+    def stored_type(self, spec: TensorSpec) -> str:
+        return "+".join(sorted({scheme.type() for scheme in self._schemes(spec)}))
+
+    def stored_bytes(self, spec: TensorSpec) -> int:
+        total = sum(self._shards.entries[name].size for name in self.expected(spec))
+        return total // spec.name.of if isinstance(spec.name, Stacked) else total
+
+    def stored_files(self, spec: TensorSpec) -> set[str]:
+        return {self._shards.homes[name] for name in self.expected(spec)}
+
+    def read(self, spec: TensorSpec, expert: int | None = None, rows: slice = ALL_ROWS) -> Tensor:
+        stack, start, stop = _locate(spec, expert, rows)
+        if start >= stop:
+            return torch.empty(0, *spec.shape[1:])
+        return self._scheme(spec, expert).read(stack, start, stop)
+
+    def nibbles(self, spec: TensorSpec, expert: int | None, rows: slice) -> np.ndarray | None:
+        scheme = self._scheme(spec, expert)
+        return scheme.nibbles(*_locate(spec, expert, rows)) if isinstance(scheme, Int4) else None
+
+    def small_files(self) -> dict[str, bytes]:
+        return collect_small_files(self.files)
+
+    def fingerprint(self) -> str:
+        return self.files.fingerprint(self._shards.names)
+
+    def _scheme(self, spec: TensorSpec, expert: int | None) -> Plain:
+        if isinstance(spec.name, Stacked):
+            rows, columns = spec.shape
+            name, shape = spec.name.name, (spec.experts, spec.name.of * rows, columns)
+            return find_scheme(self._shards, self._prefix + name, shape, self._block)
+        name = spec.name.format(expert=expert)
+        return find_scheme(self._shards, self._prefix + name, spec.shape, self._block)
+
+    def _schemes(self, spec: TensorSpec) -> Iterator[Plain]:
+        count = 1 if isinstance(spec.name, Stacked) else spec.experts or 1
+        return (self._scheme(spec, expert) for expert in range(count))
+
+
+def _locate(spec: TensorSpec, expert: int | None, rows: slice) -> tuple[int, int, int]:
+    """Which matrix of the stored tensor, and which of its rows."""
+    start, stop, _ = rows.indices(spec.shape[0])
+    if not isinstance(spec.name, Stacked):
+        return 0, start, stop
+    first = spec.name.index * spec.shape[0]
+    return expert or 0, first + start, first + stop

@@ -1,0 +1,134 @@
+"""How one weight is spread over a checkpoint's tensors: as floats, FP8 or packed INT4."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktconvert.sources.shards import Shards
+from ktformats.config import Config, require
+from ktformats.errors import KtError
+
+FLOATS = ("BF16", "F16", "F32")
+SCALES = (*FLOATS, "F8_E8M0")
+DEFAULT_BLOCK = (128, 128)
+INT4_GROUP = 32
+
+Shape = tuple[int, ...]
+# The shape and the allowed types of each stored tensor
+Stored = dict[str, tuple[Shape, tuple[str, ...]]]
+
+
+@dataclass(slots=True)
+class Plain:
+    """Rows are counted within matrix `stack` of a tensor that holds several."""
+
+    shards: Shards
+    name: str
+    shape: Shape
+
+    def type(self) -> str:
+        return self.shards.entries[self.name].dtype
+
+    def stored(self) -> Stored:
+        return {self.name: (self.shape, FLOATS)}
+
+    def read(self, stack: int, start: int, stop: int) -> Tensor:
+        return self._rows(self.name, stack, start, stop).float()
+
+    def _rows(self, name: str, stack: int, start: int, stop: int) -> Tensor:
+        first = stack and stack * self.shards.entries[name].shape[-2]
+        return self.shards.rows(name, first + start, first + stop)
+
+
+@dataclass(slots=True)
+class Fp8(Plain):
+    """Each block of weights is multiplied by one scale. Blocks at the edges may be short."""
+
+    scale: str
+    block: tuple[int, int]
+
+    def type(self) -> str:
+        return "FP8"
+
+    def stored(self) -> Stored:
+        *stacks, rows, columns = self.shape
+        grid = (*stacks, -(-rows // self.block[0]), -(-columns // self.block[1]))
+        return {self.name: (self.shape, ("F8_E4M3",)), self.scale: (grid, SCALES)}
+
+    def read(self, stack: int, start: int, stop: int) -> Tensor:
+        from ktkernels.quantize import widen_fp8  # numba is slow to import for a dry run
+
+        bands = np.arange(start, stop) // self.block[0]
+        scales = self._rows(self.scale, stack, int(bands[0]), int(bands[-1]) + 1).float().numpy()
+        codes = self._rows(self.name, stack, start, stop).numpy()
+        return torch.from_numpy(widen_fp8(codes, scales[bands - bands[0]], self.block[1]))
+
+
+class Int4(Plain):
+    """compressed-tensors' packing: lowest nibble first, offset by 8, and a scale per group."""
+
+    def type(self) -> str:
+        return "INT4"
+
+    def stored(self) -> Stored:
+        *outer, columns = self.shape
+        return {
+            f"{self.name}_packed": ((*outer, -(-columns // 8)), ("I32",)),
+            f"{self.name}_scale": ((*outer, -(-columns // INT4_GROUP)), FLOATS),
+            f"{self.name}_shape": ((len(self.shape),), ("I32", "I64")),
+        }
+
+    def nibbles(self, stack: int, start: int, stop: int) -> np.ndarray:
+        pairs = self._rows(f"{self.name}_packed", stack, start, stop).numpy().astype("<u2")
+        spread = (pairs | pairs << 4) & 0x0F0F
+        return np.ascontiguousarray(spread.view(np.uint8)[:, : self.shape[-1]])
+
+    def read(self, stack: int, start: int, stop: int) -> Tensor:
+        scales = self._rows(f"{self.name}_scale", stack, start, stop).float()
+        values = torch.from_numpy(self.nibbles(stack, start, stop)).float().sub_(8)
+        return values.mul_(scales.repeat_interleave(INT4_GROUP, 1)[:, : self.shape[-1]])
+
+
+def find_scheme(shards: Shards, name: str, shape: Shape, block: tuple[int, int] | None) -> Plain:
+    """Goes by the tensors themselves: the config's list of unconverted modules is unreliable."""
+    entries = shards.entries
+    entry = entries.get(name)
+    if len(shape) == 1 or (entry and entry.dtype != "F8_E4M3"):
+        return Plain(shards, name, shape)
+    if not entry and (f"{name}_packed" in entries or f"{name}_shape" in entries):
+        return Int4(shards, name, shape)
+    if f"{name}_scale" in entries:
+        return Fp8(shards, name, shape, f"{name}_scale", block or (1, shape[-1]))
+    if entry or f"{name}_scale_inv" in entries:
+        return Fp8(shards, name, shape, f"{name}_scale_inv", block or DEFAULT_BLOCK)
+    return Plain(shards, name, shape)
+
+
+def read_fp8_block(values: dict[str, Any]) -> tuple[int, int] | None:
+    """The block size in a `quantization_config`, once its method is known to be readable."""
+    config = Config(values)
+    method = config.values.get("quant_method", "fp8")
+    if method not in ("fp8", "compressed-tensors"):
+        raise KtError(
+            f"The checkpoint is quantized with {method}, which cannot be read. "
+            "Convert the model's BF16, FP8 or GGUF release instead."
+        )
+    block = config.items("weight_block_size")
+    groups = Config(config.section("config_groups"))
+    for group in groups.values:
+        weights = Config(Config(groups.section(group)).section("weights"))
+        weights.expect("symmetric", True)
+        block = block or weights.items("block_structure")
+        if weights.values.get("type") == "int":
+            config.expect("format", "pack-quantized")
+            weights.expect("num_bits", 4)
+            weights.expect("group_size", INT4_GROUP)
+    require(not values.get("transform_config"), "transformed weights are not implemented")
+    if not block:
+        return None
+    valid = len(block) == 2 and all(type(size) is int and size > 0 for size in block)
+    require(valid, f"the FP8 block size must be two whole numbers, not {block}")
+    return block[0], block[1]

@@ -1,0 +1,93 @@
+"""The tensors in a set of safetensors files, by name."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from ktconvert.sources.files import Files
+from ktformats.errors import KtError
+from ktformats.tensorfile import ITEM_BYTES, Entry, parse_header
+from ktformats.text import decode_json
+
+INDEX = "model.safetensors.index.json"
+PICKLES = (".bin", ".pt", ".pth")
+TYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E4M3": torch.uint8,  # widened by our own kernel
+    "I32": torch.uint8,  # packed nibbles
+}
+
+log = logging.getLogger(__name__)
+
+
+class Shards:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        index = self._index()
+        self.names = self._shard_names(set(index.values()))
+        self.entries: dict[str, Entry] = {}
+        self.homes: dict[str, str] = {}
+        with ThreadPoolExecutor(8 if files.revision else 1) as pool:  # hides the Hub's latency
+            for file, header in zip(self.names, pool.map(self._header, self.names)):
+                self._add(file, header, index)
+
+    def rows(self, name: str, start: int, stop: int) -> Tensor:
+        """Rows are counted through all axes but the last."""
+        entry = self.entries[name]
+        row = ITEM_BYTES[entry.dtype] * (entry.shape[-1] if len(entry.shape) > 1 else 1)
+        data = self.files.read(self.homes[name], entry.offset + start * row, (stop - start) * row)
+        values = torch.from_numpy(data).view(TYPES[entry.dtype])
+        return values.view(stop - start, -1) if len(entry.shape) > 1 else values
+
+    def _index(self) -> dict[str, str]:
+        if INDEX not in self.files.sizes:
+            return {}
+        where = f"{self.files.name}/{INDEX}"
+        index = decode_json(self.files.contents(INDEX), where).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(f, str) for f in index.values()):
+            raise KtError(f"{where} has no valid weight_map. Restore the original file.")
+        return index
+
+    def _shard_names(self, listed: set[str]) -> list[str]:
+        where, sizes = self.files.name, self.files.sizes
+        # A leading dot marks the resource forks that macOS leaves on foreign disks.
+        present = {file for file in sizes if file.endswith(".safetensors") and file[0] != "."}
+        if absent := sorted(listed - sizes.keys()):
+            more = f" and {len(absent) - 3} more" if len(absent) > 3 else ""
+            raise KtError(
+                f"{where} lacks {', '.join(absent[:3])}{more}, which {INDEX} lists. "
+                "Finish the download."
+            )
+        if listed and (unlisted := present - listed):
+            log.warning("Ignoring %s: not listed in %s.", ", ".join(sorted(unlisted)), INDEX)
+        if listed or present:
+            return sorted(listed or present)
+        if any(file.endswith(PICKLES) for file in sizes):
+            raise KtError(
+                f"{where} has its weights in pickle files, which can run code and are never "
+                "loaded. Use a safetensors or GGUF release of the model."
+            )
+        raise KtError(f"{where} has no .safetensors files. Finish the download.")
+
+    def _header(self, file: str) -> dict[str, Entry]:
+        def read(offset: int, count: int) -> bytes:
+            return self.files.read(file, offset, count).tobytes()
+
+        return parse_header(read, self.files.sizes[file], f"{self.files.name}/{file}")
+
+    def _add(self, file: str, header: dict[str, Entry], index: dict[str, str]) -> None:
+        for name in sorted(header.keys() & self.entries.keys()):
+            if name not in index:
+                raise KtError(
+                    f"{name} is in both {self.homes[name]} and {file}. "
+                    f"Keep only one checkpoint in {self.files.name}."
+                )
+            if index[name] != file:
+                del header[name]
+        self.entries |= header
+        self.homes |= dict.fromkeys(header, file)

@@ -1,0 +1,144 @@
+"""Converts one part: independent jobs, each writing a run of rows straight to its place."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktconvert.keymap import KeyMap, MappedPart
+from ktconvert.output import partial_path
+from ktconvert.target import Target
+from ktformats.dequantize import TORCH_TYPES
+from ktformats.errors import KtError
+from ktformats.families.family import Stacked
+from ktformats.layout import dense_file, matrices, part_files, pieces
+from ktformats.manifest import PartRecord
+from ktformats.parts import MTP_FALLBACKS, TensorSpec
+from ktformats.tiles import BLOCK, PANEL
+from ktkernels.quantize import quantize
+
+JOB_WEIGHTS = 1 << 21  # enough that a job's Python, which holds the GIL, is a small share of it
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    spec: TensorSpec
+    expert: int | None
+    rows: slice
+
+
+def row_runs(spec: TensorSpec, weights: int = JOB_WEIGHTS) -> Iterator[slice]:
+    """Runs of whole blocks that hold about `weights` each."""
+    rows, step = spec.shape[0], BLOCK * math.ceil(weights / BLOCK / math.prod(spec.shape[1:]))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def without_copies(mapped: MappedPart, keymap: KeyMap, pool: Executor) -> MappedPart:
+    """Drops an MTP layer's embedding and head where they repeat the model's."""
+
+    def is_copy(spec: TensorSpec) -> bool:
+        table, source = keymap.shared_table(spec)
+
+        def same(rows: slice) -> bool:
+            return torch.equal(mapped.source.read(spec, None, rows), source.read(table, None, rows))
+
+        return all(pool.map(same, row_runs(spec, 4 * JOB_WEIGHTS)))
+
+    tensors = mapped.part.tensors.items()
+    kept = {role: spec for role, spec in tensors if role not in MTP_FALLBACKS or not is_copy(spec)}
+    return replace(mapped, part=replace(mapped.part, tensors=kept))
+
+
+class PartWriter:
+    """Leaves the part's `files` in `folder` under their temporary names."""
+
+    def __init__(self, mapped: MappedPart, target: Target, folder: Path) -> None:
+        self._part, self._source, self._folder = mapped.part, mapped.source, folder
+        self._shards, self._encodings = target.numa, target.encodings(mapped)
+        self.files = part_files(self._part, self._encodings, self._shards)
+        self._squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # by role
+
+    def write(self, pool: Executor) -> Iterator[float]:
+        """Yields the share of the work that is done, up to 1."""
+        for name, layout in self.files.items():
+            partial_path(self._folder / name).touch()
+            self._write(name, 0, np.frombuffer(layout.header, np.uint8))
+            os.truncate(partial_path(self._folder / name), layout.size)
+        jobs = [
+            Job(spec, expert, rows)
+            for spec, expert in matrices(self._part, self._encodings)
+            for rows in row_runs(spec)
+        ]
+        # Summed in the jobs' order, so that the manifest does not depend on the threads.
+        for count, (job, squares) in enumerate(zip(jobs, pool.map(self._run, jobs)), 1):
+            self._squares[job.spec.role] += squares
+            yield count / len(jobs)
+
+    def record(self) -> PartRecord:
+        errors = {
+            role: float(f"{math.sqrt(error / energy) if energy else 0:.4g}")
+            for role, (error, energy) in self._squares.items()
+            if error or self._encodings[role].quantized
+        }
+        part = self._part
+        return PartRecord(
+            kind=part.kind, index=part.index, encodings=self._encodings, errors=errors
+        )
+
+    def _run(self, job: Job) -> tuple[float, float]:
+        """Returns the sums of squares of the error and of the weights."""
+        values = self._source.read(job.spec, job.expert, job.rows).contiguous()
+        store = self._quantize if self._encodings[job.spec.role].quantized else self._copy
+        error, energy = store(job, values)
+        if not math.isfinite(error + energy):
+            raise KtError(
+                f"{self._name(job)} ({job.spec.label(job.expert)}) in {self._source.origin.name} "
+                "holds NaN, infinite or absurdly large weights. Download that checkpoint again."
+            )
+        return error, energy
+
+    def _name(self, job: Job) -> str:
+        """What the checkpoint calls the job's tensor, unless its format has another name."""
+        name = job.spec.name
+        name = name.name if isinstance(name, Stacked) else name.format(expert=job.expert)
+        stored = self._source.expected(job.spec)
+        return next((candidate for candidate in stored if name in candidate), next(iter(stored)))
+
+    def _copy(self, job: Job, values: Tensor) -> tuple[float, float]:
+        role, file = job.spec.role, dense_file(self._part.name)
+        stored = values.to(TORCH_TYPES[self._encodings[role].format])
+        self._write_rows(file, role, job.rows.start, stored.view(torch.uint8).numpy())
+        values, error = values.flatten(), (stored - values).flatten()
+        return float(error @ error), float(values @ values)
+
+    def _quantize(self, job: Job, values: Tensor) -> tuple[float, float]:
+        encoding = self._encodings[job.spec.role]
+        nibbles = None if encoding.rotated else self._source.nibbles(job.spec, job.expert, job.rows)
+        result = quantize(values.numpy(), encoding.bits, encoding.rotated, nibbles)
+        start = job.rows.start
+        for piece in pieces(job.spec, job.expert, self._shards):
+            origin, columns = piece.rows.start * BLOCK, piece.columns
+            low, high = max(start, origin), min(start + len(result.scales), piece.rows.stop * BLOCK)
+            if low < high:
+                panels = slice((low - start) // PANEL, (high - start) // PANEL)
+                codes = result.codes[panels, columns.start : columns.stop]
+                scales = result.scales[low - start : high - start]
+                self._write_rows(piece.file, piece.codes, (low - origin) // PANEL, codes)
+                self._write_rows(piece.file, piece.scales, low - origin, scales)
+        return result.error, result.energy
+
+    def _write_rows(self, file: str, name: str, first: int, data: np.ndarray) -> None:
+        entry = self.files[file].entries[name]
+        self._write(file, entry.offset + first * (entry.size // entry.shape[0]), data)
+
+    def _write(self, file: str, offset: int, data: np.ndarray) -> None:
+        with partial_path(self._folder / file).open("r+b") as stream:
+            stream.seek(offset)
+            stream.write(np.ascontiguousarray(data).data)
