@@ -19,6 +19,7 @@ from ktformats.architecture import Gqa, Mla
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
 from ktformats.manifest import Origin
+from ktformats.pack import CONFIG
 from ktformats.parts import ALL_ROWS, TensorSpec
 from ktformats.tensorfile import read_bytes
 
@@ -96,7 +97,7 @@ class GgufSource:
         return to_nibbles(self._stored_rows(spec, tensor, first, rows), tensor.type)
 
     def small_files(self) -> dict[str, bytes]:
-        return {"config.json": to_json(self.config), **self.vocabulary.files()}
+        return {CONFIG: to_json(self.config), **self.vocabulary.files()}
 
     def fingerprint(self) -> str:
         stats = [

@@ -8,6 +8,7 @@ from gguf import TokenType
 from ktconvert.sources.byte_level import RULES, Merges, bpe_json, byte_level_stages, merges_by_rank
 from ktconvert.sources.gguf.metadata import Metadata
 from ktformats.errors import KtError
+from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 
 # These end a reply wherever they are control tokens. Files often declare only one of them.
 STOP_TOKENS = ("<|endoftext|>", "<|im_end|>", "[EOS]", "[e~[")
@@ -41,8 +42,8 @@ class Vocabulary:
             )
         self.tokens, self.types = self.keys.items("tokens", str), self.keys.items("token_type", int)
         self.scores = self.keys.items("scores", float)
-        lists = [self.types, self.scores] if self.sentencepiece else [self.types]
-        if not self.tokens or any(len(values) != len(self.tokens) for values in lists):
+        scores = self.scores if self.sentencepiece else self.types
+        if not 0 < len(self.tokens) == len(self.types) == len(scores):
             raise metadata.error("the tokenizer's lists are missing or differ in length")
         self.ids = {
             name: number
@@ -67,12 +68,12 @@ class Vocabulary:
             **named,
         }
         files = {
-            "tokenizer.json": self._tokenizer_json(add_bos),
-            "tokenizer_config.json": to_json(settings),
-            "generation_config.json": to_json(self._generation_config()),
+            TOKENIZER: self._tokenizer_json(add_bos),
+            TOKENIZER_CONFIG: to_json(settings),
+            GENERATION_CONFIG: to_json(self._generation_config()),
         }
         if template := self.metadata.find("tokenizer.chat_template", str):
-            files["chat_template.jinja"] = template.encode()
+            files[CHAT_TEMPLATE] = template.encode()
         return files
 
     def _generation_config(self) -> dict[str, Any]:
