@@ -125,7 +125,9 @@ class Kernel:
         with _compiling:
             if not self._address:
                 code = cached(self.name, lambda: _target_machine().emit_object(self._module()))
-                self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+                self._engine = llvm.create_mcjit_compiler(
+                    llvm.parse_assembly(""), _target_machine()
+                )
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
                 self._engine.finalize_object()
                 self._address = self._engine.get_function_address(ENTRY)

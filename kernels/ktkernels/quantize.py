@@ -108,7 +108,10 @@ def fit_group(values: Floats) -> tuple[Vector, Vector]:
                 base, squares = base + move, squares + move * (GROUP * move - 2.0 * total)
                 better = squares < best
                 best = where(better, squares, best)
-                best_step, best_base = where(better, step, best_step), where(better, base, best_base)
+                best_step, best_base = (
+                    where(better, step, best_step),
+                    where(better, base, best_base),
+                )
     return best_step, best_base
 
 
@@ -144,8 +147,10 @@ def _follow_line(line: Floats, inverse_scale: Vector) -> tuple[Vector, Vector, V
     step = clamp(rounded(slope), 1.0, 17.0)
     ideal = fma(load(line + 32), inverse_scale, 128.0) - step * level
     base = _valid_base(ideal, step)
-    return step, base, (slope - step) * (slope - step) * load(line + 48) + (ideal - base) * (
-        ideal - base
+    return (
+        step,
+        base,
+        (slope - step) * (slope - step) * load(line + 48) + (ideal - base) * (ideal - base),
     )
 
 
@@ -183,7 +188,13 @@ def put_level(unit: Ints, group: int, column: int, level: Vector) -> None:
 
 @helper
 def _encode_unit(
-    values: Floats, levels: Floats, lines: Floats, kept: bool, inverse: Vector, bits: int, unit: Ints
+    values: Floats,
+    levels: Floats,
+    lines: Floats,
+    kept: bool,
+    inverse: Vector,
+    bits: int,
+    unit: Ints,
 ) -> Vector:
     """Returns the squared error, in units of the row scale."""
     error = splat(0.0)
@@ -240,7 +251,9 @@ def _quantize_panels(
         for k in range(columns):
             value = load(values + 16 * k)
             peak, energy = maximum(peak, magnitude(value)), fma(value, value, energy)
-        scale = _scale_for_lines(values, levels, lines, columns) if kept else reinterpret(peak) / 127
+        scale = (
+            _scale_for_lines(values, levels, lines, columns) if kept else reinterpret(peak) / 127
+        )
         inverse, error = _inverse(scale), splat(0.0)
         for k in range(0, columns, BLOCK):
             sources = values + 16 * k, levels + 16 * k, lines + 2 * k

@@ -8,6 +8,8 @@ from pathlib import Path
 
 log = logging.getLogger(__name__)
 
+LEGACY_MEMORY_FILES = ("limit_in_bytes", "usage_in_bytes")
+
 
 @dataclass(frozen=True)
 class Node:
@@ -70,6 +72,19 @@ def _quota(root: Path) -> float | None:
         if quota.isdigit():
             quotas.append(int(quota) / int(period))
     return min(quotas, default=None)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be used, within any container limit. File cache counts as free."""
+    amounts = [1024 * int(read_fields(root / "proc/meminfo")["MemAvailable"].split()[0])]
+    for folder in cgroup_folders("memory", root):
+        for limit, used, prefix in (("max", "current", ""), (*LEGACY_MEMORY_FILES, "total_")):
+            most, usage = (read_or_empty(folder / f"memory.{name}") for name in (limit, used))
+            if most.isdigit() and usage.isdigit():
+                stat = read_fields(folder / "memory.stat", " ")
+                cached = sum(int(stat.get(f"{prefix}{k}_file", 0)) for k in ("active", "inactive"))
+                amounts.append(int(most) - int(usage) + cached)
+    return max(0, min(amounts))
 
 
 def read_topology(root: Path = Path("/"), allowed: set[int] | None = None) -> Topology:

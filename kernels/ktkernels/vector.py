@@ -211,6 +211,16 @@ def count_bits(b: Builder, value: Value) -> Value:
     return b.ctpop(value)
 
 
+@operation(types.int64)
+def trailing_zeros(b: Builder, value: Value) -> Value:
+    return b.cttz(value, I1(0))
+
+
+@operation(types.float32)
+def widen_half(b: Builder, bits: Value) -> Value:
+    return b.fpext(b.bitcast(b.trunc(bits, I16), F16), F32)
+
+
 @operation(types.void)
 def transpose(b: Builder, to: Value, to_stride: Value, source: Value, stride: Value) -> None:
     """Copies a 16 x 16 square across its diagonal."""

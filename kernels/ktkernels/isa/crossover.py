@@ -1,0 +1,37 @@
+"""Finds, on the user's machine, from how many tokens tiles beat vectors."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from ktkernels.isa.instruction_set import scratch_bytes
+from ktkernels.memory import Arena
+from ktkernels.native import Kernel, cached
+from ktkernels.tiles import BLOCK, INT4_UNIT, LINE, PANEL, SPARE_ROWS
+
+TOKEN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
+PANELS, UNITS, ROUNDS = 32, 16, 7
+
+
+def crossover(seconds: Callable[[Kernel, int], float], few: Kernel, many: Kernel) -> int:
+    """The largest count at which `few` is the faster, or 0."""
+    wins = [count for count in TOKEN_COUNTS if seconds(few, count) <= seconds(many, count)]
+    return max(wins, default=0)
+
+
+def time_kernel(kernel: Kernel, tokens: int) -> float:
+    arena, stride, rows = Arena(), UNITS * BLOCK + LINE, PANELS * PANEL
+    codes, scales = arena.array((PANELS, UNITS, INT4_UNIT)), arena.array((rows,), np.float32)
+    x, out = arena.array((tokens + SPARE_ROWS, stride)), arena.array((tokens, rows), np.float32)
+    scratch, times = arena.array((scratch_bytes(UNITS * BLOCK),)), []
+    for _ in range(ROUNDS):
+        began = time.perf_counter()
+        kernel(codes, scales, 4, PANELS, UNITS, x, stride, tokens, out, rows, scratch, codes)
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def measured_crossover(few: Kernel, many: Kernel) -> int:
+    """Timed on the first start only. Both kernels give the same bits, so any answer is safe."""
+    return int(cached("crossover", lambda: b"%d" % crossover(time_kernel, few, many)))

@@ -1,0 +1,133 @@
+"""The thread pool: pinned workers that stay in native code, spinning briefly and then asleep."""
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from ktkernels import worker as fields
+from ktkernels.floatmul import multiply_floats
+from ktkernels.isa import KernelSet, choose_kernels
+from ktkernels.memory import Arena
+from ktkernels.native import Kernel, helper
+from ktkernels.pointers import Longs
+from ktkernels.program import Program, execute
+from ktkernels.system import FUTEX_WAIT, FUTEX_WAKE, acquire, atomic_add, futex, pause
+from ktkernels.topology import Team
+from ktkernels.vector import as_longs
+from ktkernels.worker import SPINS
+
+GENERATION, TABLE, STAGES, ROWS, SLEEPERS = 0, 1, 2, 3, 16
+SPINS_BEFORE_REST = 20_000  # some tenths of a millisecond: longer than the gap between two steps
+
+
+@Kernel
+def _serve(worker: Longs, control: Longs) -> None:
+    seen = 0
+    while True:
+        spins = worker[SPINS]
+        while acquire(control + GENERATION) == seen:
+            spins -= 1
+            if spins > 0:
+                pause()
+            else:
+                atomic_add(control + SLEEPERS, 1)
+                futex(control + GENERATION, FUTEX_WAIT, seen)
+                atomic_add(control + SLEEPERS, -1)
+        seen += 1
+        if control[STAGES] == 0:
+            return
+        execute(worker, as_longs(control[TABLE]), control[STAGES], control[ROWS])
+
+
+@helper
+def _announce(control: Longs) -> None:
+    atomic_add(control + GENERATION, 1)
+    if acquire(control + SLEEPERS):
+        futex(control + GENERATION, FUTEX_WAKE, 0x7FFFFFFF)
+
+
+@Kernel
+def _run(worker: Longs, control: Longs, table: int, stages: int, rows: int) -> None:
+    control[TABLE], control[STAGES], control[ROWS] = table, stages, rows
+    _announce(control)
+    execute(worker, as_longs(table), stages, rows)
+
+
+class Pool:
+    """The thread that calls `run` is worker 0."""
+
+    def __init__(self, teams: Sequence[Team], kernels: KernelSet | None = None) -> None:
+        self.teams = teams
+        self.kernels = kernels or choose_kernels()
+        nodes = [[] if team.node is None else [team.node] for team in teams]
+        self.arenas = [Arena(*own) for own in nodes]
+        self.shared = Arena(*(node for own in nodes for node in own))
+        self._cpus = [cpu for team in teams for cpu in team.cpus]
+        self.threads = len(self._cpus)
+        self._control = self.shared.array((2 * SLEEPERS,), np.int64)
+        self._workers = self._describe_workers()
+        self._scratch: list[np.ndarray] = []
+        self._running = threading.Lock()
+        _ = _serve.address, _run.address  # a failure to compile belongs in this thread
+        threads = [
+            threading.Thread(target=_work, args=(cpu, record, self._control), daemon=True)
+            for cpu, record in zip(self._cpus[1:], self._workers[1:])
+        ]
+        for thread in threads:
+            thread.start()
+        stopping = self._workers[0], self._control, threads, self._running
+        self.close = weakref.finalize(self, _stop, *stopping)
+
+    def _describe_workers(self) -> np.ndarray:
+        records = self.shared.array((self.threads, fields.RECORD), np.int64)
+        places = [(i, j, len(t.cpus)) for i, t in enumerate(self.teams) for j in range(len(t.cpus))]
+        records[:, [fields.TEAM, fields.TEAM_RANK, fields.TEAM_SIZE]] = places
+        records[:, fields.RANK], records[:, fields.SIZE] = range(self.threads), self.threads
+        records[:, SPINS] = SPINS_BEFORE_REST if len(set(self._cpus)) == self.threads else 0
+        records[:, fields.FEW_TOKENS_KERNEL] = self.kernels.few_tokens.address
+        records[:, fields.MANY_TOKENS_KERNEL] = self.kernels.many_tokens.address
+        records[:, fields.CROSSOVER] = self.kernels.crossover
+        records[:, fields.FLOAT_KERNEL] = multiply_floats.address
+        return records
+
+    def program(self) -> Program:
+        return Program(len(self.teams))
+
+    def run(self, program: Program, rows: int) -> None:
+        with self._running:
+            if not self.close.alive:
+                raise RuntimeError("This engine has been closed.")
+            if not self._scratch or len(self._scratch[0]) < program.scratch:
+                teams = self._workers[:, fields.TEAM]
+                self._scratch = [self.arenas[team].array((program.scratch,)) for team in teams]
+                self._workers[:, fields.SCRATCH] = [memory.ctypes.data for memory in self._scratch]
+            table = program.table
+            # The caller is pinned only meanwhile: the threads it starts would inherit the mask.
+            mask = os.sched_getaffinity(0)
+            os.sched_setaffinity(0, self._cpus[:1])
+            try:
+                _run(self._workers[0], self._control, table, table.shape[1], rows)
+            finally:
+                os.sched_setaffinity(0, mask)
+
+
+def _work(cpu: int, record: np.ndarray, control: np.ndarray) -> None:
+    try:
+        os.sched_setaffinity(0, [cpu])
+    finally:  # the others would wait for this worker forever
+        _serve(record, control)
+
+
+def _stop(
+    record: np.ndarray,
+    control: np.ndarray,
+    threads: list[threading.Thread],
+    running: threading.Lock,
+) -> None:
+    with running:
+        _run(record, control, None, 0, 0)
+    for thread in threads:
+        thread.join()

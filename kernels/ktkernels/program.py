@@ -1,0 +1,70 @@
+"""A recorded list of kernel calls that the pool replays for any number of rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ktkernels.native import Kernel, address_of, helper
+from ktkernels.pointers import Longs
+from ktkernels.system import FLOAT_ARGUMENTS, INTEGER_ARGUMENTS, call_stage
+from ktkernels.worker import ALL, TEAM, barrier
+
+FUNCTION, WAITS, ARGUMENTS = 0, 1, 2
+STAGE = ARGUMENTS + INTEGER_ARGUMENTS + FLOAT_ARGUMENTS
+
+
+class PerTeam(list[Any]):
+    """An argument that differs between teams."""
+
+
+class Program:
+    """Every worker calls every stage as `kernel(worker, rows, *arguments)`.
+
+    The program holds addresses only: whoever records it keeps the memory alive.
+    """
+
+    def __init__(self, teams: int) -> None:
+        self.teams = teams
+        self.scratch = 0  # bytes that each worker needs
+        self._stages: list[np.ndarray] = []
+        self._last_row_wise = False
+        self._table: np.ndarray | None = None
+
+    def add(self, kernel: Kernel, arguments: Sequence[Any], row_wise: bool, scratch: int) -> None:
+        """A row-wise stage reads and writes only `my_rows`."""
+        stage = np.zeros((self.teams, STAGE), np.int64)
+        stage[:, FUNCTION], stage[:, WAITS] = kernel.address, 1
+        integer, real = ARGUMENTS, ARGUMENTS + INTEGER_ARGUMENTS
+        for kind, value in zip(kernel.kinds[2:], arguments, strict=True):
+            if kind is float:
+                stage.view(np.float64)[:, real] = value
+                real += 1
+            else:
+                assert integer < ARGUMENTS + INTEGER_ARGUMENTS
+                each = value if isinstance(value, PerTeam) else [value]
+                stage[:, integer] = [address_of(item) for item in each]
+                integer += 1
+        if row_wise and self._last_row_wise:
+            self._stages[-1][:, WAITS] = 0
+        self._stages.append(stage)
+        self._last_row_wise, self._table = row_wise, None
+        self.scratch = max(self.scratch, scratch)
+
+    @property
+    def table(self) -> np.ndarray:
+        """`[teams, stages, STAGE]`"""
+        if self._table is None:
+            self._table = np.ascontiguousarray(np.stack(self._stages, 1))
+        return self._table
+
+
+@helper
+def execute(worker: Longs, table: Longs, stages: int, rows: int) -> None:
+    stage = table + worker[TEAM] * stages * STAGE
+    for _ in range(stages):
+        waits = stage[WAITS]
+        call_stage(stage[FUNCTION], worker, rows, stage + ARGUMENTS)
+        if waits:
+            barrier(worker, ALL)
+        stage += STAGE

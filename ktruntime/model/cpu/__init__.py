@@ -1,0 +1,1 @@
+"""The CPU back end: it records kernel calls, which the pool then replays."""

@@ -1,0 +1,115 @@
+"""Reads a pack's files in parallel, handing each tensor to where it lives and checksumming."""
+
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from ktformats.pack import Pack
+from ktformats.tensorfile import Entry, read_into
+
+log = logging.getLogger(__name__)
+
+CHUNK = 1 << 20
+READERS = (8, 32)  # at least enough to keep a disk's queue full, and at most
+SECONDS_BETWEEN_REPORTS = 5
+
+Sink = Callable[[int, np.ndarray], None]  # (first row, some rows as bytes)
+
+
+@dataclass(frozen=True)
+class Request:
+    entry: Entry
+    sink: Sink
+    multiple: int  # rows arrive in multiples of this
+
+
+def copy_rows(target: np.ndarray, origin: int = 0, columns: slice = slice(None)) -> Sink:
+    """Fills `target` with as many rows as it has, from row `origin` on. `columns` is in bytes."""
+    target = target.reshape(len(target), -1).view(np.uint8)
+
+    def sink(first: int, rows: np.ndarray) -> None:
+        low, high = max(first, origin), min(first + len(rows), origin + len(target))
+        if low < high:
+            target[low - origin : high - origin] = rows[low - first : high - first, columns]
+
+    return sink
+
+
+class PackReader:
+    """With `check`, whole files are read and must match their checksums."""
+
+    def __init__(self, pack: Pack, check: bool, keep_cached: bool = True) -> None:
+        self.pack, self.check, self.keep_cached = pack, check, keep_cached
+        self._requests: dict[str, dict[str, list[Request]]] = defaultdict(lambda: defaultdict(list))
+
+    def request(self, part: str, file: str, name: str, sink: Sink, multiple: int = 1) -> None:
+        entry = self.pack.entries(part, file)[name]
+        self._requests[file][name].append(Request(entry, sink, multiple))
+
+    def read(self) -> None:
+        sizes = {file: self.pack.manifest.files[file].size for file in self._requests}
+        began = reported = time.perf_counter()
+        done, threads = 0, min(max(len(os.sched_getaffinity(0)), READERS[0]), READERS[1])
+        executor = ThreadPoolExecutor(threads if self.check else 1)
+        try:
+            largest_first = sorted(sizes, key=lambda file: -sizes[file])
+            jobs = {executor.submit(self._read_file, file): file for file in largest_first}
+            for job in as_completed(jobs):
+                job.result()
+                done, now = done + sizes[jobs[job]], time.perf_counter()
+                finished = done == sum(sizes.values())
+                if self.check and (finished or now - reported > SECONDS_BETWEEN_REPORTS):
+                    reported, rate = now, done / (now - began) / 1e9
+                    amounts = done / 1e9, sum(sizes.values()) / 1e9, now - began, rate
+                    log.info("Loaded and checked %.2f of %.2f GB in %.1f s (%.2f GB/s).", *amounts)
+        finally:
+            executor.shutdown(cancel_futures=True)
+            self._requests.clear()
+
+    def _read_file(self, name: str) -> None:
+        path, digest, position = self.pack.folder / name, xxhash.xxh3_128(), 0
+        buffer = np.empty(CHUNK, np.uint8)
+        with path.open("rb", buffering=0) as file:
+            descriptor = file.fileno()
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+
+            def next_bytes(size: int) -> np.ndarray:
+                nonlocal position, buffer
+                buffer = buffer if size <= len(buffer) else np.empty(size, np.uint8)
+                read_into(descriptor, position, buffer[:size], path)
+                position += size
+                if self.check:
+                    digest.update(buffer[:size].data)
+                if not self.keep_cached and position // (64 * CHUNK) != (position - size) // (
+                    64 * CHUNK
+                ):
+                    os.posix_fadvise(descriptor, 0, position, os.POSIX_FADV_DONTNEED)
+                return buffer[:size]
+
+            def skip_to(offset: int) -> None:
+                nonlocal position
+                while self.check and position < offset:
+                    next_bytes(min(CHUNK, offset - position))
+                position = offset
+
+            for requests in sorted(self._requests[name].values(), key=lambda r: r[0].entry.offset):
+                entry, multiple = requests[0].entry, requests[0].multiple
+                rows, row_bytes = entry.shape[0], entry.size // entry.shape[0]
+                step = multiple * max(1, CHUNK // (multiple * row_bytes))
+                skip_to(entry.offset)
+                for first in range(0, rows, step):
+                    data = next_bytes(min(step, rows - first) * row_bytes).reshape(-1, row_bytes)
+                    for request in requests:
+                        request.sink(first, data)
+            skip_to(self.pack.manifest.files[name].size)
+            if not self.keep_cached:
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        if self.check:
+            self.pack.check_digest(name, digest.hexdigest())

@@ -1,0 +1,79 @@
+"""Records kernel calls, and lends them their buffers."""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktkernels.native import Kernel
+from ktkernels.pool import Pool
+from ktkernels.tiles import SPARE_ROWS
+
+SKEW = 16  # floats between rows, so that a column does not fall into one cache set
+
+
+def strided(x: Tensor) -> tuple[Tensor, int]:
+    assert x.stride(-1) == 1 and x.dtype == torch.float32
+    return x, x.stride(0) if x.ndim > 1 else 0
+
+
+def by_head(x: Tensor) -> tuple[Tensor, int, int, int, int]:
+    """As the kernels take it: address, token stride, head stride, heads, width."""
+    x = x[:, None] if x.ndim == 2 else x
+    return *strided(x), x.stride(1), x.shape[1], x.shape[2]
+
+
+class Recorder:
+    """A buffer is lent again once its tensor is gone and a barrier has been recorded since."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+
+    def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
+        program = self._program = self.pool.program()
+        self._free: dict[tuple[int, int | None], list[np.ndarray]] = defaultdict(list)
+        self._returned: list[tuple[tuple[int, int | None], np.ndarray]] = []
+        memory = self._memory = list[np.ndarray]()
+        result = function(most_rows)
+
+        def replay(rows: int) -> Tensor:
+            assert 0 < rows <= most_rows and memory is not None  # the closure keeps it mapped
+            self.pool.run(program, rows)
+            return result[:rows]
+
+        return replay
+
+    def buffer(
+        self, *shape: int, dtype: torch.dtype = torch.float32, team: int | None = None
+    ) -> Tensor:
+        key = math.prod(shape) * dtype.itemsize, team
+        if not self._free[key]:
+            arena = self.pool.shared if team is None else self.pool.arenas[team]
+            self._memory.append(arena.array((key[0],)))
+            self._free[key].append(self._memory[-1])
+        memory = self._free[key].pop()
+        loan = memory[:]
+        weakref.finalize(loan, self._returned.append, (key, memory)).atexit = False
+        return torch.from_numpy(loan).view(dtype).view(shape)
+
+    def floats(self, rows: int, *shape: int, team: int | None = None) -> Tensor:
+        width = math.prod(shape)
+        rows_of = self.buffer(rows, width + -width % 16 + SKEW, team=team)
+        return rows_of[:, :width].unflatten(1, shape)
+
+    def quantized(self, rows: int, stride: int, team: int | None = None) -> Tensor:
+        return self.buffer(rows + SPARE_ROWS, stride, dtype=torch.int8, team=team)
+
+    def row_wise(self, kernel: Kernel, *arguments: Any, scratch: int = 0) -> None:
+        self._program.add(kernel, arguments, row_wise=True, scratch=scratch)
+
+    def stage(self, kernel: Kernel, *arguments: Any, scratch: int = 0) -> None:
+        self._program.add(kernel, arguments, row_wise=False, scratch=scratch)
+        while self._returned:
+            key, memory = self._returned.pop()
+            self._free[key].append(memory)

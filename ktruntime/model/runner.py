@@ -1,0 +1,94 @@
+"""Runs steps: any number of tokens from each of any number of sequences."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktformats.architecture import Architecture
+from ktformats.errors import KtError
+from ktformats.parts import Part
+from ktruntime.model.backend import Backend, Batch
+from ktruntime.model.decoder import Decoder
+from ktruntime.step import PAGE, Segment
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context: int  # the longest sequence
+    pages: int
+    chunk_size: int  # the most tokens in a step
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """Valid until the next step."""
+
+    hidden: Tensor  # of every token, after the final norm
+    logits: Tensor  # of the tokens asked for
+
+
+class Model:
+    def __init__(
+        self, ops: Backend, model: Architecture, parts: Mapping[str, Part], capacity: Capacity
+    ) -> None:
+        self.architecture, self.backend = model, ops
+        self.context, self.pages = capacity.context, capacity.pages
+        self.chunk_size = rows = capacity.chunk_size
+        self.decoder = decoder = Decoder(ops, model, parts)
+        ops.finish_loading()
+
+        # Lengths and page tables are data in fixed buffers, so that a step can be recorded once.
+        self._inputs = np.zeros((4, rows), np.int32)
+        self._page_lists = np.zeros(rows * -(-self.context // PAGE), np.int32)
+        ids, positions, tables, wanted = torch.from_numpy(self._inputs)
+        pages = torch.from_numpy(self._page_lists)
+
+        def hidden(count: int) -> Tensor:
+            self._hidden = decoder.hidden(
+                ids[:count], Batch(positions[:count], tables[:count], pages)
+            )
+            return self._hidden
+
+        self._run_layers = ops.record(hidden, rows)
+        self._run_head = ops.record(
+            lambda count: decoder.logits(self._hidden, wanted[:count]), rows
+        )
+
+    def step(self, segments: Sequence[Segment]) -> StepOutput:
+        total = sum(len(segment.tokens) for segment in segments)
+        if not 0 < total <= self.chunk_size:
+            raise KtError(f"A step takes 1 to {self.chunk_size} tokens, not {total}.")
+        ids, positions, tables, wanted = self._inputs
+        row = table = outputs = 0
+        for segment in segments:
+            count, pages = len(segment.tokens), self._checked_pages(segment)
+            ids[row : row + count], tables[row : row + count] = segment.tokens, table
+            positions[row : row + count] = np.arange(segment.start, segment.start + count)
+            self._page_lists[table : table + len(pages)] = pages
+            row, table = row + count, table + len(pages)
+            wanted[outputs : outputs + segment.logits] = np.arange(row - segment.logits, row)
+            outputs += segment.logits
+        hidden = self._run_layers(total)
+        logits = self._run_head(outputs) if outputs else torch.empty(0, self.architecture.vocab)
+        return StepOutput(hidden, logits)
+
+    def _checked_pages(self, segment: Segment) -> Sequence[int]:
+        """The kernels trust every index, so all of them are checked here."""
+        count, vocab = len(segment.tokens), self.architecture.vocab
+        end = segment.start + count
+        if not count or not 0 <= segment.logits <= count or segment.start < 0:
+            raise KtError("A segment needs tokens, and can have logits only for those.")
+        if min(segment.tokens) < 0 or max(segment.tokens) >= vocab:
+            raise KtError(f"Token ids must be from 0 to {vocab - 1}.")
+        if end > self.context:
+            raise KtError(f"{end:,} tokens exceed the context of {self.context:,}.")
+        pages = segment.pages[: -(-end // PAGE)]
+        if len(pages) * PAGE < end or min(pages) < 0 or max(pages) >= self.pages:
+            raise KtError(f"{end:,} tokens need {-(-end // PAGE)} of the {self.pages} cache pages.")
+        return pages
+
+    def close(self) -> None:
+        self.backend.close()

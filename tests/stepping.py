@@ -1,0 +1,38 @@
+"""Drives a model step by step, below the scheduler."""
+
+from contextlib import closing
+
+import torch
+
+from ktformats.pack import Pack
+from ktruntime.model import load_model
+from ktruntime.options import ModelOptions
+from ktruntime.step import PAGE, Segment
+
+
+def opened(pack, **options):
+    return closing(load_model(Pack(pack), ModelOptions(**options)))
+
+
+def random_ids(count, vocab, seed=0):
+    return torch.randint(vocab, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def run(model, ids, chunks=None, first_page=0):
+    """Logits of every token. `chunks` gives the first steps' sizes; the last size repeats."""
+    chunks, start, logits = list(chunks or [model.chunk_size]), 0, []
+    pages = list(range(first_page, first_page + len(ids) // PAGE + 1))[::-1]
+    while start < len(ids):
+        tokens = ids[start : start + (chunks.pop(0) if len(chunks) > 1 else chunks[0])]
+        logits.append(model.step([Segment(tokens, start, pages, len(tokens))]).logits.clone())
+        start += len(tokens)
+    return torch.cat(logits)
+
+
+def oracle_logits(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0]
+
+
+def token_errors(got, expected):
+    return (got - expected).norm(dim=-1) / expected.norm(dim=-1)
