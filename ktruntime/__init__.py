@@ -1,1 +1,19 @@
 """Runs packs."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ktruntime.engine.engine import Engine
+
+__all__ = ["load"]
+
+
+def load(pack: Path | str, **options: Any) -> "Engine":
+    """Loads a pack. The options are named as the flags of `ktruntime serve`, with underscores."""
+    from ktformats.pack import Pack
+    from ktruntime.engine.engine import Engine
+    from ktruntime.settings import EngineOptions, choose
+
+    chosen = choose(EngineOptions, options)
+    return Engine(Pack(pack), chosen)

@@ -1,0 +1,65 @@
+"""The `ktruntime` command. Commands import what is heavy only when they run."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ktruntime.console import log_to_stderr, user_errors
+from ktruntime.options import flags
+from ktruntime.settings import ChatOptions, EngineOptions, SamplingOptions, ServerOptions, take
+
+pack_argument = click.argument("pack", type=click.Path(path_type=Path))
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ktpack")
+def main() -> None:
+    """Runs the packs that ktconvert writes."""
+    log_to_stderr()
+
+
+@main.command()
+@pack_argument
+@flags(ServerOptions)
+@flags(ChatOptions)
+@flags(EngineOptions)
+def serve(pack: Path, **values: Any) -> None:
+    """Serves PACK over the OpenAI API."""
+    from ktruntime.server import launch
+
+    with user_errors():
+        engine, chat = take(EngineOptions, values), take(ChatOptions, values)
+        launch.serve(pack, engine, chat, take(ServerOptions, values))
+
+
+@main.command()
+@pack_argument
+@click.option("--system", help="The system prompt.")
+@flags(SamplingOptions)
+@flags(ChatOptions)
+@flags(EngineOptions)
+def chat(pack: Path, system: str | None, **values: Any) -> None:
+    """Talks with PACK in the terminal."""
+    from ktruntime import terminal
+
+    with user_errors():
+        terminal.chat(pack, system, values)
+
+
+@main.command()
+@pack_argument
+@click.argument("prompt")
+@click.option("--system", help="The system prompt.")
+@click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
+@flags(SamplingOptions)
+@flags(ChatOptions)
+@flags(EngineOptions)
+def generate(pack: Path, prompt: str, system: str | None, raw: bool, **values: Any) -> None:
+    """Answers PROMPT once. With `-` it is read from standard input."""
+    from ktruntime import terminal
+
+    if raw and (system or take(ChatOptions, values) != ChatOptions()):
+        raise click.UsageError("--raw excludes --system, --chat-template and --thinking.")
+    with user_errors():
+        terminal.generate(pack, prompt, system, raw, values)

@@ -1,0 +1,1 @@
+"""Turns token ids into token ids: scheduling, the KV pages and sampling."""

@@ -1,0 +1,27 @@
+"""Holds an answer to a grammar, with llguidance."""
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from ktformats.errors import KtError
+
+
+class Constraint:
+    def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
+        self._matcher = LLMatcher(vocabulary, grammar, log_level=0)
+
+    def masked(self, logits: np.ndarray) -> np.ndarray:
+        """The logits, with minus infinity for every token that may not come next."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        return np.where(allowed, logits, -np.inf)
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            problem = self._matcher.get_error().splitlines()[0]
+            raise KtError(f"The answer could not follow the schema ({problem}). Simplify it.")

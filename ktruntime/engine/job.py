@@ -1,0 +1,65 @@
+"""One request inside the engine: turns its rows of logits into updates."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ktformats.errors import KtError
+from ktruntime.engine.constraint import Constraint
+from ktruntime.engine.request import Finish, Request, Update
+from ktruntime.engine.sampling import Sampler, logprobs
+from ktruntime.engine.scheduler import Sequence
+
+
+class Job:
+    def __init__(self, request: Request, context: int, constraint: Constraint | None) -> None:
+        prompt = request.prompt
+        self.sequence = Sequence(
+            request.id, list(prompt), logits_from=0 if request.score_prompt else len(prompt) - 1
+        )
+        self.request = request
+        self._constraint = constraint
+        self._sampler = Sampler(request.sampling, prompt)
+        wanted = context if request.max_tokens is None else request.max_tokens
+        self._longest = min(context, len(prompt) + wanted)
+
+    def read(self, rows: np.ndarray, end: int) -> Iterator[Update]:
+        """`rows` are the logits of the positions just before `end`."""
+        request, sequence = self.request, self.sequence
+        try:
+            if request.score_prompt != "logits" and not math.isfinite(rows.sum()):
+                raise KtError(
+                    "The model computed logits that are not finite. "
+                    "Check the pack with `ktconvert verify`."
+                )
+            if request.score_prompt and end <= len(request.prompt):
+                yield Update(request.id, sequence.cached, prompt_scores=self._scores(rows, end))
+            if end == self._longest:
+                yield Update(request.id, sequence.cached, finish="length")
+            elif end == len(sequence.tokens):
+                yield self._next_token(rows[-1])
+        except KtError as error:
+            yield Update(request.id, sequence.cached, finish="error", error=str(error))
+
+    def _scores(self, rows: np.ndarray, end: int) -> object:
+        request = self.request
+        if request.score_prompt == "logits":
+            return rows.copy()
+        following = request.prompt[end - len(rows) + 1 : end + 1]
+        return [logprobs(row, token, request.logprobs or 0) for row, token in zip(rows, following)]
+
+    def _next_token(self, logits: np.ndarray) -> Update:
+        request, tokens = self.request, self.sequence.tokens
+        allowed = self._constraint.masked(logits) if self._constraint else logits
+        token = self._sampler.sample(allowed, len(tokens))
+        tokens.append(token)
+        finish: Finish | None = None
+        if token in request.stop_ids:
+            finish = "stop"
+        elif len(tokens) == self._longest:
+            finish = "length"
+        elif self._constraint:
+            self._constraint.advance(token)
+        scores = None if request.logprobs is None else logprobs(logits, token, request.logprobs)
+        return Update(request.id, self.sequence.cached, token, scores, finish)

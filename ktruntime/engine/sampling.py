@@ -1,0 +1,115 @@
+"""Picks tokens by Gumbel-max, with noise that depends only on seed, position and token id.
+
+So an answer does not depend on its batch, and a drafted token can be checked by equality.
+"""
+
+import hashlib
+import math
+import secrets
+import struct
+from collections import Counter
+from functools import cache
+
+import numpy as np
+
+from ktruntime.engine.request import Logprobs, Sampling
+
+GREEDY_BELOW = 1e-5
+
+
+@cache
+def _all_ids(vocab: int) -> np.ndarray:
+    return np.arange(vocab, dtype=np.uint32)
+
+
+def _random_bits(seed: int, position: int, ids: np.ndarray) -> np.ndarray:
+    """32 bits for each id: three keyed rounds of a multiply-and-shift hash."""
+    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=12).digest()
+    bits = ids.astype(np.uint32)
+    for key, factor in zip(struct.unpack("<3I", digest), (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)):
+        bits += key
+        bits *= factor
+        bits ^= bits >> 15
+    return bits
+
+
+def _gumbel_max(scores: np.ndarray, bits: np.ndarray) -> int:
+    """The index of the largest score plus noise, where noise is -log(-log(1 - uniform))."""
+
+    def noisy(index: np.ndarray | np.intp) -> np.ndarray:
+        return scores[index] - np.log(-np.log1p((bits[index] + 0.5) / -(2.0**32)))
+
+    # -log(uniform) bounds the noise from above and is cheap, so few tokens need the exact value.
+    bound = scores - np.log((bits.astype(np.float32) + 0.5) * 2.0**-32)
+    rivals = np.flatnonzero(bound >= np.float32(noisy(bound.argmax()) - 1e-3))
+    return int(rivals[noisy(rivals).argmax()])
+
+
+def candidates(logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+    """The ids that top-k, top-p and min-p leave, in that order, and their scaled logits."""
+    ids, scores = _all_ids(len(logits)), (logits - logits.max()) / sampling.temperature
+
+    def keep(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        kept = np.flatnonzero(mask)
+        return ids[kept], scores[kept]
+
+    if 0 < sampling.top_k < len(ids):
+        rank = -int(sampling.top_k)
+        ids, scores = keep(scores >= np.partition(scores, rank)[rank])
+    if sampling.top_p < 1:
+        weights = np.exp(scores)
+        total = float(weights.sum())
+        # Tokens this unlikely add up to less than what top-p drops, so they need no sorting.
+        negligible = min(1.0, (1 - sampling.top_p) * total / len(ids))
+        ranked = np.sort(weights[weights >= negligible])[::-1]
+        last = np.searchsorted(ranked.cumsum(dtype=np.float64), sampling.top_p * total)
+        ids, scores = keep(weights >= ranked[min(int(last), len(ranked) - 1)])
+    if sampling.min_p > 0:
+        ids, scores = keep(scores >= math.log(sampling.min_p))
+    return ids, scores
+
+
+class Sampler:
+    def __init__(self, sampling: Sampling, prompt: list[int]) -> None:
+        self._sampling = sampling
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
+        self._counts: Counter[int] = Counter()
+
+    def sample(self, logits: np.ndarray, position: int) -> int:
+        """The token for that position. It counts towards the penalties of later ones."""
+        sampling, logits = self._sampling, self.adjusted(logits)
+        if sampling.temperature < GREEDY_BELOW:
+            token = int(logits.argmax())
+        else:
+            ids, scores = candidates(logits, sampling)
+            token = int(ids[_gumbel_max(scores, _random_bits(self._seed, position, ids))])
+        if sampling.repetition_penalty != 1:
+            self._seen.add(token)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            self._counts[token] += 1
+        return token
+
+    def adjusted(self, logits: np.ndarray) -> np.ndarray:
+        """The logits after penalties and biases. The model's own are left alone."""
+        sampling = self._sampling
+        if not (self._seen or self._counts or sampling.logit_bias):
+            return logits
+        logits = logits.copy()
+        ids, penalty = np.fromiter(self._seen, int), sampling.repetition_penalty
+        logits[ids] = np.where(logits[ids] > 0, logits[ids] / penalty, logits[ids] * penalty)
+        ids, counts = np.fromiter(self._counts, int), np.fromiter(self._counts.values(), float)
+        logits[ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        bias = sampling.logit_bias
+        logits[np.fromiter(bias, int)] += np.fromiter(bias.values(), float)
+        return logits
+
+
+def logprobs(logits: np.ndarray, token: int, alternatives: int) -> Logprobs:
+    """By the model's own distribution, before temperature, penalties and grammar."""
+    shifted = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    count = min(alternatives, len(logits))
+    best = np.argpartition(shifted, -count)[-count:].tolist() if count else []
+    top = sorted(((id, float(shifted[id])) for id in best), key=lambda pair: (-pair[1], pair[0]))
+    return Logprobs(float(shifted[token]), top)

@@ -1,0 +1,135 @@
+"""The front end's handle on the engine process: admission, delivery and the watchdog."""
+
+import asyncio
+import logging
+import pickle
+import signal
+import socket
+import time
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+
+from ktruntime.engine.request import Request, Update
+from ktruntime.server.errors import ApiError
+from ktruntime.server.metrics import Metrics
+from ktruntime.server.wire import HEADER, Failure, Ready, Report, frame
+from ktruntime.settings import ServerOptions
+
+log = logging.getLogger(__name__)
+Listener = Callable[[Update | ApiError], None]
+
+
+class EngineLink:
+    def __init__(self, process: BaseProcess, options: ServerOptions) -> None:
+        self.metrics = Metrics()
+        self.limits: Ready | None = None
+        self.failure: str | None = None
+        self._process, self._options = process, options
+        self._listeners: dict[int, Listener] = {}
+        self._settled = asyncio.Event()  # loading has ended, one way or the other
+        self._closed: str | None = None
+        self._writer: asyncio.StreamWriter | None = None
+        self._silent_since: float | None = None  # None while the engine has nothing to do
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._listeners)
+
+    @property
+    def state(self) -> str:
+        if self._closed:
+            return "stopped"
+        if self.limits is None:
+            return "loading"
+        return "stuck" if self._silence() > self._options.stall_seconds else "ready"
+
+    async def ready(self) -> Ready:
+        await self._settled.wait()
+        if self._closed or self.limits is None:
+            raise ApiError(self._closed or "The model is not loaded.", 503)
+        return self.limits
+
+    def submit(self, requests: list[Request], listener: Listener) -> None:
+        if self._closed or self.limits is None:
+            raise ApiError(self._closed or "The model is not loaded.", 503)
+        room = self.limits.max_running + self._options.max_queued_requests
+        if len(requests) > room:
+            raise ApiError(f"This asks for {len(requests)} answers; the server takes {room}.")
+        if len(self._listeners) + len(requests) > room:
+            raise ApiError("The queue is full. Try again shortly.", 429, code="queue_full")
+        self._listeners |= {request.id: listener for request in requests}
+        self._send(b"".join(map(frame, requests)))
+
+    def cancel(self, id: int) -> None:
+        if self._listeners.pop(id, None):
+            self._send(frame(id))
+
+    def close(self, reason: str = "The server is shutting down.") -> None:
+        """Fails whatever is open. The engine ends when it sees the socket close."""
+        self._closed = self._closed or reason
+        self._settled.set()
+        listeners, self._listeners = self._listeners, {}
+        for listener in listeners.values():
+            listener(ApiError(reason, 503))
+        if self._writer:
+            self._writer.transport.abort()
+
+    async def follow(self, connection: socket.socket) -> None:
+        """Handles the engine's messages until it ends or is closed."""
+        reader, self._writer = await asyncio.open_unix_connection(sock=connection)
+        watchdog = asyncio.create_task(self._watch())
+        try:
+            while not self._closed:
+                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+                self._handle(pickle.loads(await reader.readexactly(size)))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            if not self._closed:
+                self._fail(self._cause_of_death())
+        finally:
+            watchdog.cancel()
+
+    def _handle(self, message: Ready | Report | Failure) -> None:
+        if isinstance(message, Report):
+            self._silent_since = time.monotonic() if message.running or message.waiting else None
+            self.metrics.record(message)
+            for update in message.updates:
+                find = self._listeners.pop if update.finish else self._listeners.get
+                if listener := find(update.id, None):
+                    listener(update)
+        elif isinstance(message, Ready):
+            self.limits = message
+            self.metrics.pages.set(message.pages)
+            self._settled.set()
+            log.info("Ready, with a context of %s tokens", f"{message.context:,}")
+        else:
+            self._fail(message.message)
+
+    def _send(self, data: bytes) -> None:
+        assert self._writer
+        self._writer.write(data)
+        self._silent_since = self._silent_since or time.monotonic()
+
+    def _silence(self) -> float:
+        return time.monotonic() - self._silent_since if self._silent_since else 0
+
+    async def _watch(self) -> None:
+        limit = 2 * self._options.stall_seconds
+        while self._silence() < limit:
+            await asyncio.sleep(limit - self._silence())
+        self._process.kill()
+        self._fail(
+            f"The engine did not finish a step in {limit:g} s and was stopped. If steps really "
+            "take that long, lower --chunk-size or raise --stall-seconds."
+        )
+
+    def _fail(self, message: str) -> None:
+        self.failure = message
+        self.close(message)
+
+    def _cause_of_death(self) -> str:
+        self._process.join(1)
+        code = self._process.exitcode
+        if code == -signal.SIGKILL:
+            return "The engine process was killed, perhaps for lack of memory. Try --kv-tokens."
+        how = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
+        return f"The engine process ended unexpectedly ({how})."

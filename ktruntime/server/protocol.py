@@ -1,0 +1,226 @@
+"""The bodies of requests, with their limits. docs/api.md lists both."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    StringConstraints,
+    model_validator,
+)
+
+from ktruntime.text.schemas import Schema, Tool
+
+MOST_BODY_BYTES = 16 << 20
+MOST_CHOICES = 128
+MOST_PROMPTS = 256
+MOST_STOPS = 64
+LONGEST_STOP = 1024
+MOST_TOOLS = 512
+MOST_LOGPROBS = 20
+DEEPEST_SCHEMA = 64
+
+# These do not change the answer.
+IGNORED = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+    | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "client_metadata"}
+)
+
+
+def _shallow(schema: Schema) -> Schema:
+    level: list[Any] = [schema]
+    for _ in range(DEEPEST_SCHEMA):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for items in inner for item in items if isinstance(item, dict | list)]
+    if level:
+        raise ValueError(f"a schema may be nested {DEEPEST_SCHEMA} levels deep")
+    return schema
+
+
+JsonSchema = Annotated[Schema, AfterValidator(_shallow)]
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
+Stop = Annotated[str, StringConstraints(max_length=LONGEST_STOP)]
+Alternatives = Annotated[StrictInt, Field(ge=0, le=MOST_LOGPROBS)]
+Length = Annotated[StrictInt, Field(ge=1)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Body(BaseModel):
+    """A parameter that is not declared is refused, unless it is null or changes nothing."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    neutral: ClassVar[dict[str, Any]] = {}
+    model: str | None = None
+
+    @model_validator(mode="after")
+    def _refuse_unknown(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name not in IGNORED and value is not None and value != self.neutral.get(name):
+                raise ValueError(f"the parameter {name!r} is not supported")
+        return self
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class GenerationBody(Body):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[StrictInt, Field(ge=1, le=MOST_CHOICES)] | None = None
+    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
+    ignore_eos: bool | None = None
+    # Sampling checks the ranges of these.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: StrictInt | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: StrictInt | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def wants_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
+
+
+class Part(BaseModel):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    @model_validator(mode="after")
+    def _only_text(self) -> Self:
+        if self.text is None and self.refusal is None:
+            raise ValueError(f"only text is supported, and a part of type {self.type!r} has none")
+        return self
+
+
+Content = list[Part] | str | None
+
+
+def text_of(content: Content) -> str:
+    if isinstance(content, list):
+        return "\n".join(part.text or part.refusal or "" for part in content)
+    return content or ""
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str = ""
+
+
+class Call(BaseModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None  # the retired form of tool_calls
+
+    def for_template(self) -> dict[str, Any]:
+        role = "system" if self.role == "developer" else self.role
+        others = self.model_dump(exclude={"role", "content"})
+        given = {key: value for key, value in others.items() if value}
+        return {"role": role, "content": text_of(self.content), **given}
+
+
+class Function(BaseModel):
+    name: Name
+    description: str | None = None
+    parameters: JsonSchema | None = None
+    strict: bool | None = None
+
+    def tool(self) -> Tool:
+        shown = self.model_dump(include={"name", "description", "parameters"}, exclude_none=True)
+        definition = {"type": "function", "function": shown}
+        return Tool(self.name, self.parameters or {}, bool(self.strict), definition)
+
+
+class FunctionTool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class Named(BaseModel):
+    name: str
+
+
+class NamedChoice(BaseModel):
+    type: Literal["function"]
+    function: Named
+
+
+class SchemaFormat(BaseModel):
+    definition: JsonSchema | None = Field(None, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.required_schema() is None:
+            raise ValueError("the type json_schema needs a schema")
+        return self
+
+    def required_schema(self) -> Schema | None:
+        if self.type == "json_schema":
+            return self.json_schema.definition if self.json_schema else None
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class ChatBody(GenerationBody):
+    neutral = {"modalities": ["text"], "verbosity": "medium"}
+    messages: Annotated[list[Message], Field(min_length=1)]
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tools: Annotated[list[FunctionTool], Field(max_length=MOST_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+Ids = list[StrictInt]
+
+
+class CompletionBody(GenerationBody):
+    neutral = {"best_of": 1, "suffix": ""}
+    prompt: str | Ids | Annotated[list[str] | list[Ids], Field(max_length=MOST_PROMPTS)]
+    max_tokens: Annotated[StrictInt, Field(ge=0)] | None = 16
+    max_completion_tokens: Length | None = None
+    echo: bool | None = None
+    logprobs: Alternatives | None = None
+
+
+class TokenizeBody(Body):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    tools: Annotated[list[FunctionTool], Field(max_length=MOST_TOOLS)] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class DetokenizeBody(Body):
+    tokens: Ids

@@ -1,0 +1,89 @@
+"""The engine process. It has one Python thread, so nothing competes with a step for the GIL."""
+
+import ctypes
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ktruntime.console import USER_ERRORS, explain
+from ktruntime.engine.request import Request, Update
+from ktruntime.server.wire import HEADER, Failure, Ready, Report, frame
+from ktruntime.settings import EngineOptions
+
+PR_SET_PDEATHSIG = 1
+# Waking the front end takes a core from the kernels, so the tokens of fast steps go together.
+REPORT_SECONDS = 0.03
+
+
+def run(connection: socket.socket, pack: Path, options: EngineOptions, parent: int) -> None:
+    # Ctrl-C and service managers signal the whole group, but the front end decides when to stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        return
+    with suppress(ConnectionError, EOFError):  # the front end has gone
+        try:
+            _serve(connection, pack, options)
+        except USER_ERRORS as error:
+            connection.sendall(frame(Failure(explain(error))))
+
+
+def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> None:
+    from ktformats.pack import Pack
+    from ktruntime.engine.engine import Engine
+
+    inbox = select.poll()
+    inbox.register(connection, select.POLLIN)
+    with Engine(Pack(pack), options) as engine:
+        scheduler, cache = engine.scheduler, engine.scheduler.cache
+        connection.sendall(frame(Ready(engine.context, cache.total, scheduler.max_running)))
+        updates: list[Update] = []
+        reported = 0.0
+
+        def report() -> None:
+            nonlocal updates, reported
+            sizes = len(scheduler.running), len(scheduler.waiting), cache.total - cache.available
+            message = Report(updates, *sizes, scheduler.preemptions, engine.prefilled)
+            connection.sendall(frame(message))
+            updates, reported, engine.prefilled = [], time.monotonic(), 0
+
+        def obey(message: Request | int) -> None:
+            if isinstance(message, Request):
+                engine.submit(message)
+            else:
+                engine.cancel(message)
+
+        while True:
+            if not engine.busy or inbox.poll(0):
+                obey(_receive(connection))
+                while inbox.poll(0):
+                    obey(_receive(connection))
+                report()
+            if engine.busy:
+                began = time.monotonic()
+                news = engine.step()
+                updates += news
+                next_chance = 2 * time.monotonic() - began
+                urgent = engine.prefilled or any(update.finish for update in news)
+                if urgent or next_chance - reported > REPORT_SECONDS:
+                    report()
+
+
+def _receive(connection: socket.socket) -> Request | int:
+    def read(size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            data += (part := connection.recv(size - len(data), socket.MSG_WAITALL))
+            if not part:
+                raise EOFError
+        return data
+
+    return pickle.loads(read(*HEADER.unpack(read(HEADER.size))))

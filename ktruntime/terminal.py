@@ -1,0 +1,161 @@
+"""`ktruntime chat` and `ktruntime generate`: answers go to stdout, all else to stderr."""
+
+import logging
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ktformats.errors import KtError
+from ktformats.pack import Pack
+from ktformats.text import decode_text
+from ktruntime.engine.engine import Engine
+from ktruntime.engine.request import Request
+from ktruntime.settings import ChatOptions, EngineOptions, SamplingOptions, take
+from ktruntime.text.chat import Chat, Conversation
+from ktruntime.text.defaults import default_sampling, with_overrides
+from ktruntime.text.reply import Reply
+from ktruntime.text.template import Message
+from ktruntime.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+QUOTES = '"""'
+HELP = (
+    f"End a line with \\ or put text between {QUOTES} to write several lines. Ctrl-C stops an "
+    "answer, /clear forgets the conversation, and /exit or Ctrl-D leaves."
+)
+
+
+class Speaker:
+    """Everything but the model, so that bad input is refused before the slow load."""
+
+    def __init__(self, folder: Path, values: dict[str, Any]) -> None:
+        self.pack = Pack(folder)
+        self.tokenizer = Tokenizer(self.pack)
+        self.chat = Chat(self.pack, self.tokenizer, take(ChatOptions, values))
+        sampling = asdict(take(SamplingOptions, values))
+        self._max_tokens = sampling.pop("max_tokens")
+        self._sampling = with_overrides(default_sampling(self.pack), sampling)
+
+    def prepare(self, messages: list[Message]) -> tuple[list[int], Reply]:
+        conversation = Conversation(messages)
+        prompt = self.chat.prompt(conversation)
+        return prompt.ids, self.chat.reply(conversation, prompt, [])
+
+    def speak(self, engine: Engine, ids: list[int], reply: Reply) -> None:
+        """Prints the answer as it comes. After Ctrl-C, `reply.finish` is None."""
+        request = Request(ids, self._max_tokens, self._sampling, self.tokenizer.stop_ids)
+        began, first, reasoning = time.monotonic(), None, False
+        with _deferred_interrupt() as interrupts, closing(engine.stream(request)) as steps:
+            for updates in steps:
+                for update in updates:
+                    first = first or time.monotonic()
+                    for kind, text, _ in reply.add(update):
+                        if reasoning and kind == "content":
+                            click.echo("\n", err=True)
+                        reasoning = kind == "reasoning"
+                        shown = click.style(text, dim=True) if reasoning else text
+                        click.echo(shown, nl=False, err=reasoning)
+                if interrupts:
+                    break
+        click.echo()
+        line = f"{len(ids)} prompt tokens ({reply.cached} cached)"
+        if first:
+            line += f" in {first - began:.2f} s; {reply.tokens} generated"
+            if reply.tokens > 1:
+                line += f" at {(reply.tokens - 1) / (time.monotonic() - first):.1f} tok/s"
+        ending = {None: "; interrupted", "length": "; cut at the length limit"}.get(
+            reply.finish, ""
+        )
+        click.secho(f"[{line}{ending}]", dim=True, err=True)
+
+
+def generate(
+    folder: Path, text: str, system: str | None, raw: bool, values: dict[str, Any]
+) -> None:
+    speaker = Speaker(folder, values)
+    if text == "-":
+        text = decode_text(sys.stdin.buffer.read(), "Standard input")
+    if not raw and not system and not speaker.chat.has_template:
+        log.info("This pack has no chat template, so the prompt is continued as it is")
+        raw = True
+    if raw:
+        ids = speaker.tokenizer.encode(text, add_special_tokens=True)
+        reply = Reply(speaker.tokenizer, [], continues=ids)
+    else:
+        ids, reply = speaker.prepare([*_opening(system), {"role": "user", "content": text}])
+    with Engine(speaker.pack, take(EngineOptions, values)) as engine:
+        speaker.speak(engine, ids, reply)
+    if reply.finish is None:
+        raise click.Abort
+
+
+def chat(folder: Path, system: str | None, values: dict[str, Any]) -> None:
+    speaker, messages = Speaker(folder, values), _opening(system)
+    speaker.prepare([*messages, {"role": "user", "content": "Hi"}])  # fails without a template
+    with Engine(speaker.pack, take(EngineOptions, values)) as engine:
+        click.echo(HELP, err=True)
+        for text in _inputs():
+            if text == "/clear":
+                messages = _opening(system)
+                continue
+            asked = [*messages, {"role": "user", "content": text}]
+            try:
+                ids, reply = speaker.prepare(asked)
+                speaker.speak(engine, ids, reply)
+            except KtError as error:
+                click.echo(f"Error: {error} /clear starts a new conversation.", err=True)
+                continue
+            messages = [*asked, {"role": "assistant", "content": reply.text("content")}]
+
+
+def _opening(system: str | None) -> list[Message]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _inputs() -> Iterator[str]:
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` editing and history)
+    while True:
+        try:
+            text = _read_message().strip()
+        except KeyboardInterrupt:
+            click.echo("\nUse /exit or Ctrl-D to leave.", err=True)
+            continue
+        except EOFError:
+            return
+        if text == "/exit":
+            return
+        if text:
+            yield text
+
+
+def _read_message() -> str:
+    first, further = (">>> ", "... ") if sys.stdin.isatty() else ("", "")
+    text = input(first)
+    if text.startswith(QUOTES):
+        text = text.removeprefix(QUOTES)
+        while not text.endswith(QUOTES):
+            text += "\n" + input(further)
+        return text.removesuffix(QUOTES)
+    while text.endswith("\\"):
+        text = text[:-1] + "\n" + input(further)
+    return text
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[list[int]]:
+    """Notes Ctrl-C instead of raising, because a step must not be left half done."""
+    interrupts: list[int] = []
+    previous = signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
+    try:
+        yield interrupts
+    finally:
+        signal.signal(signal.SIGINT, previous)

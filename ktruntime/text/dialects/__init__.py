@@ -1,0 +1,21 @@
+"""One module for each way of writing tool calls. The chat template shows which a model uses."""
+
+from ktruntime.text.calls import Dialect
+from ktruntime.text.dialects import deepseek, dsml, glm, granite, kimi, minimax, qwen, qwen_coder
+
+DIALECTS = (  # the first that fits is taken
+    dsml.DSML,
+    deepseek.V3,
+    deepseek.V31,
+    kimi.KIMI,
+    minimax.MINIMAX,
+    glm.GLM45,
+    glm.GLM47,
+    qwen_coder.QWEN_CODER,
+    granite.GRANITE,
+    qwen.QWEN,
+)
+
+
+def dialect_of(template: str) -> Dialect | None:
+    return next((one for one in DIALECTS if all(sign in template for sign in one.signs)), None)

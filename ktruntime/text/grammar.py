@@ -1,0 +1,131 @@
+"""Writes the grammar of a whole answer, in llguidance's Lark syntax: reasoning, calls, JSON."""
+
+import json
+import re
+
+from llguidance import LLMatcher
+
+from ktformats.errors import KtError
+from ktruntime.text.calls import Dialect, Tags
+from ktruntime.text.parser import END_THINK, THINK
+from ktruntime.text.schemas import Parameter, Schema, Tool, as_json
+from ktruntime.text.tokenizer import Tokenizer
+
+# Fixed spacing, because a model that may write white space freely may never write anything else.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANY_TEXT = "/(?s:.*)/"
+GAP = r"/[ \n]{1,2}/?"
+# What a tool's schema may say about its arguments as a whole, when they are written one by one.
+TAGGED_WORDS = frozenset(
+    {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+    | {"title", "description", "$schema", "$id", "$comment", "examples", "default"}
+)
+
+
+class Grammar:
+    """Each method returns an expression, and may add rules for it."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._vocabulary = vocabulary = tokenizer.for_grammars
+        # To llguidance these are not text, and have to be named by id.
+        self._atoms = {
+            text: id for text, id in tokenizer.added.items() if vocabulary.is_special_token(id)
+        }
+        self._rules: list[str] = []
+
+    def finish(self, start: str) -> str:
+        grammar = "\n".join([f"start: {start}", *self._rules])
+        failed, problems = LLMatcher.validate_grammar_with_warnings(grammar, self._vocabulary)
+        if failed:
+            problem = re.sub(r"^at \d+\(\d+\): ", "", problems[0].splitlines()[0])[:300]
+            raise KtError(f"The schema cannot be enforced: {problem}")
+        return grammar
+
+    def reasoning(self, opened: bool) -> str:
+        rest = f"{self._text_until(END_THINK)} {GAP}"
+        return rest if opened else f"({GAP} {self._literal(THINK)} {rest})?"
+
+    def json(self, schema: Schema, strict: bool = True) -> str:
+        options = JSON_STYLE | {"lenient": not strict, "coerce_one_of": not strict}
+        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+
+    def calls(self, dialect: Dialect, tools: list[Tool], several: bool, optional: bool) -> str:
+        """`optional` allows any text instead of the calls, or before them."""
+        trigger, start = dialect.triggers[0], dialect.opening + dialect.head
+        bodies = [self._body(dialect, tool) for tool in tools]
+
+        def call(head: str) -> str:
+            heads = (self._head(head, tool.name) for tool in tools)
+            return self._rule(" | ".join(f"{one} {body}" for one, body in zip(heads, bodies)))
+
+        first = call(start.removeprefix(trigger))
+        more = f"({call(dialect.separator + dialect.head)})*" if several else ""
+        rest = f"{first} {more} {self._literal(dialect.closing)}"
+        if not optional:
+            return f"{self._literal(trigger)} {rest}"
+        openings = " | ".join(self._text_until(one) for one in dialect.triggers)
+        return f"(({openings}) {rest} | {ANY_TEXT})"
+
+    def _head(self, head: str, name: str) -> str:
+        parts = (self._literal(part.replace("NAME", name)) for part in head.split("INDEX"))
+        return " /[0-9]{1,4}/ ".join(parts)
+
+    def _body(self, dialect: Dialect, tool: Tool) -> str:
+        if dialect.tags is None:
+            schema = tool.parameters or {"additionalProperties": False}
+            arguments = self.json({"type": "object"} | schema, tool.strict)
+        else:
+            if tool.strict and (others := tool.parameters.keys() - TAGGED_WORDS):
+                raise KtError(
+                    f"This model's tool calls cannot enforce {min(others)!r} at the top of the "
+                    f"schema of {tool.name}. Move it into a property, or turn `strict` off."
+                )
+            required = tool.parameters.get("required")
+            arguments = " ".join(
+                self._argument(dialect.tags, tool, key)
+                + ("" if isinstance(required, list) and key in required else "?")
+                for key in tool.properties
+            )
+        return self._rule(f"{arguments} {self._literal(dialect.tail)}")
+
+    def _argument(self, tags: Tags, tool: Tool, key: str) -> str:
+        parameter, schema = Parameter(tool, key), tool.properties[key]
+        schema = schema if isinstance(schema, dict) else {}
+        before_text = self._literal(tags.before.replace("KEY", key))
+        before_json = self._literal((tags.before_json or tags.before).replace("KEY", key))
+        if parameter.free_text:
+            end = tags.after.rstrip()
+            value = f"{self._text_until(end)} {self._literal(tags.after[len(end) :])}"
+            null = f" | {before_json} {self._literal('null' + tags.after)}"
+            needs_null = tags.before_json and "null" in parameter.types
+            return self._rule(f"{before_text} {value}{null if needs_null else ''}")
+        if parameter.types == {"string"} and isinstance(words := schema.get("enum"), list):
+            choices = " | ".join(self._literal(word + tags.after) for word in words)
+            return self._rule(f"{before_text} ({choices})")
+        shared = {name: tool.parameters.get(name, {}) for name in ("$defs", "definitions")}
+        value = self.json(shared | schema, tool.strict)
+        return self._rule(f"{before_json} {value} {self._literal(tags.after)}")
+
+    def _split(self, text: str) -> list[str]:
+        """Text and atoms in turn, beginning and ending with text that may be empty."""
+        present = sorted((atom for atom in self._atoms if atom in text), key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+
+    def _literal(self, text: str) -> str:
+        parts = enumerate(self._split(text))
+        written = (f"<[{self._atoms[part]}]>" if at % 2 else as_json(part) for at, part in parts)
+        return " ".join(part for part in written if part != '""')
+
+    def _text_until(self, marker: str) -> str:
+        """Any text, and then the marker."""
+        lead, *rest = self._split(marker)
+        if not rest:
+            return self._rule(f"{ANY_TEXT} {as_json(lead)}", "[lazy]")
+        name = f"TEXT{len(self._rules)}"
+        self._rules.append(f"{name}: {ANY_TEXT} {self._literal(lead)}")
+        return f"{name} {self._literal(''.join(rest))}"
+
+    def _rule(self, body: str, attributes: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name

@@ -1,0 +1,49 @@
+"""Splits an answer into reasoning, content and tool calls while it is being written."""
+
+from functools import partial
+
+from ktruntime.text.calls import CallReader, Dialect, Piece
+from ktruntime.text.scanner import Reading, UnexpectedTextError
+from ktruntime.text.schemas import Tool
+
+THINK, END_THINK = "<think>", "</think>"
+
+
+class AnswerParser:
+    def __init__(self, thinking: bool, dialect: Dialect | None, tools: list[Tool]) -> None:
+        """`thinking` says that the prompt has already opened the think block."""
+        self.thinking = thinking
+        self._dialect = dialect if tools else None
+        self._reader = CallReader(tools)
+        self._reading = self._read()
+
+    def add(self, text: str, last: bool = False) -> list[Piece]:
+        reader = self._reader
+        reader.text += text
+        reader.ended = last
+        next(self._reading, None)
+        pieces, reader.pieces = reader.pieces, []
+        return pieces
+
+    def _read(self) -> Reading[None]:
+        reader, dialect = self._reader, self._dialect
+        content = partial(reader.emit, "content")
+        if (yield from reader.accept(THINK)) or self.thinking:
+            self.thinking = True
+            yield from reader.skip_space()
+            yield from reader.copy_until(partial(reader.emit, "reasoning"), END_THINK, trim=True)
+            self.thinking = False
+            yield from reader.skip_space()
+        if dialect is None:
+            yield from reader.copy_until(content)
+            return
+        while trigger := (yield from reader.copy_until(content, *dialect.triggers, trim=True)):
+            reader.recorded = [trigger]
+            try:
+                yield from dialect.read(reader)
+            except UnexpectedTextError:
+                # What did not get as far as a tool's name is content, so that nothing is lost.
+                content("".join(reader.recorded or ()))
+            else:
+                yield from reader.skip_space()
+            reader.recorded = None

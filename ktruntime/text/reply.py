@@ -1,0 +1,88 @@
+"""Follows one answer from token ids to pieces of text, and ends it at a stop string."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from ktruntime.engine.request import Update
+from ktruntime.text.calls import Piece
+from ktruntime.text.parser import AnswerParser
+from ktruntime.text.scanner import find_first
+from ktruntime.text.tokenizer import Detokenizer, Tokenizer
+
+
+class Reply:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        *,
+        continues: Sequence[int] = (),
+        parser: AnswerParser | None = None,
+        markup: str = "",
+        one_call: bool = False,
+    ) -> None:
+        """Special tokens are dropped, except those in `markup`, which the parser has to see."""
+        self.finish: str | None = None  # as OpenAI's finish_reason
+        self.tokens = self.reasoning_tokens = self.cached = self.calls = 0
+        self._pieces: list[Piece] = []
+        self._special, self._markup = tokenizer.special, markup
+        self._detokenizer = Detokenizer(tokenizer, continues)
+        self._stops, self._held = [stop for stop in stops if stop], ""
+        self._parser, self._one_call = parser, one_call
+
+    def add(self, update: Update) -> list[Piece]:
+        self.cached, self.finish = update.cached, update.finish
+        text = ""
+        if (token := update.token) is not None:
+            self.tokens += 1
+            hidden = token in self._special and self._special[token] not in self._markup
+            if update.finish != "stop" and not hidden:
+                text = self._detokenizer.add(token)
+        if self.finish:
+            text += self._detokenizer.end()
+        text = self._before_stop(text)
+        if self._parser:
+            was_thinking = self._parser.thinking
+            pieces = self._count_calls(self._parser.add(text, last=bool(self.finish)))
+            self.reasoning_tokens += was_thinking or self._parser.thinking
+        else:
+            pieces = [Piece("content", text)] if text else []
+        if self.finish == "stop" and self.calls:
+            self.finish = "tool_calls"
+        self._pieces += pieces
+        return pieces
+
+    def pieces(self) -> list[Piece]:
+        return joined(self._pieces)
+
+    def text(self, kind: str) -> str:
+        return "".join(piece.text for piece in self._pieces if piece.kind == kind)
+
+    def _before_stop(self, text: str) -> str:
+        """Holds back what may be the beginning of a stop string."""
+        text = self._held + text
+        at, stop = find_first(text, self._stops)
+        if stop:
+            self.finish = "stop"
+        elif self.finish:
+            return text
+        self._held = text[at:]
+        return text[:at]
+
+    def _count_calls(self, pieces: list[Piece]) -> list[Piece]:
+        for at, piece in enumerate(pieces):
+            if piece.kind == "call":
+                if self.calls and self._one_call:
+                    self.finish = "stop"
+                    return pieces[:at]
+                self.calls += 1
+        return pieces
+
+
+def joined(pieces: list[Piece]) -> list[Piece]:
+    """Runs of one kind as single pieces."""
+    result: list[Piece] = []
+    for kind, group in groupby(pieces, lambda piece: piece.kind):
+        run = list(group)
+        result += run if kind == "call" else [Piece(kind, "".join(piece.text for piece in run))]
+    return result

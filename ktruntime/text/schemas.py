@@ -1,0 +1,82 @@
+"""The little of JSON Schema that is needed to give tool arguments their types."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic_core import from_json
+
+Schema = dict[str, Any]
+STRING_RULES = frozenset({"enum", "const", "pattern", "format", "minLength", "maxLength"})
+TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "number",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Coder writes these
+MOST_BRANCHES = 256  # references may form a loop
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Schema = field(default_factory=dict)
+    strict: bool = False
+    definition: dict[str, Any] = field(default_factory=dict)  # as the template gets it
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        properties = self.parameters.get("properties")
+        return properties if isinstance(properties, dict) else {}
+
+
+def as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+class Parameter:
+    """One argument of a tool, in a dialect that writes strings without quotes."""
+
+    def __init__(self, tool: Tool, key: str) -> None:
+        self.types: set[str] = set()  # empty when the schema does not say
+        restricted = False
+        branches = [tool.properties.get(key)]
+        for branch in branches:
+            if not isinstance(branch, dict) or len(branches) > MOST_BRANCHES:
+                continue
+            restricted |= not STRING_RULES.isdisjoint(branch)
+            names = [name for name in _listed(branch.get("type")) if isinstance(name, str)]
+            self.types |= {"number" if name == "integer" else name for name in names}
+            constants = [branch["const"]] if "const" in branch else _listed(branch.get("enum"))
+            self.types |= {TYPE_NAMES[type(value)] for value in constants}
+            for word in ("anyOf", "oneOf", "allOf"):
+                branches += _listed(branch.get(word))
+            if isinstance(branch.get("$ref"), str):
+                branches.append(_follow(tool.parameters, branch["$ref"]))
+        self.free_text = not restricted and self.types - {"null"} == {"string"}
+
+    def to_json(self, text: str) -> str:
+        try:
+            value = from_json(PYTHON_WORDS.get(text.strip(), text), allow_inf_nan=False)
+            encoded = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        except ValueError:
+            return as_json(text)
+        if isinstance(value, str):  # a grammar quotes the strings that have rules
+            return as_json(text) if self.free_text else encoded
+        fits = "string" not in self.types or TYPE_NAMES[type(value)] in self.types
+        return encoded if fits else as_json(text)
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _follow(root: Schema, reference: str) -> object:
+    target: object = root
+    for name in reference.split("/")[1:]:
+        target = target.get(name) if isinstance(target, dict) else None
+    return target

@@ -1,0 +1,125 @@
+"""The pack's tokenizer, through the `tokenizers` library."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+
+import tokenizers
+from llguidance import LLTokenizer
+from tokenizers.decoders import DecodeStream
+
+from ktformats.errors import KtError
+from ktformats.pack import TOKENIZER, TOKENIZER_CONFIG, Pack
+from ktformats.text import decode_text
+from ktruntime.text.defaults import configured_stop_ids, read_config
+
+# These end a turn wherever a vocabulary has them, though some configs leave them out.
+TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "[EOS]", "<|user|>", "<|observation|>", "[e~[")
+INCOMPLETE = "\ufffd"
+
+# Byte-level BPE writes printable bytes as themselves, and the others as characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, pack: Pack) -> None:
+        data = pack.small_file(TOKENIZER)
+        if data is None:
+            raise KtError(
+                f"The pack {pack.folder} has no {TOKENIZER}, so it works only on token ids, from "
+                "Python. Add the tokenizer to the checkpoint and convert it again."
+            )
+        try:
+            self.backend = tokenizers.Tokenizer.from_str(decode_text(data, TOKENIZER))
+        except Exception as error:  # the library has no narrower type
+            raise pack.damaged(f"{TOKENIZER} cannot be read ({error})") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.vocab = pack.architecture.vocab
+        self.config = read_config(pack, TOKENIZER_CONFIG)
+        self.named_tokens: dict[str, str] = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in self.config.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        added = self.backend.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: id for id, token in added.items()}
+        self.special: dict[int, str] = {
+            id: token.content for id, token in added.items() if token.special
+        }
+        ends = {self._named_id("eos_token"), *(self.added.get(text) for text in TURN_ENDS)}
+        self.stop_ids = configured_stop_ids(pack) | {
+            id for id in ends if id is not None and id < self.vocab
+        }
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise KtError("The text is not valid Unicode. Send it as UTF-8.") from None
+        # Unlike `encode`, this releases the GIL.
+        ids = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        bos = self._named_id("bos_token") if self.config.get("add_bos_token") else None
+        return [bos, *ids] if add_special_tokens and bos is not None and ids[:1] != [bos] else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    def token_bytes(self, id: int) -> bytes:
+        """What one token adds to a text. It may be part of a character."""
+        piece = self.backend.id_to_token(id) or ""
+        if piece in self.added:
+            return piece.encode()
+        if self._byte_level and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes([int(piece[3:5], 16)])
+        return piece.replace("▁", " ").encode()
+
+    @cached_property
+    def for_grammars(self) -> LLTokenizer:
+        size = max(self.vocab, self.backend.get_vocab_size())
+        try:
+            return LLTokenizer(self.backend.to_str(), size, sorted(self.stop_ids) or None)
+        except ValueError as error:
+            raise KtError(f"This tokenizer does not support structured output: {error}.") from None
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        return "ByteLevel" in str(self.backend.decoder)
+
+    def _named_id(self, name: str) -> int | None:
+        text = self.named_tokens.get(name)
+        return self.backend.token_to_id(text) if text else None
+
+
+class Detokenizer:
+    """Gives text token by token, and only whole characters."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
+        """`before` is text to continue, which decides whether a first space is kept."""
+        self._tokenizer = tokenizer
+        self._before = list(before[-4:])
+        if tokenizer.decode(self._before).endswith(INCOMPLETE):
+            self._before = []
+        self._stream = DecodeStream(self._before, skip_special_tokens=False)
+        self._held: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._held.append(token)
+        try:
+            text = self._stream.step(self._tokenizer.backend, token)
+        except Exception:  # with byte fallback, an invalid byte rewrites text already given
+            self._stream = DecodeStream(skip_special_tokens=False)
+            text = self._tokenizer.decode(self._held)
+        if text:
+            self._before, self._held = self._held, []
+        return text or ""
+
+    def end(self) -> str:
+        """What was held back, without the character that was cut."""
+        decode = self._tokenizer.decode
+        return decode(self._before + self._held)[len(decode(self._before)) :].rstrip(INCOMPLETE)

@@ -1,0 +1,37 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from serving.harness import TEMPLATE, VOCAB, byte_tokenizer, repack, serving
+from serving.scripted import ScriptedModel
+
+
+@pytest.fixture(scope="session")
+def pack_with(tiny_pack, scratch):
+    """A pack for the scripted model, with the given small files in place of the usual ones."""
+    tokenizer = byte_tokenizer(["<tool_call>", "</tool_call>"], ["<think>", "</think>"])
+    usual = {
+        "tokenizer.json": tokenizer.to_str(),
+        "tokenizer_config.json": {"bos_token": "<s>", "eos_token": {"content": "<|im_end|>"}},
+        "generation_config.json": None,
+        "chat_template.jinja": TEMPLATE,
+    }
+    source = tiny_pack("mixtral", vocab_size=VOCAB)
+    return lambda files: repack(source, scratch() / "pack", usual | files)
+
+
+@pytest.fixture(scope="session")
+def pack(pack_with):
+    return pack_with({})
+
+
+@pytest.fixture(scope="session")
+def server(pack):
+    with serving(pack, "--chunk-size", 96) as server:
+        yield server
+
+
+@pytest.fixture
+def scripted_model(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ktruntime.model", SimpleNamespace(load_model=ScriptedModel))
