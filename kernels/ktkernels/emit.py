@@ -9,7 +9,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
-Builder = Value = Any
+Builder = Any
+Value = Any
 Operation = Callable[..., Any]
 
 LANES = 16

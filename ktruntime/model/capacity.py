@@ -53,12 +53,12 @@ def choose_capacity(pack: Pack, options: ModelOptions, available: int, teams: in
     pages = -(-(options.kv_tokens or max(default, options.context or 1)) // PAGE)
     if pages * page > spare:
         fits = (
-            f"At most {spare // page * PAGE:,} tokens of cache fit: lower --context or --kv-tokens"
+            f"Only {spare // page * PAGE:,} tokens of cache fit: lower --context or --kv-tokens"
         )
         raise KtError(
             f"Not enough memory: {gigabytes(available)} is available, the weights need "
-            f"{gigabytes(weights)}, steps of {options.chunk_size:,} tokens {gigabytes(buffers)} and "
-            f"the KV cache {gigabytes(pages * page)}. "
+            f"{gigabytes(weights)}, steps of {options.chunk_size:,} tokens {gigabytes(buffers)} "
+            f"and the KV cache {gigabytes(pages * page)}. "
             + (f"{fits}." if spare > page else "Lower --chunk-size, free memory or use amxint4.")
         )
     capacity = Capacity(min(context, pages * PAGE), pages, options.chunk_size)
