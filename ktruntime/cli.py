@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from ktruntime.console import log_to_stderr, user_errors
-from ktruntime.options import flags
-from ktruntime.settings import ChatOptions, EngineOptions, SamplingOptions, ServerOptions, take
+from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions, ServerOptions
+from ktruntime.settings import flags, take
 
 pack_argument = click.argument("pack", type=click.Path(path_type=Path))
 

@@ -17,7 +17,8 @@ from ktformats.pack import Pack
 from ktformats.text import decode_text
 from ktruntime.engine.engine import Engine
 from ktruntime.engine.request import Request
-from ktruntime.settings import ChatOptions, EngineOptions, SamplingOptions, take
+from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions
+from ktruntime.settings import take
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.defaults import default_sampling, with_overrides
 from ktruntime.text.reply import Reply

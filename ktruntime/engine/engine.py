@@ -15,7 +15,7 @@ from ktruntime.engine.job import Job
 from ktruntime.engine.pages import PageCache
 from ktruntime.engine.request import Request, Update
 from ktruntime.engine.scheduler import Scheduler
-from ktruntime.settings import EngineOptions
+from ktruntime.options import EngineOptions
 from ktruntime.step import PAGE
 from ktruntime.text.defaults import configured_stop_ids, default_sampling, with_overrides
 from ktruntime.text.tokenizer import Tokenizer

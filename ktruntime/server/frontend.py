@@ -12,10 +12,10 @@ import uvicorn
 
 from ktformats.errors import KtError
 from ktformats.pack import Pack
+from ktruntime.options import ChatOptions, ServerOptions
 from ktruntime.server.app import create_app
 from ktruntime.server.link import EngineLink
 from ktruntime.server.service import Service
-from ktruntime.settings import ChatOptions, ServerOptions
 
 log = logging.getLogger(__name__)
 IDLE_CONNECTION_SECONDS = 120  # longer than clients keep theirs, so that they close first

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from ktformats.errors import KtError
+from ktruntime.options import API_KEY_VARIABLE, ChatOptions, EngineOptions, ServerOptions
 from ktruntime.server import worker
-from ktruntime.settings import API_KEY_VARIABLE, ChatOptions, EngineOptions, ServerOptions
 
 EXIT_SECONDS = 3
 

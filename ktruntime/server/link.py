@@ -10,10 +10,10 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 
 from ktruntime.engine.request import Request, Update
+from ktruntime.options import ServerOptions
 from ktruntime.server.errors import ApiError
 from ktruntime.server.metrics import Metrics
 from ktruntime.server.wire import HEADER, Failure, Ready, Report, frame
-from ktruntime.settings import ServerOptions
 
 log = logging.getLogger(__name__)
 Listener = Callable[[Update | ApiError], None]

@@ -6,6 +6,7 @@ from typing import Any
 
 from ktformats.pack import Pack
 from ktruntime.engine.request import Logprobs, Request, Sampling, check_ids
+from ktruntime.options import ChatOptions, ServerOptions
 from ktruntime.server.errors import ApiError
 from ktruntime.server.link import EngineLink
 from ktruntime.server.protocol import (
@@ -15,7 +16,6 @@ from ktruntime.server.protocol import (
     NamedChoice,
     TokenizeBody,
 )
-from ktruntime.settings import ChatOptions, ServerOptions
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.defaults import default_sampling, with_overrides
 from ktruntime.text.reply import Reply

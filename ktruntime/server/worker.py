@@ -13,8 +13,8 @@ from pathlib import Path
 
 from ktruntime.console import USER_ERRORS, explain
 from ktruntime.engine.request import Request, Update
+from ktruntime.options import EngineOptions
 from ktruntime.server.wire import HEADER, Failure, Ready, Report, frame
-from ktruntime.settings import EngineOptions
 
 PR_SET_PDEATHSIG = 1
 # Waking the front end takes a core from the kernels, so the tokens of fast steps go together.

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from ktformats.errors import KtError
 from ktformats.pack import Pack
-from ktruntime.settings import ChatOptions
+from ktruntime.options import ChatOptions
 from ktruntime.text.calls import Dialect
 from ktruntime.text.dialects import dialect_of
 from ktruntime.text.grammar import Grammar
