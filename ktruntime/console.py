@@ -25,7 +25,8 @@ def log_to_stderr() -> None:
     handler.setFormatter(Formatter())
     for name in PACKAGES:
         logger = logging.getLogger(name)
-        logger.handlers, logger.level = [handler], logging.INFO
+        logger.handlers = [handler]
+        logger.setLevel(logging.INFO)
 
 
 def explain(error: BaseException) -> str:
