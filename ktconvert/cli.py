@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ktconvert.verify.command import verify
 from ktformats.errors import KtError
 from ktruntime.console import log_to_stderr, user_errors
 
@@ -39,7 +40,7 @@ def inspect(location: str, as_json: bool) -> None:
         click.echo(json.dumps(facts, indent=1) if as_json else report.render(facts))
 
 
-COMMANDS = {"inspect": inspect}
+COMMANDS = {"verify": verify, "inspect": inspect}
 
 
 class Main(click.Command):

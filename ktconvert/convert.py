@@ -52,7 +52,9 @@ def convert(
 
 
 def open_keymap(source: str | Path, mtp_from: str | Path | None = None) -> KeyMap:
-    keymap = map_keys(open_source(source), None if mtp_from is None else open_source(mtp_from))
+    main = open_source(source)
+    donor = None if mtp_from is None else main if mtp_from == source else open_source(mtp_from)
+    keymap = map_keys(main, donor)
     for notice in keymap.notices:
         log.warning(notice)
     return keymap
@@ -204,7 +206,7 @@ def _resumable(output: Output) -> Iterator[None]:
         output.discard_partial_files()
         if isinstance(error, KeyboardInterrupt):
             log.info("Interrupted. The same command goes on from the last finished layer.")
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise KtError(
                 f"The disk has no room for {output.folder} ({error.strerror}). Free some space, "
                 "then run the same command: it goes on from the last finished layer."

@@ -20,7 +20,7 @@ from ktformats.errors import KtError
 from ktformats.families.family import Stacked
 from ktformats.layout import dense_file, matrices, part_files, pieces
 from ktformats.manifest import PartRecord
-from ktformats.parts import MTP_FALLBACKS, TensorSpec
+from ktformats.parts import MTP_FALLBACKS, TensorSpec, row_runs
 from ktformats.tiles import BLOCK, PANEL
 from ktkernels.quantize import quantize
 
@@ -32,12 +32,6 @@ class Job:
     spec: TensorSpec
     expert: int | None
     rows: slice
-
-
-def row_runs(spec: TensorSpec, weights: int = JOB_WEIGHTS) -> Iterator[slice]:
-    """Runs of whole blocks that hold about `weights` each."""
-    rows, step = spec.shape[0], BLOCK * math.ceil(weights / BLOCK / math.prod(spec.shape[1:]))
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def without_copies(mapped: MappedPart, keymap: KeyMap, pool: Executor) -> MappedPart:
@@ -74,7 +68,7 @@ class PartWriter:
         jobs = [
             Job(spec, expert, rows)
             for spec, expert in matrices(self._part, self._encodings)
-            for rows in row_runs(spec)
+            for rows in row_runs(spec, JOB_WEIGHTS)
         ]
         # Summed in the jobs' order, so that the manifest does not depend on the threads.
         for count, (job, squares) in enumerate(zip(jobs, pool.map(self._run, jobs)), 1):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import HfApi, constants, errors, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
@@ -103,9 +104,17 @@ def open_repo(name: str, revision: str | None) -> Files:
     try:
         return HubRepo(name, revision)
     except UnreachableError:
-        config = try_to_load_from_cache(name, CONFIG, revision=revision)
-        snapshot = Path(config).parent if isinstance(config, str) else None
-        if not snapshot or not any(snapshot.glob("*.safetensors")):
+        if not (snapshot := _cached_snapshot(name, revision)):
             raise
     log.warning("The Hub cannot be reached; using the cached copy of %s.", name)
     return Folder(snapshot, name, revision=snapshot.name)
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    """Downloads that were pinned to a commit leave no branch name, so the newest stands in."""
+    config = try_to_load_from_cache(name, CONFIG, revision=revision)
+    snapshots = [Path(config).parent] if isinstance(config, str) else []
+    if revision is None:
+        root = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+        snapshots += sorted(root.glob("snapshots/*"), key=lambda path: -path.stat().st_mtime)
+    return next((path for path in snapshots if any(path.glob("*.safetensors"))), None)

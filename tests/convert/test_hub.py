@@ -1,0 +1,124 @@
+"""Hub ids, through the real client library against a mock."""
+
+import json
+from collections import defaultdict
+from threading import Thread
+
+import pytest
+from huggingface_hub import constants
+from safetensors.torch import save
+
+import tiny
+from convert.mock_hub import REPO, MockHub
+from convert.tools import contents
+from ktformats.pack import Pack
+
+MODEL = {"family": "glm4_moe", "mtp": True, "num_hidden_layers": 6}
+OPTIONS = ("--to", "amxint8", "--numa", "2")
+
+
+@pytest.fixture
+def cache(big_tmp_path):
+    return big_tmp_path / "cache"
+
+
+@pytest.fixture
+def hub(checkpoint, cache, monkeypatch):
+    """Serves a checkpoint with a shard per layer, and one for the rest."""
+    folder, shards = checkpoint(**MODEL)[0], defaultdict(dict)
+    for name, tensor in tiny.read_tensors(folder).items():
+        number = name.split(".")[2] if ".layers." in name else "rest"
+        shards[f"model-{number}.safetensors"][name] = tensor
+    index = {"weight_map": {name: file for file, held in shards.items() for name in held}}
+    with MockHub() as server:
+        server.files = contents(folder) | {file: save(held) for file, held in shards.items()}
+        server.files["model.safetensors.index.json"] = json.dumps(index).encode()
+        del server.files["model.safetensors"]
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def assert_same_pack(tiny_pack):
+    def check(output):
+        files, local = contents(output), contents(tiny_pack(**MODEL))
+        assert files | {"manifest.json": b""} == local | {"manifest.json": b""}
+        assert all(path.is_file() for path in output.iterdir())
+
+    return check
+
+
+def test_a_dry_run_reads_only_headers(hub, ktconvert, output):
+    assert "Downloads need" in ktconvert(REPO, "-o", output, *OPTIONS, "--dry-run").stdout
+    assert not hub.downloads and 0 < hub.range_bytes < 50_000
+    assert json.loads(ktconvert("inspect", REPO, "--json").stdout)["mtp_layers"] == 1
+    assert not hub.downloads
+
+
+def test_a_wrong_key_is_found_before_any_download(hub, refused):
+    hub.files["config.json"] = json.dumps(tiny.config("glm4_moe", num_hidden_layers=8)).encode()
+    assert "Missing" in refused(REPO) and not hub.downloads
+
+
+def test_shards_stay_in_the_cache(hub, ktconvert, output, assert_same_pack, monkeypatch):
+    ktconvert(REPO, "-o", output, *OPTIONS)
+    assert_same_pack(output)
+    origin = Pack(output).manifest.source
+    assert (origin.name, origin.revision) == (REPO, hub.commit)
+    ktconvert(f"{REPO}@{hub.commit}", "-o", output, *OPTIONS, "--force", "--low-disk")
+    assert len(hub.downloads) == 8
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "cached copy" in ktconvert(REPO, "-o", output, *OPTIONS, "--force").stderr
+    assert Pack(output).manifest.source == origin
+    assert_same_pack(output)
+
+
+def test_low_disk_holds_a_few_shards(hub, ktconvert, output, cache, assert_same_pack):
+    held = []
+    hub.on_download = lambda _: held.append(len(list(output.glob("*/*/*.safetensors")))) or True
+    ktconvert(REPO, "-o", output, *OPTIONS, "--low-disk")
+    assert len(hub.downloads) == 8 and 0 < max(held) <= 2  # and the one that is arriving
+    assert not list(cache.rglob("*.safetensors"))
+    assert_same_pack(output)
+
+
+def test_a_failed_download_is_resumed(hub, ktconvert, output, assert_same_pack):
+    command = (REPO, "-o", output, *OPTIONS, "--low-disk")
+    hub.on_download = lambda file: file != "model-4.safetensors"
+    assert "run the same command again" in ktconvert(*command, status=1).stderr
+    hub.on_download, hub.commit = lambda file: True, "b" * 40
+    assert "the source changed" in ktconvert(*command, status=1).stderr
+    hub.downloads, hub.commit = [], "a" * 40
+    ktconvert(*command)
+    assert not {f"model-{layer}.safetensors" for layer in range(4)} & set(hub.downloads)
+    assert_same_pack(output)
+
+
+def test_mtp_from_downloads_only_that_layers_shard(hub, checkpoint, ktconvert, output):
+    source = checkpoint("glm4_moe", num_hidden_layers=6)[0]
+    ktconvert(source, "-o", output, *OPTIONS, "--mtp-from", REPO)
+    assert hub.downloads == ["model-6.safetensors"]
+    assert "mtp_head" not in Pack(output).parts["mtp-000"].tensors
+
+
+def test_refusals(hub, refused, monkeypatch):
+    assert "neither a path here nor a model on the Hub" in refused("owner/other")
+    hub.honours_ranges = False
+    assert "hf download" in refused(REPO)
+    hub.files = {"model-Q4_K_M.gguf": b"GGUF"}
+    assert "holds GGUF files" in refused(REPO)
+    hub.refusal = "GatedRepo"
+    assert "is gated" in refused(REPO)
+    hub.refusal = "RevisionNotFound"
+    assert "no such revision" in refused(f"{REPO}@nope")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "could not be read from the Hub" in refused(REPO)

@@ -1,0 +1,169 @@
+"""Sources give transformers' values, and packs hold them."""
+
+import json
+
+import pytest
+import torch
+
+import tiny
+from convert.tools import contents, distance, edit_tensors
+from ktconvert import writer
+from ktconvert.convert import convert, open_keymap
+from ktformats.dequantize import PackWeights
+from ktformats.layout import matrices
+from ktformats.pack import Pack
+
+# Relative RMS error on Gaussian weights, and the rounding of a float format
+BOUNDS = {"int8": 0.01, "int4": 0.095, "bf16": 2**-8, "f16": 0, "f32": 0}
+SOURCES = [
+    *((family, {}) for family in tiny.FAMILIES),
+    *((family, {"quant": "fp8", "shards": 3}) for family in tiny.FAMILIES),
+    ("qwen3_moe", {"quant": "fp8-bf16-scales"}),
+    ("deepseek_v32", {"quant": "fp8-ue8m0"}),
+    ("glm4_moe", {"quant": "fp8-channel"}),
+    ("kimi_k2", {"quant": "int4"}),
+    ("mixtral", {"dtype": torch.float16}),
+    ("mixtral", {"dtype": torch.float32}),
+]
+
+
+def oracle(model, spec, expert):
+    """Experts come from the running model, which knows gate from up."""
+    if spec.storage != "expert":
+        return model.saved[spec.name]
+    index = int(spec.part.partition("-")[2])
+    layer = dict(model.model.layers[index].named_parameters())
+    wanted = "experts.down_proj" if spec.role == "down" else "experts.gate_up_proj"
+    (stack,) = (tensor for name, tensor in layer.items() if name.endswith(wanted))
+    return stack[expert] if spec.role == "down" else stack[expert].chunk(2)[spec.role == "up"]
+
+
+def assert_holds(folder, model):
+    pack = Pack(folder)
+    weights = PackWeights(pack)
+    for name in pack.manifest.files:
+        pack.check_file(name)
+    for part in pack.parts.values():
+        for spec, expert in matrices(part, part.tensors):
+            error = distance(weights.read(spec, expert), oracle(model, spec, expert))
+            assert error <= BOUNDS[pack.encoding(spec).format], spec.label(expert)
+
+
+@pytest.mark.parametrize(("family", "options"), SOURCES, ids=str)
+def test_source_and_pack_hold_the_models_weights(checkpoint, tiny_pack, family, options):
+    folder, model = checkpoint(family, **options)
+    for mapped in open_keymap(folder).parts:
+        for spec, expert in matrices(mapped.part, mapped.part.tensors):
+            expected = oracle(model, spec, expert)
+            for rows in (slice(None), slice(3, 131), slice(129, None)):
+                assert torch.equal(mapped.source.read(spec, expert, rows), expected[rows])
+    assert_holds(tiny_pack(family, **options), model)
+
+
+def test_another_models_weights_are_out_of_bounds(checkpoint, tiny_pack):
+    with pytest.raises(AssertionError):
+        assert_holds(tiny_pack("mixtral"), checkpoint("mixtral", seed=1)[1])
+
+
+@pytest.mark.parametrize(("numa", "dense"), [(1, "bf16"), (2, "int8"), (4, "int4"), (8, "int8")])
+def test_any_shard_count_and_dense_format(checkpoint, tiny_pack, numa, dense):
+    folder = tiny_pack("deepseek_v3", to="amxint4", numa=numa, dense=dense)
+    assert_holds(folder, checkpoint("deepseek_v3")[1])
+    layer = Pack(folder).manifest.parts[2].encodings
+    assert (layer["gate"].format, layer["q_a"].format) == ("int4", dense)
+    assert len(list(folder.glob("layer-001.experts-*"))) == numa
+
+
+@pytest.mark.parametrize("options", [{"quant": "fp8", "shards": 3}, {"quant": "int4"}], ids=str)
+def test_tensor_files_do_not_depend_on_how_rows_are_cut_into_jobs(
+    checkpoint, tiny_pack, output, monkeypatch, options
+):
+    whole = contents(tiny_pack("kimi_k2", to="amxint4", **options))
+    monkeypatch.setattr(writer, "JOB_WEIGHTS", 1)
+    convert(checkpoint("kimi_k2", **options)[0], output, numa=2)
+    assert contents(output) | {"manifest.json": b""} == whole | {"manifest.json": b""}
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ("bf16", "bf16", "bf16")),
+        ({"dtype": torch.float16}, ("f16", "f16", "f16")),
+        ({"dtype": torch.float32}, ("f32", "f32", "f32")),
+    ],
+)
+def test_exact_tensors_are_not_rounded(checkpoint, tiny_pack, options, expected):
+    pack, model = Pack(tiny_pack("deepseek_v3", **options)), checkpoint("deepseek_v3", **options)[1]
+    specs = pack.parts["embedding"].tensors | pack.parts["layer-001"].tensors
+    assert (
+        tuple(pack.encoding(specs[r]).format for r in ("embedding", "router", "kv_b")) == expected
+    )
+    for spec in specs.values():
+        if spec.storage in ("exact", "vector"):
+            assert torch.equal(PackWeights(pack).read(spec), model.saved[spec.name])
+
+
+def test_the_recorded_error_is_the_real_one(checkpoint, tiny_pack):
+    pack, model = Pack(tiny_pack("deepseek_v3", to="amxint4")), checkpoint("deepseek_v3")[1]
+    spec = pack.parts["layer-001"].tensors["up"]
+    stored = torch.stack([PackWeights(pack).read(spec, expert) for expert in range(8)])
+    source = torch.stack([oracle(model, spec, expert) for expert in range(8)])
+    assert pack.manifest.parts[2].errors["up"] == pytest.approx(distance(stored, source), rel=0.01)
+
+
+def test_an_int4_source_is_not_quantized_twice(checkpoint, ktconvert, big_tmp_path):
+    folder, model = checkpoint("kimi_k2", quant="int4")
+    errors = {}
+    for flag in ("--keep-nibbles", "--no-keep-nibbles"):
+        result = ktconvert(folder, "-o", big_tmp_path / flag[2:], "--to", "amxint4", flag)
+        assert ("source levels kept" in result.stdout) == (flag == "--keep-nibbles")
+        assert "Error added" in result.stdout
+        pack = Pack(big_tmp_path / flag[2:])
+        spec = pack.parts["layer-001"].tensors["gate"]
+        errors[flag] = distance(PackWeights(pack).read(spec, 1), oracle(model, spec, 1))
+    assert errors["--keep-nibbles"] < errors["--no-keep-nibbles"] / 2
+
+
+def test_gate_and_up_keep_levels_only_together(checkpoint, editable, output):
+    folder, model = editable("kimi_k2", quant="int4"), checkpoint("kimi_k2", quant="int4")[1]
+    name = "model.layers.1.mlp.experts.4.up_proj.weight"
+
+    def unpack_one(tensors):
+        for suffix in ("_packed", "_scale", "_shape"):
+            del tensors[name + suffix]
+        tensors[name] = model.saved[name]
+
+    edit_tensors(folder, unpack_one)
+    mixed, whole = (part.encodings for part in convert(folder, output).parts[2:4])
+    assert [mixed[role].rotated for role in ("gate", "up", "down")] == [True, True, False]
+    assert not any(whole[role].rotated for role in ("gate", "up", "down"))
+    assert_holds(output, model)
+
+
+def test_a_language_model_beside_a_vision_tower(checkpoint, editable, ktconvert, output):
+    folder = editable("kimi_k2", quant="int4")
+    tensors = {f"language_model.{name}": t for name, t in tiny.read_tensors(folder).items()}
+    tensors |= {f"{name}.0.weight": torch.ones(3) for name in ("vision_tower", "mm_projector")}
+    tiny.write_tensors(folder, tensors)
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "kimi_k25", "text_config": text}))
+    assert "Skipped 2: " in ktconvert("inspect", folder).stdout
+    convert(folder, output)
+    assert_holds(output, checkpoint("kimi_k2", quant="int4")[1])
+
+
+def test_a_stored_copy_of_a_tied_head_is_skipped(editable):
+    folder = editable("granitemoe")
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] + 0}))
+    assert list(open_keymap(folder).skipped.values()) == [["lm_head.weight"]]
+
+
+@pytest.mark.parametrize("key", ["num_experts", "num_local_experts"])
+def test_the_config_as_transformers_saves_it(checkpoint, editable, output, key):
+    folder, model = editable(), checkpoint("qwen3_moe")[1]
+    values = model.config.to_dict()
+    values[key] = values.pop("num_local_experts", None) or values.pop("num_experts")
+    assert "rope_theta" not in values
+    (folder / "config.json").write_text(json.dumps(values))
+    convert(folder, output)
+    assert_holds(output, model)

@@ -1,0 +1,78 @@
+"""A damaged or foreign pack is refused with one message."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from ktformats.errors import KtError
+from ktformats.pack import Pack
+
+SHARD = "layer-001.experts-1.safetensors"
+
+
+@pytest.fixture
+def folder(tiny_pack, big_tmp_path):
+    return shutil.copytree(tiny_pack("qwen3_moe"), big_tmp_path / "pack")
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def open_fully(folder):
+    pack = Pack(folder)
+    for name in pack.manifest.files:
+        pack.check_file(name)
+    pack.entries("layer-001", "layer-001.dense.safetensors")
+
+
+def flip_last_bit(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "expected"),
+    [
+        (SHARD, os.unlink, f"{SHARD} is missing"),
+        (SHARD, lambda path: os.truncate(path, 1000), f"{SHARD} has 1,000 bytes instead of"),
+        (SHARD, flip_last_bit, f"{SHARD} does not match its checksum"),
+        ("config.json", flip_last_bit, "config.json does not match its checksum"),
+        ("manifest.json", os.unlink, "not a finished pack"),
+        ("manifest.json", lambda path: os.truncate(path, 50), "not valid JSON"),
+    ],
+)
+def test_a_damaged_file(folder, name, damage, expected):
+    damage(folder / name)
+    with pytest.raises(KtError, match=expected):
+        open_fully(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda m: m.update(version=2, parts="new"), "format 2.*Upgrade"),
+        (lambda m: m.update(format="other"), "damaged .format"),
+        (lambda m: m.update(shards=1), "lacks 0.gate.codes"),
+        (lambda m: m["parts"].pop(1), "disagree about layer-000"),
+        (lambda m: m["files"].pop(SHARD), f"does not list {SHARD}"),
+        (lambda m: m["files"].update({"../x": m["files"][SHARD]}), "damaged .files"),
+        (lambda m: m["parts"][2]["encodings"].pop("q"), "no valid encoding for layer-001 q"),
+        (lambda m: m["parts"][2]["encodings"]["up"].update(rotated=False), "gate and up"),
+        (lambda m: m["parts"][2]["encodings"]["down"].update(format="int4"), "lacks 0.down.codes"),
+    ],
+)
+def test_a_wrong_manifest(folder, change, expected):
+    edit_manifest(folder, change)
+    with pytest.raises(KtError, match=expected):
+        open_fully(folder)
+
+
+def test_unknown_fields_are_ignored(folder):
+    before = Pack(folder).manifest
+    edit_manifest(folder, lambda m: [record.update(later=1) for record in (m, *m["parts"])])
+    assert Pack(folder).manifest == before

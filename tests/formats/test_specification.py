@@ -1,0 +1,104 @@
+"""A second reader, written from docs/pack-format.md alone on top of the safetensors library."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from ktformats.dequantize import PackWeights
+from ktformats.pack import Pack
+
+SOURCE_NAMES = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
+
+
+def decode(codes, scales, encoding):
+    row, column = np.ogrid[: 16 * codes.shape[0], : 128 * codes.shape[1]]
+    r, c = row % 16, column % 128
+
+    def byte_at(offset):
+        return codes.numpy()[row // 16, column // 128, offset].astype(int)
+
+    if encoding["format"] == "int8":
+        value = byte_at(64 * (c // 4) + 4 * r + c % 4)
+    else:
+        g = c // 32
+        pair = byte_at(128 + 64 * (4 * g + c % 16 // 4) + 4 * r + c % 4)
+        nibble = np.where(c % 32 < 16, pair & 15, pair >> 4)
+        value = nibble * byte_at(4 * r + g) + byte_at(64 + 4 * r + g)
+        assert value.max() <= 255
+    weights = scales.numpy()[:, None] * (value - 128)
+    if encoding["rotated"]:
+        signs = [[(-1) ** (i & j).bit_count() for j in range(128)] for i in range(128)]
+        weights = (weights.reshape(-1, 128) @ signs / np.sqrt(128)).reshape(weights.shape)
+    return weights
+
+
+def read_matrix(folder, part, role, expert, shape):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (record,) = (p for p in manifest["parts"] if f"{p['kind']}-{p['index']:03}" == part)
+    files = [f"{part}.experts-{shard}.safetensors" for shard in range(manifest["shards"])]
+    name = f"{expert}.{role}"
+    if expert is None:
+        files, name = [f"{part}.dense.safetensors"], role
+    held = [load_file(folder / file) for file in files if file in manifest["files"]]
+    slices = [
+        decode(tensors[f"{name}.codes"], tensors[f"{name}.scales"], record["encodings"][role])
+        for tensors in held
+        if f"{name}.codes" in tensors
+    ]
+    whole = np.concatenate(slices, axis=int(role == "down"))
+    return torch.from_numpy(whole[: shape[0], : shape[1]]).float()
+
+
+@pytest.mark.parametrize(
+    ("to", "numa", "quant", "bound"),
+    [
+        ("amxint8", 2, None, 0.01),
+        ("amxint4", 4, None, 0.095),
+        ("amxint4", 2, "int4", 0.03),
+    ],
+)
+def test_the_documented_reading_gives_the_weights(checkpoint, tiny_pack, to, numa, quant, bound):
+    options = {"quant": quant} if quant else {}
+    folder = tiny_pack("kimi_k2", to=to, numa=numa, **options)
+    pack, saved = Pack(folder), checkpoint("kimi_k2", **options)[1].saved
+    names = {
+        (role, expert): f"mlp.experts.{expert}.{name}"
+        for role, name in SOURCE_NAMES.items()
+        for expert in (0, 1, 5)
+    }
+    for (role, expert), name in (names | {("kv_a", None): "self_attn.kv_a_proj_with_mqa"}).items():
+        source, other = (saved[f"model.layers.{layer}.{name}.weight"] for layer in (1, 2))
+        values = read_matrix(folder, "layer-001", role, expert, source.shape)
+        assert (values - source).norm() < bound * source.norm() < (values - other).norm()
+        ours = PackWeights(pack).read(pack.parts["layer-001"].tensors[role], expert)
+        torch.testing.assert_close(ours, values, rtol=0, atol=1e-6)
+
+
+def test_blocks_are_dealt_as_documented(tiny_pack):
+    folder, blocks, shards = tiny_pack("kimi_k2", to="amxint4", numa=4), 3, 4
+    q, extra = divmod(blocks, shards)
+    for shard in range(shards):
+        tensors = load_file(folder / f"layer-001.experts-{shard}.safetensors")
+        for expert in range(6):
+            count = q + ((shard - expert * extra) % shards < extra)
+            assert len(tensors.get(f"{expert}.gate.scales", [])) == 128 * count
+
+
+def test_files_are_checksummed_aligned_safetensors(tiny_pack):
+    folder = tiny_pack("kimi_k2")
+    files = json.loads((folder / "manifest.json").read_text())["files"]
+    assert {path.name for path in folder.iterdir()} == {*files, "manifest.json"}
+    for name, record in files.items():
+        data = (folder / name).read_bytes()
+        assert record == {"size": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
+        if name.endswith(".safetensors"):
+            start = 8 + int.from_bytes(data[:8], "little")
+            header = json.loads(data[8:start])
+            with safe_open(folder / name, "pt") as file:
+                tensors = {key for key in file.offset_keys() if not key.startswith("padding.")}
+            assert {(start + header[key]["data_offsets"][0]) % 64 for key in tensors} == {0}
