@@ -1,0 +1,72 @@
+"""What the hybrid engine needs on the card, besides weights. It imports no torch.
+
+Dense weights and each expert slot cost what they cost in the pack. The embedding stays on the
+host, and so do all routed experts, including those that also have a slot on the card. The card
+holds one page of KV cache more than the capacity says.
+"""
+
+from ktformats.architecture import Architecture, Gqa
+from ktformats.tiles import BLOCK, blocks
+from ktruntime.gpu_options import GpuOptions
+
+GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 64)
+RING_BYTES = 1_000_000_000
+STREAMED_AT_ONCE = 4096  # tokens that go through the experts in the ring together
+MOST_PREFILL_TOKENS, PREFILL_BYTES = 16384, 2_000_000_000
+HIDDEN_COPIES = 5  # residual, input of the experts, that rotated, their sum, the shared expert's
+WORKSPACE_BYTES = 512 << 20  # cuBLAS, loaded kernels, graphs and the allocator's slack
+
+
+def prefill_tokens(architecture: Architecture, chunk_size: int, options: GpuOptions) -> int:
+    """The most tokens in one step."""
+    if options.gpu_prefill_threshold == 0:
+        return chunk_size
+    fitting = min(MOST_PREFILL_TOKENS, PREFILL_BYTES // _waiting_bytes(architecture, options))
+    threshold = 0 if options.gpu_prefill_threshold == "auto" else options.gpu_prefill_threshold
+    return max(chunk_size, options.gpu_prefill_tokens or max(fitting, threshold))
+
+
+def ring_bytes(architecture: Architecture) -> int:
+    """Two halves, neither larger than a layer's experts at 8 bits."""
+    hidden, width = (BLOCK * blocks(n) for n in (architecture.hidden, architecture.expert_width))
+    expert = 3 * hidden * width + 4 * (hidden + 2 * width)
+    return min(RING_BYTES, 2 * architecture.router.experts * expert)
+
+
+def gpu_buffer_bytes(architecture: Architecture, chunk_size: int, options: GpuOptions) -> int:
+    """An estimate of the ring, the graphs and a step's activations, without CUDA's own context."""
+    model, attention = architecture, architecture.attention
+    if isinstance(attention, Gqa):
+        attending = 6 * attention.heads * attention.head_dim
+    else:
+        attending = 4 * attention.heads * (attention.kv_rank + attention.rope.dim)
+        attending += 2 * model.context if attention.indexer else 0
+    routed = model.router.top_k * (model.expert_width + model.hidden)
+    widest = max(attending, routed + 4 * model.shared_width, 4 * model.dense_width, model.vocab)
+    tokens = chunk_size + (2 * GRAPH_TOKENS[-1] if options.cuda_graphs else 0)
+    total = WORKSPACE_BYTES + 4 * tokens * (widest + 8 * model.hidden)
+    if options.gpu_prefill_threshold == 0:
+        return total
+    streamed = prefill_tokens(model, chunk_size, options)
+    inner = 4 * min(streamed, STREAMED_AT_ONCE) * model.router.top_k * model.expert_width
+    return total + ring_bytes(model) + inner + streamed * _waiting_bytes(model, options)
+
+
+def gpu_cache_bytes_per_token(architecture: Architecture, kv_bits: int) -> int:
+    def entry(width: int) -> int:
+        return width * kv_bits // 8 + (4 if kv_bits == 8 else 0)
+
+    attention, layers = architecture.attention, architecture.layers
+    if isinstance(attention, Gqa):
+        return layers * 2 * attention.kv_heads * entry(attention.head_dim)
+    total = layers * entry(attention.kv_rank + attention.rope.dim)
+    if indexer := attention.indexer:
+        total += len(set(range(layers)) - indexer.shared_layers) * entry(indexer.dim)
+    return total
+
+
+def _waiting_bytes(model: Architecture, options: GpuOptions) -> int:
+    """What a token keeps on the card while a layer's experts are streamed."""
+    indexer = None if isinstance(model.attention, Gqa) else model.attention.indexer
+    copies = HIDDEN_COPIES + (3 if options.deferred_experts else 0)
+    return 4 * (copies * model.hidden + (indexer.top_k if indexer else 0))
