@@ -15,6 +15,8 @@ class Constraint:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
+        if not allowed.any():
+            raise KtError("The model has no token with which to follow the schema. Simplify it.")
         return np.where(allowed, logits, -np.inf)
 
     def advance(self, token: int) -> None:

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Literal, NamedTuple
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, cast
 
 from ktformats.errors import KtError
 
@@ -30,8 +31,10 @@ class Sampling:
     def __post_init__(self) -> None:
         for name, (low, high) in RANGES.items():
             value = getattr(self, name)
-            if not isinstance(value, int | float) or not low <= value <= high:
+            if not isinstance(value, Real) or not low <= cast(float, value) <= high:
                 raise KtError(f"{name} must be a number from {low} to {high}, not {value!r}.")
+        if not isinstance(self.seed, Integral | None):
+            raise KtError(f"seed must be a whole number, not {self.seed!r}.")
         if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
             raise KtError("The values of logit_bias must be from -100 to 100.")
 

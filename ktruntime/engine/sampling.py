@@ -24,7 +24,7 @@ def _all_ids(vocab: int) -> np.ndarray:
 
 def _random_bits(seed: int, position: int, ids: np.ndarray) -> np.ndarray:
     """32 bits for each id: three keyed rounds of a multiply-and-shift hash."""
-    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=12).digest()
+    digest = hashlib.blake2b(f"{seed:x} {position}".encode(), digest_size=12).digest()
     bits = ids.astype(np.uint32)
     for key, factor in zip(struct.unpack("<3I", digest), (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)):
         bits += key

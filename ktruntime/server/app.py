@@ -39,7 +39,7 @@ def create_app(service: Service) -> FastAPI:
     # The documentation pages are off because they load scripts from other hosts.
     app = FastAPI(title="ktruntime", docs_url=None, redoc_url=None)
     app.router.route_class = JsonRoute
-    for kind in (KtError, HTTPException, RequestValidationError, ValidationError):
+    for kind in (KtError, HTTPException, RequestValidationError, ValidationError, Exception):
         app.add_exception_handler(kind, _refuse)
     if service.options.api_key:
         app.add_middleware(RequireKey, key=service.options.api_key)
@@ -162,9 +162,10 @@ async def _refuse(request: Request, cause: Exception) -> Response:
         error = _invalid(list(cause.errors()))
     elif isinstance(cause, HTTPException):
         error = ApiError(cause.detail, cause.status_code)
-    else:
-        assert isinstance(cause, KtError)
+    elif isinstance(cause, KtError):
         error = ApiError.of(cause)
+    else:
+        error = ApiError("The server failed on this request. Its log has the details.", 500)
     log.info("%.80r: status %d, %.300r", request.scope["path"], error.status, str(error))
     return error.response()
 

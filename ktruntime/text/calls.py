@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json
 
-from ktruntime.text.scanner import Reading, Scanner, UnexpectedTextError
+from ktruntime.text.scanner import CutTextError, Reading, Scanner, UnexpectedTextError
 from ktruntime.text.schemas import Parameter, Tool, as_json
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
@@ -139,14 +139,15 @@ class CallReader(Scanner):
         self._has_arguments = True
         if is_text or (parameter.free_text and "null" not in parameter.types):
             self.arguments('"')
-            if not (yield from self.copy_until(self._escaped, *ends)):
-                raise UnexpectedTextError
+            yield from self.copy_value(self._escaped, *ends)
             self.arguments('"')
             return
         parts: list[str] = []
-        if not (yield from self.copy_until(parts.append, *ends)):
+        try:
+            yield from self.copy_value(parts.append, *ends)
+        except CutTextError:
             self.arguments("".join(parts))
-            raise UnexpectedTextError
+            raise
         self.arguments(parameter.to_json("".join(parts)))
 
     def end_tagged_call(self) -> None:

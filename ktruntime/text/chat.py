@@ -14,10 +14,8 @@ from ktruntime.text.grammar import Grammar
 from ktruntime.text.parser import END_THINK, THINK, AnswerParser
 from ktruntime.text.reply import Reply
 from ktruntime.text.schemas import Schema, Tool, as_json
-from ktruntime.text.template import Message, Template, find_template
+from ktruntime.text.template import SWITCHES, Message, Template, find_template
 from ktruntime.text.tokenizer import Tokenizer
-
-SWITCHES = ("enable_thinking", "thinking")  # templates use one or the other
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class Chat:
         text = template.render(
             messages, [tool.definition for tool in conversation.tools], variables
         )
-        if thinking is None or not self.can_think or "thinking" in template.source:
+        if thinking is None or not self.can_think or template.has_thinking_switch:
             return text
         # The template has no switch, so the think block is opened or closed here.
         opened = text if _ends_with(text, THINK) else f"{text}{THINK}\n"

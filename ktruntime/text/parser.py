@@ -3,7 +3,7 @@
 from functools import partial
 
 from ktruntime.text.calls import CallReader, Dialect, Piece
-from ktruntime.text.scanner import Reading, UnexpectedTextError
+from ktruntime.text.scanner import CutTextError, Reading, UnexpectedTextError
 from ktruntime.text.schemas import Tool
 
 THINK, END_THINK = "<think>", "</think>"
@@ -41,7 +41,9 @@ class AnswerParser:
             reader.recorded = [trigger]
             try:
                 yield from dialect.read(reader)
-            except UnexpectedTextError:
+            except UnexpectedTextError as error:
+                if isinstance(error, CutTextError) and not reader.recorded:
+                    return
                 # What did not get as far as a tool's name is content, so that nothing is lost.
                 content("".join(reader.recorded or ()))
             else:

@@ -13,7 +13,11 @@ Sink = Callable[[str], object]
 
 
 class UnexpectedTextError(Exception):
-    """The text ended, or is not what the format has here."""
+    """The text is not what the format has here."""
+
+
+class CutTextError(UnexpectedTextError):
+    """The text has ended. What is left unread is at most the beginning of a marker."""
 
 
 def find_first(text: str, markers: Iterable[str]) -> tuple[int, str | None]:
@@ -47,23 +51,28 @@ class Scanner:
 
         `trim` drops the white space before the marker.
         """
+        try:
+            return (yield from self.copy_value(sink, *markers, trim=trim))
+        except CutTextError:
+            sink(self.take(len(self.text)))
+            return None
+
+    def copy_value(self, sink: Sink, *markers: str, trim: bool = False) -> Reading[str]:
+        """The same where a marker has to come, so that a cut one is not passed on."""
         while True:
             at, marker = find_first(self.text, markers)
-            if marker is None and self.ended:
-                sink(self.take(len(self.text)))
-                return None
             length = len(self.text[:at].rstrip()) if trim else at
             sink(self.take(length))
             if marker:
                 self.take(at - length + len(marker))
                 return marker
+            if self.ended:
+                raise CutTextError
             yield
 
     def read_until(self, *markers: str) -> Reading[tuple[str, str]]:
         parts: list[str] = []
-        marker = yield from self.copy_until(parts.append, *markers)
-        if marker is None:
-            raise UnexpectedTextError
+        marker = yield from self.copy_value(parts.append, *markers)
         return "".join(parts), marker
 
     def peek(self, *markers: str, skip_space: bool = True) -> Reading[str | None]:
@@ -86,9 +95,8 @@ class Scanner:
     def expect(self, *markers: str) -> Reading[str]:
         marker = yield from self.accept(*markers)
         if marker is None:
-            if any(wanted.startswith(self.text.lstrip()) for wanted in markers):
-                self.take(len(self.text))  # the text ends inside the marker
-            raise UnexpectedTextError
+            cut = any(wanted.startswith(self.text.lstrip()) for wanted in markers)
+            raise CutTextError if cut else UnexpectedTextError
         return marker
 
     def skip_space(self) -> Reading[None]:
@@ -98,9 +106,9 @@ class Scanner:
 
     def copy_json(self, sink: Sink) -> Reading[None]:
         """Passes on one JSON object, array or string. A `<` outside strings ends a broken one."""
-        if not (yield from self.peek("{", "[", '"')):
-            raise UnexpectedTextError
         yield from self.skip_space()
+        if not self.text.startswith(("{", "[", '"')):
+            raise UnexpectedTextError
         depth, quoted, escaped = 0, False, False
         while True:
             for at, character in enumerate(self.text):
@@ -120,5 +128,5 @@ class Scanner:
                     return
             sink(self.take(len(self.text)))
             if self.ended:
-                raise UnexpectedTextError
+                raise CutTextError
             yield

@@ -16,6 +16,7 @@ from ktruntime.text.dialects.dsml import MARK
 from ktruntime.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
+SWITCHES = ("enable_thinking", "thinking")  # templates use one or the other
 RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
 
 # DeepSeek-V3.2 is published with a Python encoder and no template.
@@ -25,6 +26,7 @@ DEEPSEEK_V32 = """\
 {%- set turns = messages | rejectattr('role', 'eq', 'system') | list -%}
 {%- for turn in turns -%}
   {%- if turn.role == 'assistant' -%}
+    {{- '\\n\\n' if turn.content.startswith('<｜DSML｜') -}}
     {{- turn.content + '<｜end▁of▁sentence｜>' -}}
   {%- else -%}
     {%- set next = {} if loop.last else loop.nextitem -%}
@@ -78,7 +80,6 @@ class Template:
             raise_exception=_refuse,
             strftime_now=lambda form: datetime.now().strftime(form),
         )
-        self.source = source
         try:
             self._compiled = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -114,8 +115,13 @@ class Template:
                 return type(arguments)
         return None
 
-    def _probe(self, messages: list[Message], tools: list[dict[str, Any]]) -> str:
+    @cached_property
+    def has_thinking_switch(self) -> bool:
+        on, off = (self._probe([], [], **dict.fromkeys(SWITCHES, wish)) for wish in (True, False))
+        return on != off
+
+    def _probe(self, messages: list[Message], tools: list[dict[str, Any]], **variables: Any) -> str:
         try:
-            return self.render([{"role": "user", "content": "Hi"}, *messages], tools, {})
+            return self.render([{"role": "user", "content": "Hi"}, *messages], tools, variables)
         except KtError:
             return ""

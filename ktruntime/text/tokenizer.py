@@ -113,7 +113,7 @@ class Detokenizer:
         try:
             text = self._stream.step(self._tokenizer.backend, token)
         except Exception:  # with byte fallback, an invalid byte rewrites text already given
-            self._stream = DecodeStream(skip_special_tokens=False)
+            self._stream = DecodeStream(self._held, skip_special_tokens=False)
             text = self._tokenizer.decode(self._held)
         if text:
             self._before, self._held = self._held, []

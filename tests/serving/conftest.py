@@ -7,6 +7,11 @@ from serving.harness import TEMPLATE, VOCAB, byte_tokenizer, repack, serving
 from serving.scripted import ScriptedModel
 
 
+def pytest_itemcollected(item):
+    """The openai client warns about every use of /v1/completions."""
+    item.add_marker(pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"))
+
+
 @pytest.fixture(scope="session")
 def pack_with(tiny_pack, scratch):
     """A pack for the scripted model, with the given small files in place of the usual ones."""

@@ -1,0 +1,89 @@
+"""Every dialect's grammar, with its markers as plain text and as special tokens."""
+
+import json
+
+import numpy as np
+import pytest
+from jsonschema_rs import validate
+
+from ktformats.errors import KtError
+from ktformats.pack import Pack
+from ktruntime.engine.constraint import Constraint
+from ktruntime.text.grammar import Grammar
+from ktruntime.text.parser import AnswerParser
+from ktruntime.text.reply import joined
+from ktruntime.text.schemas import Tool
+from ktruntime.text.tokenizer import Tokenizer
+from serving.dialects import BY_NAME, CALLS, MARKERS, PARAMETERS
+from serving.harness import byte_tokenizer
+
+BOUNDED = {
+    "type": "object",
+    "properties": {
+        "word": {"enum": ["1", "two"]},
+        "code": {"type": "string", "pattern": "^[0-9]{3}$"},
+        "n": {"type": "integer", "minimum": 3, "maximum": 20},
+        "flags": {"type": "array", "items": {"$ref": "#/$defs/Flag"}, "maxItems": 2},
+    },
+    "required": ["word", "code"],
+    "additionalProperties": False,
+    "$defs": {"Flag": {"type": "boolean"}},
+}
+
+
+@pytest.fixture(scope="module", params=["plain", "special"])
+def tokenizer(request, pack_with):
+    backend = byte_tokenizer(MARKERS if request.param == "special" else ())
+    return Tokenizer(Pack(pack_with({"tokenizer.json": backend.to_str()})))
+
+
+def allows(tokenizer, grammar, text):
+    constraint = Constraint(tokenizer.for_grammars, grammar)
+    for token in [*tokenizer.encode(text), 0]:
+        if constraint.masked(np.zeros(tokenizer.vocab))[token] < 0:
+            return False
+        constraint.advance(token)
+    return True
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize("optional", [False, True])
+def test_the_grammar_allows_what_the_dialect_writes(tokenizer, name, optional):
+    dialect, builder = BY_NAME[name], Grammar(tokenizer)
+    tools = [Tool("f", PARAMETERS, strict=True), Tool("g")]
+    start = f"{builder.reasoning(True)} {builder.calls(dialect, tools, True, optional)}"
+    grammar = builder.finish(start)
+
+    def allowed(text):
+        return allows(tokenizer, grammar, "a < b</think>\n\n" + text)
+
+    assert allowed(dialect.write(CALLS))
+    assert allowed("1 < 2") == allowed("So: " + dialect.write(CALLS)) == optional
+    assert not allowed(dialect.write([("h", {})]))
+    assert not allowed(dialect.write([("f", {"n": "many"})]))
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_random_tokens_under_the_grammar_give_valid_calls(tokenizer, name):
+    dialect, builder, tools = BY_NAME[name], Grammar(tokenizer), [Tool("f", BOUNDED, strict=True)]
+    grammar = builder.finish(builder.calls(dialect, tools, several=False, optional=False))
+    random = np.random.default_rng(0)
+    for _ in range(5):
+        constraint, ids = Constraint(tokenizer.for_grammars, grammar), []
+        while True:
+            token = int(constraint.masked(random.random(tokenizer.vocab)).argmax())
+            if token in tokenizer.stop_ids:
+                break
+            constraint.advance(token)
+            ids.append(token)
+        call, arguments = joined(
+            AnswerParser(False, dialect, tools).add(tokenizer.decode(ids), True)
+        )
+        assert call.text == "f"
+        validate(BOUNDED, json.loads(arguments.text))
+
+
+def test_a_rule_that_tags_cannot_express_is_refused(tokenizer):
+    tool = Tool("f", BOUNDED | {"minProperties": 3}, strict=True)
+    with pytest.raises(KtError, match="minProperties"):
+        Grammar(tokenizer).calls(BY_NAME["GLM-4.7"], [tool], several=True, optional=False)

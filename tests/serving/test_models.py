@@ -1,0 +1,102 @@
+"""The real decoder behind the engine and the server."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ktruntime
+from serving.harness import REAL, serving
+
+TOPICS = ["rivers", "Python", "the moon", "bread", "猫", "chess", "rain", "trains"]
+RULES = ["You answer in plain words and keep it short. " * 7, "You are a poet."]
+
+
+def test_generate_follows_the_logits_without_a_tokenizer(pack_with):
+    with ktruntime.load(pack_with({"tokenizer.json": None}), chunk_size=32) as engine:
+        prompt = list(range(5, 105))
+        answer = engine.generate(prompt, max_tokens=30, temperature=0)
+        assert engine.logits(prompt + answer)[99:-1].argmax(1).tolist() == answer
+        assert engine.generate(prompt, max_tokens=30, temperature=0) == answer
+
+
+def ask(server, number):
+    """One of a mix of requests. The log-probabilities would show a single differing bit."""
+    topic = TOPICS[number % len(TOPICS)]
+    options = {"seed": number, "temperature": number % 2, "max_tokens": 5 + number % 6}
+    if number % 4 == 3:
+        (choice,) = server.complete(f"{number} facts about {topic}:", logprobs=2, **options).choices
+        return choice.text, choice.logprobs
+    messages = [
+        {"role": "system", "content": RULES[number % 3 > 0]},
+        {"role": "user", "content": f"Tell me about {topic}." + " Please." * (number % 9)},
+    ]
+    if number % 8 == 5:
+        options["response_format"] = {"type": "json_object"}
+    (choice,) = server.chat(messages, logprobs=True, **options).choices
+    return choice.message.content, choice.logprobs
+
+
+def together(server, count):
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(lambda number: ask(server, number), range(count)))
+
+
+@pytest.mark.granite
+class TestGranite:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def uncached(granite_pack):
+        with serving(granite_pack(), "--no-prefix-cache", program=REAL) as server:
+            yield server
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def alone(uncached):
+        answers = [ask(uncached, number) for number in range(32)]
+        assert len({text for text, _ in answers}) > 20
+        return answers
+
+    def test_streams_a_sensible_answer(self, uncached):
+        stream = uncached.chat("What is the capital of France?", temperature=0, stream=True)
+        choices = [chunk.choices[0] for chunk in stream]
+        assert "Paris" in "".join(choice.delta.content or "" for choice in choices)
+        assert choices[-1].finish_reason == "stop"
+
+    def test_four_tokens_of_chinese(self, uncached):
+        options = {"max_tokens": 4, "temperature": 0, "stream_options": {"include_usage": True}}
+        *chunks, last = uncached.chat("请用中文介绍一下北京。", stream=True, **options)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert text and "\ufffd" not in text
+        assert (chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == ("length", 4)
+
+    def test_calls_a_tool_and_uses_its_result(self, uncached):
+        parameters = {"properties": {"city": {"type": "string"}}, "required": ["city"]}
+        function = {
+            "name": "get_weather",
+            "description": "The weather now",
+            "parameters": parameters,
+        }
+        options = {"tools": [{"type": "function", "function": function}], "temperature": 0}
+        messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+        message = uncached.chat(messages, tool_choice="required", **options).choices[0].message
+        assert json.loads(message.tool_calls[0].function.arguments) == {"city": "Oslo"}
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "17 °C, sun"}
+        answer = uncached.chat([*messages, message.model_dump(), result], max_tokens=40, **options)
+        assert "17" in answer.choices[0].message.content
+
+    def test_simultaneous_requests_answer_as_they_do_alone(self, uncached, alone):
+        assert together(uncached, 5) == alone[:5]
+        assert together(uncached, 32) == alone
+
+    def test_the_same_with_the_prefix_cache_and_preemption(self, granite_pack, alone):
+        flags = ["--kv-tokens", 384, "--context", 384, "--chunk-size", 100]
+        with serving(granite_pack(), *flags, program=REAL) as server:
+            assert together(server, 5) == alone[:5]
+            options = {"max_tokens": 66, "seed": 1, "extra_body": {"ignore_eos": True}}
+            with ThreadPoolExecutor() as pool:  # six sequences that each outgrow one of six pages
+                crowded = pool.submit(server.complete, "Once", n=6, **options)
+                assert together(server, 32) == alone
+            assert server.metric("preemptions_total") and server.metric("cached_tokens_total")
+            last = server.complete("Once", **options | {"seed": 1 + 5 * 2**64}).choices[0]
+            assert crowded.result().choices[5].text == last.text

@@ -1,0 +1,206 @@
+"""The server under load, under failure, and as a process."""
+
+import json
+import random
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import openai
+import psutil
+import pytest
+import requests
+import schemathesis
+from hypothesis import HealthCheck, given, settings
+
+from serving.harness import SCRIPTED, serving, until
+from serving.scripted import do, say
+
+ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
+
+
+@contextmanager
+def posted(server, body):
+    """A request on a bare socket, which closes when the block ends."""
+    data = json.dumps(body)
+    head = "POST /v1/completions HTTP/1.1\r\nHost: test\r\nConnection: close\r\n"
+    head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", int(server.url.rsplit(":", 1)[1])), 60) as client:
+        client.sendall((head + data).encode())
+        yield client
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.fixture(scope="module")
+def narrow(pack):
+    flags = ["--max-running-requests", 1, "--max-queued-requests", 1, "--chunk-size", 16]
+    with serving(pack, *flags, "--keep-alive-seconds", 0.02) as server:
+        yield server
+
+
+def test_a_full_queue_gets_429_and_leaving_frees_it(narrow):
+    body = {"prompt": do("sleep", 0.05)} | ENDLESS
+    with posted(narrow, body):
+        until(lambda: narrow.metric("running_requests"))
+        with posted(narrow, body):
+            until(lambda: narrow.metric("waiting_requests"))
+            with pytest.raises(openai.RateLimitError) as caught:
+                narrow.complete("Hi", stream=True)
+            assert caught.value.response.headers["retry-after"] == "1"
+        until(lambda: not narrow.metric("waiting_requests"))
+        assert narrow.metric("running_requests") == narrow.metric("kv_pages_used") > 0
+    narrow.wait_until_idle()
+    assert narrow.metric("kv_pages_used") == 0
+    assert narrow.metric("generated_tokens_total") < ENDLESS["max_tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_during_prefill_stops_it(narrow, stream):
+    before = narrow.metric("prefilled_tokens_total")
+    with posted(narrow, {"prompt": do("sleep", 0.3) + str(stream) * 300, "stream": stream}):
+        until(lambda: narrow.metric("prefilled_tokens_total") > before)
+    left = narrow.metric("prefilled_tokens_total")
+    narrow.wait_until_idle()
+    assert narrow.metric("prefilled_tokens_total") <= left + 2 * 16
+
+
+def test_a_long_prefill_sends_keep_alives(narrow):
+    body = {"prompt": do("sleep", 0.1) + "long" * 10, "max_tokens": 1, "stream": True}
+    assert narrow.post("/v1/completions", body).text.startswith(": keep-alive\n\n")
+
+
+def test_a_stream_goes_on_while_another_request_prefills(server):
+    with posted(server, {"prompt": do("sleep", 0.005)} | ENDLESS):
+        until(lambda: server.metric("running_requests"))
+        before = server.metric("generated_tokens_total")
+        server.complete([9] * 1900, max_tokens=1)
+        assert server.metric("generated_tokens_total") - before > 1900 / 96
+
+
+def test_random_disconnects_leak_nothing(pack):
+    def visit(number):
+        dice = random.Random(number)
+        prompt = [dice.randrange(2, 5)] * dice.randrange(1, 200) + [dice.randrange(2, 200)] * 9
+        body = {"prompt": prompt, "max_tokens": dice.randrange(1, 12), "stream": number % 2 == 0}
+        with posted(server, body) as client:
+            for _ in range(dice.choice([0, 1, 2, 99])):
+                client.recv(4096)
+
+    def memory_after(numbers):
+        with ThreadPoolExecutor(12) as pool:
+            list(pool.map(visit, numbers))
+        server.complete("Hi")
+        server.wait_until_idle()
+        processes = (psutil.Process(server.process.pid), server.engine)
+        return sum(process.memory_info().rss for process in processes)
+
+    with serving(pack, "--kv-tokens", 512) as server:  # it audits its pages after each request
+        warm = memory_after(range(500))
+        assert memory_after(range(500, 2000)) - warm < 3 << 20  # 2 kB for each request
+        assert server.metric("kv_pages_used") == 0
+        assert server.metric('requests_total{outcome="disconnected"}') > 100
+        assert server.metric("cached_tokens_total") > 0
+        assert server.metric("time_to_first_token_seconds_count") > 100
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/tokenize", "/detokenize"]
+)
+def test_schemathesis_finds_no_server_error(server, path):
+    operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"]
+    statuses = set()
+
+    @settings(max_examples=30, suppress_health_check=list(HealthCheck))
+    @given(operation.as_strategy())
+    def call(case):
+        statuses.add(case.call(timeout=120).status_code)
+        assert max(statuses) < 500
+
+    call()
+    assert 200 in statuses or path == "/tokenize"  # its either-or rule is not in the schema
+
+
+def test_keys_names_and_origins(pack, server):
+    origin = {"Origin": "http://app.test", "Access-Control-Request-Method": "POST"}
+    allow = "access-control-allow-origin"
+    assert allow not in server.get("/v1/models", headers=origin).headers
+    flags = ["--served-model-name", "org/mine", "--cors-origins", "http://app.test"]
+    with serving(pack, *flags, env={"KTRUNTIME_API_KEY": "secret"}) as guarded:
+        assert guarded.url.startswith("http://127.0.0.1:")
+        with pytest.raises(openai.AuthenticationError):
+            guarded.client.models.list()
+        assert guarded.get("/metrics").status_code == 401
+        assert guarded.get("/health").status_code != 401
+        assert allow in requests.options(f"{guarded.url}/v1/completions", headers=origin).headers
+        guarded.client.api_key = "secret"
+        with pytest.raises(openai.NotFoundError, match="org/mine"):
+            guarded.complete("Hi")
+        assert guarded.client.models.retrieve("org/mine").id == "org/mine"
+        assert "secret" not in guarded.log
+
+
+def test_loading_shows_in_health_and_can_be_interrupted(pack):
+    with serving(pack, env={"SCRIPTED_LOAD_SECONDS": "600"}) as server:
+        health, engine = server.get("/health"), server.engine
+        assert (health.status_code, health.json()) == (503, {"status": "loading"})
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 0 and has_ended(engine)
+
+
+def test_sigterm_drains_until_the_deadline(pack):
+    with serving(pack, "--drain-seconds", 2) as server:
+        short = server.complete(do("sleep", 0.02) + say("all of it"), stream=True)
+        endless = server.complete(do("sleep", 0.02), stream=True, extra_body=ENDLESS)
+        server.engine.terminate()
+        server.process.terminate()
+        assert "".join(chunk.choices[0].text for chunk in short) == "all of it"
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(endless)
+        assert server.process.wait(60) == 0
+
+
+def test_a_dead_engine_fails_requests_and_the_server(pack):
+    with serving(pack) as server:
+        stream = server.complete(do("sleep", 0.02), stream=True, extra_body=ENDLESS)
+        with pytest.raises(openai.InternalServerError, match="Bus error"):
+            server.complete(do("crash"))
+        with pytest.raises(openai.APIError, match="Bus error"):
+            list(stream)
+        assert server.process.wait(60) == 1
+
+
+def test_a_stuck_engine_is_reported_and_then_stopped(pack):
+    with serving(pack, "--stall-seconds", 1) as server:
+        stream = server.complete(do("sleep", 600), stream=True)
+        until(lambda: server.get("/health").json() == {"status": "stuck"})
+        with pytest.raises(openai.APIError, match="did not finish a step"):
+            list(stream)
+        assert server.process.wait(60) == 1
+
+
+def test_the_engine_dies_with_the_front_end_even_inside_a_step(pack):
+    with serving(pack) as server, server.complete(do("sleep", 600), stream=True):
+        until(lambda: server.metric("waiting_requests"))  # the last report before the step
+        engine = server.engine
+        server.process.kill()
+        assert until(lambda: has_ended(engine))
+
+
+@pytest.mark.parametrize("fault", ["port", "pack", "template"])
+def test_a_bad_start_is_one_message(pack, server, tmp_path, fault):
+    arguments, message = {
+        "port": ([pack, "--port", server.url.rsplit(":", 1)[1]], "already in use"),
+        "pack": ([tmp_path, "--port", "0"], "not a finished pack"),
+        "template": ([pack, "--port", "0", "--chat-template", tmp_path / "x"], "No such file"),
+    }[fault]
+    result = subprocess.run([*SCRIPTED, "serve", *arguments], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert message in result.stderr

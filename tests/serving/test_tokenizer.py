@@ -1,0 +1,62 @@
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import decoders, models, normalizers
+
+from ktformats.pack import Pack
+from ktruntime.text.tokenizer import Detokenizer, Tokenizer
+
+
+def sentencepiece():
+    """As Mixtral's: a space in front of the text, and single bytes for unknown characters."""
+    pieces = ["</s>", "<s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {piece: id for id, piece in enumerate(pieces)}
+    result = tokenizers.Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    result.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    result.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    return result
+
+
+@pytest.fixture(scope="module", params=["bytes", "sentencepiece"])
+def tokenizer(request, pack, pack_with):
+    if request.param == "sentencepiece":
+        pack = pack_with({"tokenizer.json": sentencepiece().to_str()})
+    return Tokenizer(Pack(pack))
+
+
+def streamed(tokenizer, ids, before=()):
+    detokenizer = Detokenizer(tokenizer, before)
+    return "".join(map(detokenizer.add, ids)) + detokenizer.end()
+
+
+@given(st.text("a é你🙂\n", min_size=1), st.data())
+def test_a_stream_cut_anywhere_gives_whole_characters(tokenizer, text, data):
+    ids = tokenizer.encode(text)
+    assert streamed(tokenizer, ids) == text
+    assert b"".join(map(tokenizer.token_bytes, ids)).decode() in (text, f" {text}")
+    assert text.startswith(streamed(tokenizer, ids[: data.draw(st.integers(0, len(ids)))]))
+
+
+@given(st.lists(st.integers(0, 383)), st.lists(st.integers(0, 383)))
+def test_any_ids_can_be_streamed(tokenizer, before, ids):
+    ending = tokenizer.encode("a a")
+    assert streamed(tokenizer, ids + ending, before).endswith("a a")
+
+
+def test_a_continuation_keeps_its_space(tokenizer):
+    ids, start = tokenizer.encode("a a"), tokenizer.encode("a")
+    assert streamed(tokenizer, ids[len(start) :], start) == " a"
+
+
+def test_stop_ids_come_from_every_source(pack_with):
+    files = {
+        "generation_config.json": {"eos_token_id": [7, 8]},
+        "tokenizer_config.json": {"eos_token": "<s>", "bos_token": "<s>", "add_bos_token": True},
+    }
+    tokenizer = Tokenizer(Pack(pack_with(files)))
+    assert tokenizer.stop_ids == {0, 1, 7, 8, tokenizer.added["<|user|>"]}
+    assert tokenizer.encode("a", add_special_tokens=True) == [1, *tokenizer.encode("a")]
