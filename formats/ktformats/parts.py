@@ -1,5 +1,6 @@
 """Every tensor that an architecture implies: its role, shape, storage class and source names."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 from ktformats.architecture import Architecture, Gqa, Mla
 from ktformats.families import FAMILIES
 from ktformats.families.family import GGUF_NAMES, NAMES, Stacked
+from ktformats.tiles import BLOCK
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -56,6 +58,12 @@ class Weights(Protocol):
     def read(self, spec: TensorSpec, expert: int | None = None, rows: slice = ALL_ROWS) -> "Tensor":
         """A run of rows in float32, in the order and basis that transformers uses."""
         ...
+
+
+def row_runs(spec: TensorSpec, weights: int) -> Iterator[slice]:
+    """Runs of whole blocks that hold about `weights` each."""
+    rows, step = spec.shape[0], BLOCK * math.ceil(weights / BLOCK / math.prod(spec.shape[1:]))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def part_name(kind: Kind, index: int) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ktformats.architecture import Mla, Router
-from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights
+from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights, row_runs
 from ktruntime.model.backend import (
     Batch,
     Cache,
@@ -31,16 +31,9 @@ WEIGHTS_AT_ONCE = 1 << 21
 SCORES_AT_ONCE = 1 << 23
 
 
-def row_runs(spec: TensorSpec, weights: int = WEIGHTS_AT_ONCE) -> Iterator[slice]:
-    """Cuts a tensor into runs of whole 128-row blocks."""
-    rows = spec.shape[0]
-    step = 128 * max(1, weights // (128 * spec.shape[-1])) if len(spec.shape) > 1 else rows
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
 def project(weights: Weights, spec: TensorSpec, expert: int | None, x: Tensor) -> Tensor:
     out = x.new_empty(len(x), spec.shape[0])
-    for rows in row_runs(spec):
+    for rows in row_runs(spec, WEIGHTS_AT_ONCE):
         out[:, rows] = x @ weights.read(spec, expert, rows).T
     return out
 
@@ -89,6 +82,12 @@ class TorchOps:
         if router.normalize:
             shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
         return Routing(ids.int(), shares * router.scale)
+
+    def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
+        ids, shares = routing.ids, routing.shares
+        late = shares.argsort(stable=True).argsort() < count
+        now, later = (Routing(ids.masked_fill(gone, -1), shares) for gone in (late, ~late))
+        return now, later
 
 
 @dataclass

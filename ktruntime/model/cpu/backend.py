@@ -11,6 +11,7 @@ from ktformats.architecture import Mla, Router
 from ktformats.layout import dense_file
 from ktformats.parts import Part, TensorSpec
 from ktkernels import floatmul, rowwise
+from ktkernels.deferral import split_lightest
 from ktkernels.pool import Pool
 from ktkernels.router import route
 from ktruntime.model.backend import (
@@ -154,3 +155,9 @@ class CpuBackend:
             scratch=12 * (router.experts + 16),
         )
         return routing
+
+    def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
+        ids, shares = routing.ids, routing.shares
+        now, late = (self.recorder.buffer(*ids.shape, dtype=torch.int32) for _ in range(2))
+        self.recorder.row_wise(split_lightest, ids, shares, ids.shape[1], count, now, late)
+        return Routing(now, shares), Routing(late, shares)

@@ -50,8 +50,10 @@ class PackReader:
         self._requests: dict[str, dict[str, list[Request]]] = defaultdict(lambda: defaultdict(list))
 
     def request(self, part: str, file: str, name: str, sink: Sink, multiple: int = 1) -> None:
-        entry = self.pack.entries(part, file)[name]
-        self._requests[file][name].append(Request(entry, sink, multiple))
+        self._requests[file][name].append(Request(self.entry(part, file, name), sink, multiple))
+
+    def entry(self, part: str, file: str, name: str) -> Entry:
+        return self.pack.entries(part, file)[name]
 
     def read(self) -> None:
         sizes = {file: self.pack.manifest.files[file].size for file in self._requests}

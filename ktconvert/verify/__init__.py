@@ -1,0 +1,1 @@
+"""Checks a pack: its tensors, the kernels on them, and its distance from the source."""

@@ -1,0 +1,207 @@
+"""Do the kernels compute what the pack says, and how far is that from the source?
+
+The model runs one layer at a time. The reference is the source in float32, or without it the
+pack's weights. Each branch is run again on the reference's input, routing and attended positions,
+so that an error shows in the layer that makes it. The kernels also carry their own hidden state
+through the whole model, for the KL divergence.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ktconvert.keymap import KeyMap
+from ktconvert.verify.findings import KERNEL_BOUND, LEAST_ROUTE_AGREEMENT, Findings, LayerFinding
+from ktconvert.verify.streaming import StreamingBackend
+from ktformats.dequantize import PackWeights
+from ktformats.pack import Pack
+from ktformats.parts import Part
+from ktkernels.pool import Pool
+from ktkernels.topology import deal_threads, read_topology
+from ktruntime.model.attention import LatentAttention
+from ktruntime.model.backend import Backend, Batch, Routing
+from ktruntime.model.decoder import Layer, Mixture, Positions
+from ktruntime.model.mtp import MtpInput
+from ktruntime.model.reference import ReferenceBackend
+from ktruntime.step import PAGE
+
+
+@dataclass
+class Window:
+    """One sequence on its way through the model."""
+
+    ids: Tensor
+    reference: Tensor
+    own: Tensor
+    reference_selection: Tensor | None = None
+    own_selection: Tensor | None = None
+
+
+def distance(got: Tensor, expected: Tensor) -> float:
+    """The tokens' mean relative distance; the first token's huge norm must not hide the others."""
+    errors = (got - expected).norm(dim=-1) / (expected.norm(dim=-1) + 1e-20)
+    return float(errors.mean().nan_to_num(1e9, 1e9))
+
+
+def as_bits(selection: Tensor) -> Tensor:
+    padded = np.pad(selection.numpy(), ((0, 0), (0, -selection.shape[1] % 16)))
+    return torch.from_numpy(np.packbits(padded, 1, "little").view(np.int16))
+
+
+class LayerCheck:
+    def __init__(self, pack: Pack, keymap: KeyMap | None, found: Findings) -> None:
+        self.pack, self.model, self.found = pack, pack.architecture, found
+        self.sources = {m.part.name: m.source for m in keymap.parts} if keymap else {}
+        self.stored = ReferenceBackend(PackWeights(pack))
+        self.pool = Pool(deal_threads(read_topology()))
+        self._errors: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
+        self._divergences: list[Tensor] = []
+        self._agreements: list[Tensor] = []
+
+    def run(self, texts: list[list[int]]) -> None:
+        found = self.found
+        found.kernels, found.tokens = self.pool.kernels.name, sum(map(len, texts))
+        embedding, *parts = self.pack.parts.values()
+        steps = {"layer": self._layer, "head": self._head, "mtp": self._mtp}
+        with closing(self.pool):
+            windows = [self._embed(embedding, torch.tensor(ids)) for ids in texts]
+            for part in tqdm(parts, "Layers", unit="part", disable=None):
+                for window in windows:
+                    steps[part.kind](part, window)
+                self._judge(part)
+                if found.faults:
+                    return
+        if self.sources:
+            found.kld = float(torch.cat(self._divergences).mean())
+            found.top_token_agreement = float(torch.cat(self._agreements).float().mean())
+
+    def _reference(self, part: Part) -> ReferenceBackend:
+        source = self.sources.get(part.name)
+        return ReferenceBackend(source) if source else self.stored
+
+    def _embed(self, part: Part, ids: Tensor) -> Window:
+        spec, scale = part.tensors["embedding"], self.model.embedding_scale
+        tables = self._reference(part).table(spec), self.stored.table(spec)
+        return Window(ids, *(table(ids, scale) for table in tables))
+
+    def _compare(
+        self, part: Part, branch: str, rows: int, compute: Callable[[Backend], Tensor], want: Tensor
+    ) -> None:
+        got = compute(StreamingBackend(self.pack, self.pool, rows))
+        exact = compute(self.stored) if part.name in self.sources else want
+        self._errors[part.name, branch].append((distance(got, exact), distance(got, want)))
+
+    def _open(self, ops: Backend, part: Part, rows: int) -> tuple[Layer, Batch]:
+        layer = Layer(ops, self.model, part)
+        ops.finish_loading()
+        positions, pages = (torch.arange(n, dtype=torch.int32) for n in (rows, -(-rows // PAGE)))
+        return layer, Positions(ops, self.model)(Batch(positions, positions * 0, pages))
+
+    def _layer(self, part: Part, window: Window) -> None:
+        model, rows, x = self.model, len(window.reference), window.reference
+        reference, batch = self._open(self._reference(part), part, rows)
+        batch.selection = window.reference_selection
+
+        def attend(ops: Backend) -> Tensor:
+            layer, own = self._open(ops, part, rows)
+            if isinstance(layer.attention, LatentAttention) and batch.selection is not None:
+                layer.attention.indexer = None
+                own.selection = batch.selection if ops is self.stored else as_bits(batch.selection)
+            return layer.attention(ops.norm(x, layer.attention_norm, model.eps), own)
+
+        normed = self.stored.norm(x, reference.attention_norm, model.eps)
+        attended = reference.attention(normed, batch)
+        self._compare(part, "attention", rows, attend, attended)
+        x = x + model.residual_scale * attended
+        normed = self.stored.norm(x, reference.ffn_norm, model.eps)
+        routing = reference.ffn.route(normed) if isinstance(reference.ffn, Mixture) else None
+
+        def feed(ops: Backend) -> Tensor:
+            layer, _ = self._open(ops, part, rows)
+            inputs = ops.norm(x, layer.ffn_norm, model.eps)
+            if routing is None or not isinstance(layer.ffn, Mixture):
+                return layer.ffn(inputs)
+            self._check_routes(part, layer.ffn.route(inputs), routing)
+            routed = layer.ffn.experts.submit(inputs, routing)()
+            return routed + layer.ffn.shared(inputs) if layer.ffn.shared else routed
+
+        fed = reference.ffn(normed)
+        self._compare(part, "feed-forward", rows, feed, fed)
+        window.reference, window.reference_selection = x + model.residual_scale * fed, batch.selection
+        if self.sources and part.kind == "layer":
+            layer, batch = self._open(StreamingBackend(self.pack, self.pool, rows), part, rows)
+            batch.selection = window.own_selection
+            window.own, window.own_selection = layer(window.own, batch), batch.selection
+
+    def _check_routes(self, part: Part, got: Routing, expected: Routing) -> None:
+        """A router widened from a quantized source is exact too, so both sides should agree."""
+        shares = [
+            torch.zeros(len(each.ids), self.model.router.experts).scatter(1, each.ids.long(), each.shares)
+            for each in (got, expected)
+        ]
+        agreement = float(torch.isclose(*shares, rtol=0.01, atol=1e-6).all(1).float().mean())
+        if agreement < LEAST_ROUTE_AGREEMENT:
+            self.found.faults.append(
+                f"{part.name} routes only {agreement:.0%} of tokens as the reference does "
+                f"(bound {LEAST_ROUTE_AGREEMENT:.0%}). Convert again."
+            )
+
+    def _head(self, part: Part, window: Window) -> None:
+        """Scores the second half, where every token has some context."""
+        model, half, reference = self.model, len(window.ids) // 2, self._reference(part)
+        rows = len(window.ids) - half
+
+        def logits(ops: Backend, x: Tensor = window.reference) -> Tensor:
+            weight, head = ops.vector(part.tensors["final_norm"]), ops.matrices(part.tensors["head"])
+            ops.finish_loading()
+            return head(ops.norm(x[half:], weight, model.eps))[0].mul_(model.logit_scale)
+
+        expected = logits(reference)
+        self._compare(part, "output", rows, logits, expected)
+        if self.sources:
+            got = logits(StreamingBackend(self.pack, self.pool, rows), window.own)
+            for exact, own in zip(expected.split(16), got.split(16)):
+                exact, own = exact.log_softmax(-1), own.log_softmax(-1)
+                self._divergences.append((exact.exp() * (exact - own)).sum(-1))
+                self._agreements.append(exact.argmax(-1) == own.argmax(-1))
+            if not all(each.isfinite().all() for each in self._divergences):
+                self.found.faults.append("The pack's logits are not finite. Convert again.")
+        weight = reference.vector(part.tensors["final_norm"])
+        window.reference = reference.norm(window.reference, weight, model.eps)
+
+    def _mtp(self, part: Part, window: Window) -> None:
+        table = part.tensors.get("mtp_embedding") or self.pack.parts["embedding"].tensors["embedding"]
+        embedded, hidden = self.stored.table(table)(window.ids[1:], 1.0), window.reference[:-1]
+
+        def merge(ops: Backend) -> Tensor:
+            inputs = MtpInput(ops, self.model, part)
+            ops.finish_loading()
+            return inputs(embedded, hidden)
+
+        merged = merge(self._reference(part))
+        self._compare(part, "input", len(merged), merge, merged)
+        self._layer(part, Window(window.ids[1:], merged, merged))
+
+    def _judge(self, part: Part) -> None:
+        branches = {
+            branch: [fmean(column) for column in zip(*pairs)]
+            for (name, branch), pairs in self._errors.items()
+            if name == part.name
+        }
+        kernel_error, error = map(max, zip(*branches.values()))
+        known = error if part.name in self.sources else None
+        self.found.layers.append(LayerFinding(part.name, kernel_error, known))
+        for branch, (kernel_error, _) in branches.items():
+            if kernel_error > KERNEL_BOUND:
+                self.found.faults.append(
+                    f"The {self.found.kernels} kernels compute the {branch} of {part.name} "
+                    f"{100 * kernel_error:.3g}% away from its weights (bound {KERNEL_BOUND:.0%}). "
+                    "Try KTKERNELS_ISA=portable; if that fails too, convert again."
+                )

@@ -1,0 +1,171 @@
+import os
+import platform
+import re
+import subprocess
+import sys
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from instruction_sets import emulated_products, runnable
+from ktformats.tiles import UNIT_BYTES, unpack
+from ktkernels import isa
+from ktkernels.errors import KernelError
+from ktkernels.isa import AMX, INSTRUCTION_SETS, PORTABLE, choose_kernels
+from ktkernels.isa.crossover import TOKEN_COUNTS, crossover, time_kernel
+from ktkernels.isa.instruction_set import scratch_bytes
+from ktkernels.native import cpu_has
+from ktkernels.tiles import SPARE_ROWS
+
+GUARD = np.float32(-12345)
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
+
+
+def operands(bits, panels, units, tokens, extreme, seed):
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(0, 256, (panels, units, UNIT_BYTES[bits]), np.uint8)
+    x = rng.integers(-127, 128, (tokens, units * 128), np.int8)
+    if extreme:  # whole rows at the limits: where a narrow sum would saturate
+        codes[:] = rng.choice([0, 255], (panels, 1, 1))
+        x[:] = rng.choice([-127, 127], (tokens, 1))
+    if bits == 4:
+        steps = np.full((panels, units, 64), 17) if extreme else rng.integers(0, 18, (panels, units, 64))
+        codes[..., :64], codes[..., 64:128] = steps, rng.integers(0, 256 - 15 * steps)
+    return codes, rng.random(16 * panels, np.float32), x, rng.random(tokens, np.float32)
+
+
+def multiply(kernel, codes, scales, x, x_scales):
+    (panels, units, unit), (tokens, columns) = codes.shape, x.shape
+    rows = np.full((tokens + SPARE_ROWS, columns + 128), 99, np.int8)
+    rows[:tokens, :columns] = x
+    rows.view(np.float32)[:tokens, -16], rows.view(np.int32)[:tokens, -15] = x_scales, x.sum(1)
+    out = np.full((tokens + 1, 16 * panels + 3), GUARD)
+    scratch = np.zeros(scratch_bytes(columns) + 64, np.uint8)
+    bits = 4 if unit == UNIT_BYTES[4] else 8
+    inputs = rows, rows.shape[1], tokens
+    kernel(codes, scales, bits, panels, units, *inputs, out, out.shape[1], scratch, codes)
+    assert (out[-1] == GUARD).all() and (out[:, -3:] == GUARD).all() and not scratch[-64:].any()
+    return out[:-1, :-3]
+
+
+cases = given(
+    bits=st.sampled_from([4, 8]),
+    panels=st.integers(1, 11),
+    units=st.integers(1, 5),
+    tokens=st.integers(1, 70),
+    extreme=st.booleans(),
+    seed=st.integers(0, 99),
+)
+
+
+@cases
+def test_the_portable_kernel_is_the_exact_product(**case):
+    codes, scales, x, x_scales = operands(**case)
+    exact = x.astype(np.int64) @ (unpack(codes).astype(np.int64) - 128).T
+    expected = exact.astype(np.float32) * scales * x_scales[:, None]
+    assert np.array_equal(multiply(PORTABLE.multiply, codes, scales, x, x_scales), expected)
+
+
+@pytest.mark.parametrize("name", [name for name in INSTRUCTION_SETS if name != "portable"])
+def test_every_instruction_set_equals_the_portable_kernel(name):
+    kernel, before = runnable(name).multiply, emulated_products(name)
+
+    @cases
+    @example(bits=8, panels=4, units=144, tokens=9, extreme=True, seed=0)
+    @example(bits=4, panels=5, units=144, tokens=1, extreme=True, seed=1)
+    def check(**case):
+        inputs = operands(**case)
+        assert np.array_equal(multiply(kernel, *inputs), multiply(PORTABLE.multiply, *inputs))
+
+    check()
+    for tokens in range(1, 35):  # each count has its own machine code
+        for bits in (4, 8):
+            check.hypothesis.inner_test(bits=bits, panels=5, units=2, tokens=tokens, extreme=False, seed=0)
+    assert before is None or emulated_products(name) > before + 1000
+
+
+def test_one_changed_nibble_is_noticed():
+    codes, *rest = operands(4, 2, 2, 3, False, 0)
+    changed = codes.copy()
+    changed[1, 1, 700] ^= 16
+    assert not np.array_equal(*(multiply(PORTABLE.multiply, c, *rest) for c in (codes, changed)))
+
+
+@x86_only
+def test_the_kernels_compile_and_agree_for_a_cpu_without_avx512():
+    if not cpu_has("avx2", "fma", "f16c", "avx512f"):
+        pytest.skip("the other tests already ran without AVX-512")
+    features = "+avx2,+avx,+fma,+f16c,+bmi,+bmi2,+popcnt,+sse4.2"
+    older = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
+    tests = "tests/runtime/test_operations.py", f"{__file__}"
+    chosen = "test_attention_matches or (every_instruction_set and avx2)"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", chosen]
+    result = subprocess.run(command, env=older, capture_output=True, text=True)
+    assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
+
+
+@x86_only
+def test_the_amx_inner_loop_only_loads_and_multiplies():
+    lines = AMX.multiply.assembly().splitlines()
+    tile_ops = [found[1] for line in lines if (found := re.match(r"\s*(tile\w+|tdp\w+|ldtile\w+)", line))]
+    runs = " ".join(tile_ops)
+    step = "tileloadd tileloadd tdpbsud tileloadd tdpbsud", "tileloadd tdpbsud tdpbsud"
+    counts = Counter(tile_ops)
+    copies = counts["tdpbsud"] // 4
+    assert copies and all(runs.count(half) == copies for half in step)
+    assert counts["tileloadd"] == counts["tdpbsud"] == 4 * copies  # one load for each product
+
+    labels = {line.split(":")[0]: i for i, line in enumerate(lines) if re.match(r"\.LBB\w+:", line)}
+    blocks = sorted(labels.values())
+    # The loop over columns is the smallest cycle of the control flow through a product.
+    graph = {}
+    for start, stop in zip(blocks, [*blocks[1:], len(lines)]):
+        body = [line.split() for line in lines[start + 1 : stop] if line.strip()]
+        jumps = {labels[words[1]] for words in body if words[0][0] == "j" and words[1] in labels}
+        falls = not any(words[0] in ("jmp", "retq") for words in body)
+        graph[start] = jumps | ({stop} if falls else set()), " ".join(lines[start:stop])
+    inner = {start for start, (_, text) in graph.items() if not re.search("tilestored|tilezero", text)}
+    products = [start for start, (_, text) in graph.items() if "tdpbsud" in text]
+    for product in products:
+        assert product in inner
+        reached, frontier = set(), set(graph[product][0]) & inner
+        while frontier:
+            reached |= frontier
+            frontier = {after for each in frontier for after in graph[each][0]} & inner - reached
+        assert product in reached  # it repeats without passing a tile store
+
+
+def test_a_forced_set_is_used_or_refused_by_name(monkeypatch):
+    monkeypatch.setenv("KTKERNELS_ISA", "portable")
+    assert choose_kernels().name == "portable"
+    monkeypatch.setenv("KTKERNELS_ISA", "sse")
+    with pytest.raises(KernelError, match="one of amx, avx512vnni, avx2, portable"):
+        choose_kernels()
+    monkeypatch.setenv("KTKERNELS_ISA", "amx")
+    monkeypatch.setitem(INSTRUCTION_SETS, "amx", type(AMX)("amx", AMX.multiply, lambda: "AMX"))
+    with pytest.raises(KernelError, match="lacks AMX"):
+        choose_kernels()
+
+
+def test_the_crossover_follows_the_timings():
+    def seconds(kernel, tokens):
+        return tokens if kernel == "vectors" else 5
+
+    assert crossover(seconds, "vectors", "tiles") == 4
+    assert crossover(lambda kernel, _: kernel == "vectors", "vectors", "tiles") == 0
+    assert crossover(lambda kernel, _: kernel == "tiles", "vectors", "tiles") == max(TOKEN_COUNTS)
+
+
+def test_a_cpu_with_amx_times_it_against_its_vector_kernel(monkeypatch):
+    runnable("amx")
+    usable = type(AMX)("amx", AMX.multiply, lambda: None)
+    monkeypatch.delenv("KTKERNELS_ISA", raising=False)
+    monkeypatch.setitem(INSTRUCTION_SETS, "amx", usable)
+    monkeypatch.setattr(isa, "AMX", usable)
+    monkeypatch.setattr(isa, "measured_crossover", lambda _, many: 3 if time_kernel(many, 1) else 0)
+    chosen = choose_kernels()
+    assert (chosen.name, chosen.many_tokens, chosen.crossover) == ("amx", AMX.multiply, 3)
+    assert chosen.few_tokens is not AMX.multiply
