@@ -40,14 +40,19 @@ def _gumbel_max(scores: np.ndarray, bits: np.ndarray) -> int:
         return scores[index] - np.log(-np.log1p((bits[index] + 0.5) / -(2.0**32)))
 
     # -log(uniform) bounds the noise from above and is cheap, so few tokens need the exact value.
-    bound = scores - np.log((bits.astype(np.float32) + 0.5) * 2.0**-32)
-    rivals = np.flatnonzero(bound >= np.float32(noisy(bound.argmax()) - 1e-3))
+    # All in place: each temporary of this size would cost more in page faults than in arithmetic.
+    bound = bits.astype(np.float32)
+    bound += 0.5
+    np.subtract(scores, np.log(bound, out=bound), out=bound)
+    to_beat = noisy(bound.argmax()) - math.log(2.0**32) - 1e-3
+    rivals = np.flatnonzero(bound >= np.float32(to_beat))
     return int(rivals[noisy(rivals).argmax()])
 
 
 def candidates(logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
     """The ids that top-k, top-p and min-p leave, in that order, and their scaled logits."""
-    ids, scores = _all_ids(len(logits)), (logits - logits.max()) / sampling.temperature
+    ids, scores = _all_ids(len(logits)), logits - logits.max()
+    scores *= 1 / sampling.temperature
 
     def keep(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         kept = np.flatnonzero(mask)
