@@ -5,9 +5,12 @@ from typing import Any
 
 import click
 
+from ktruntime.bench import bench
 from ktruntime.console import log_to_stderr, user_errors
+from ktruntime.doctor.command import doctor
 from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions, ServerOptions
-from ktruntime.settings import flags, take
+from ktruntime.planning.command import plan
+from ktruntime.settings import flags, pack_or_weight_path, take
 
 pack_argument = click.argument("pack", type=click.Path(path_type=Path))
 
@@ -19,8 +22,12 @@ def main() -> None:
     log_to_stderr()
 
 
+main.add_command(plan)
+main.add_command(doctor)
+
+
 @main.command()
-@pack_argument
+@pack_or_weight_path
 @flags(ServerOptions)
 @flags(ChatOptions)
 @flags(EngineOptions)
@@ -63,3 +70,6 @@ def generate(pack: Path, prompt: str, system: str | None, raw: bool, **values: A
         raise click.UsageError("--raw excludes --system, --chat-template and --thinking.")
     with user_errors():
         terminal.generate(pack, prompt, system, raw, values)
+
+
+main.add_command(bench)
