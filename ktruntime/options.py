@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import click
 
+from ktruntime.gpu_options import GpuOptions
 from ktruntime.settings import POSITIVE, Settings, setting
 
 API_KEY_VARIABLE = "KTRUNTIME_API_KEY"
@@ -11,7 +12,7 @@ SECONDS = click.FloatRange(min=0, min_open=True)
 
 
 @dataclass(frozen=True)
-class ModelOptions(Settings):
+class ModelOptions(GpuOptions):
     threads: int | None = setting(
         None, POSITIVE, "CPU worker threads.  [default: one per allowed core]", "--kt-cpuinfer"
     )
@@ -21,6 +22,12 @@ class ModelOptions(Settings):
         "Thread pools that share each expert.  [default: one per NUMA node]",
         "--kt-threadpool-count",
     )
+    numa_nodes: str | None = setting(
+        None,
+        click.STRING,
+        "The NUMA nodes to use, separated by commas.  [default: all that have room]",
+        "--kt-numa-nodes",
+    )
     oversubscribe: bool = setting(False, click.BOOL, "Allow more threads than cores. Very slow.")
     backend: str = setting(
         "auto",
@@ -28,19 +35,43 @@ class ModelOptions(Settings):
         "`reference` computes in plain float32, slowly, for checking results.",
     )
     context: int | None = setting(
-        None, POSITIVE, "Longest sequence, in tokens.  [default: the model's, if it fits]"
+        None,
+        POSITIVE,
+        "Longest sequence, in tokens.  [default: the model's, if it fits]",
+        "--context-length",
     )
     kv_tokens: int | None = setting(
-        None, POSITIVE, "Size of the KV cache, shared by all requests.  [default: by free memory]"
+        None,
+        POSITIVE,
+        "Size of the KV cache, shared by all requests.  [default: by free memory]",
+        "--max-total-tokens",
     )
     kv_bits: int = setting(16, click.Choice([16, 8]), "Bits per value in the KV cache.")
     chunk_size: int = setting(512, POSITIVE, "Most tokens in one step.", "--chunked-prefill-size")
+    gpu_experts_ratio: float | None = setting(
+        None,
+        click.FloatRange(0, 1),
+        "The share of all experts that goes on the card, instead of --gpu-experts.",
+        "--kt-gpu-experts-ratio",
+    )
+    expect_format: str | None = setting(
+        None,
+        click.Choice(["amxint4", "amxint8"], case_sensitive=False),
+        "Refuse a pack whose experts are in another format.",
+        "--kt-method",
+    )
+
+    def flags_needing_gpu(self) -> list[str]:
+        ratio = ["--gpu-experts-ratio"] if self.gpu_experts_ratio else []
+        return super().flags_needing_gpu() + ratio
 
 
 @dataclass(frozen=True)
 class EngineOptions(ModelOptions):
     max_running_requests: int = setting(32, POSITIVE, "Most sequences in one batch.")
-    prefix_cache: bool = setting(True, click.BOOL, "Reuse the KV cache of repeated prefixes.")
+    prefix_cache: bool = setting(
+        True, click.BOOL, "Reuse the KV cache of repeated prefixes.", " /--disable-radix-cache"
+    )
 
 
 @dataclass(frozen=True)

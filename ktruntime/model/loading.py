@@ -1,54 +1,55 @@
-"""Puts a pack on this machine."""
+"""Puts a pack on this machine, as planned."""
 
 import logging
 
 from ktformats.dequantize import PackWeights
-from ktformats.errors import KtError
 from ktformats.pack import Pack
 from ktkernels.pool import Pool
-from ktkernels.topology import Team, available_memory, deal_threads, read_topology
-from ktruntime.model.backend import Backend
-from ktruntime.model.capacity import choose_capacity, served_bytes
+from ktruntime.doctor.residency import log_residency
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.cpu.reader import PackReader
 from ktruntime.model.reference import ReferenceBackend
-from ktruntime.model.runner import Model
+from ktruntime.model.runner import Capacity, Model
+from ktruntime.model.self_check import checked_kernels
 from ktruntime.options import ModelOptions
+from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.planner import make_plan, this_machine
+from ktruntime.planning.report import decisions, node_bytes
 
 log = logging.getLogger(__name__)
 
 
 def load_model(pack: Pack, options: ModelOptions) -> Model:
-    available = available_memory()
-    teams = deal_threads(read_topology(), options.threads, options.pools, options.oversubscribe)
-    capacity = choose_capacity(pack, options, available, len(teams))
-    ops: Backend
+    plan = make_plan(Footprint.of_pack(pack), this_machine(options), options)
+    capacity = Capacity(plan.context, plan.pages, options.chunk_size)
+    shape = pack.architecture, pack.parts, capacity, options.deferred_experts
     if options.backend == "reference":
-        ops = _reference(pack, options)
-    else:
-        pool = Pool(teams)
-        log.info("Kernels: %s. %s.", pool.kernels.name, describe_teams(teams))
-        # A small pack may stay in the file cache, which makes the next start quick. Otherwise the
-        # cache would fill a node, and push the weights to another.
-        keep_cached = teams[0].node is None and served_bytes(pack) < available / 4
-        reader = PackReader(pack, check=True, keep_cached=keep_cached)
-        ops = CpuBackend(reader, pool, capacity, options.kv_bits)
+        return Model(_reference(pack), *shape)
+
+    for label, text in decisions(plan):
+        log.info("%s: %s", label, text)
+    kernels = checked_kernels(pack, plan.teams, options.kv_bits)
+    log.info("Kernels: %s, which passed their self-check.", kernels.name)
+    # A small pack may stay in the file cache, which makes the next start quick. Otherwise the
+    # cache would fill a node, and push the weights to another.
+    weights = plan.host.dense + plan.host.experts
+    keep_cached = len(plan.hardware.free) == 1 and weights < plan.host.free / 4
+    reader, pool = PackReader(pack, check=True, keep_cached=keep_cached), Pool(plan.teams, kernels)
     try:
-        return Model(ops, pack.architecture, pack.parts, capacity)
+        if card := plan.card:
+            from ktruntime.model.gpu import load_hybrid
+
+            model = load_hybrid(pack, options, capacity, pool, reader, card.device, card.experts)
+        else:
+            model = Model(CpuBackend(reader, pool, capacity, options.kv_bits), *shape)
     except BaseException:
-        ops.close()
+        pool.close()
         raise
+    log_residency(node_bytes(plan, weights))
+    return model
 
 
-def describe_teams(teams: list[Team]) -> str:
-    total = sum(len(team.cpus) for team in teams)
-    where = [f"{len(t.cpus)}" + ("" if t.node is None else f" on node {t.node}") for t in teams]
-    return f"Threads: {total}" + (f", in pools of {', '.join(where)}" if len(teams) > 1 else "")
-
-
-def _reference(pack: Pack, options: ModelOptions) -> Backend:
-    if options.threads or options.pools or options.kv_bits != 16:
-        raise KtError("The reference back end takes no --threads, --pools or --kv-bits.")
+def _reference(pack: Pack) -> ReferenceBackend:
     log.warning("The reference back end computes in float32, and is very slow.")
     for name in pack.manifest.files:
         pack.check_file(name)

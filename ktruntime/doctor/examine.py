@@ -1,0 +1,84 @@
+"""Runs all checks."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ktformats.layout import dense_file
+from ktformats.pack import Pack
+from ktkernels.isa import choose_kernels
+from ktkernels.topology import deal_threads
+from ktruntime.console import USER_ERRORS, explain
+from ktruntime.doctor import host
+from ktruntime.doctor.finding import Finding, judged
+from ktruntime.doctor.gpus import examine_gpus
+from ktruntime.options import ModelOptions
+from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.hardware import ROOT, Hardware, gigabytes, read_hardware
+from ktruntime.planning.planner import make_plan
+from ktruntime.planning.speed import measure_bandwidth
+
+READERS = 8
+
+
+def examine(folder: Path | None) -> tuple[Hardware, list[Finding]]:
+    gpus, gpu_findings = examine_gpus(ROOT)
+    hardware = read_hardware(gpus)
+    findings = list(host.cpu(hardware, ROOT))
+    if all(finding.status != "error" for finding in findings):  # measuring needs kernels
+        hardware = replace(hardware, bandwidth=dict(_node_bandwidths(hardware)))
+        findings += host.nodes(hardware, ROOT)
+    findings += [*host.memory(hardware, ROOT), *host.container(hardware, ROOT), *gpu_findings]
+    return hardware, findings + (list(examine_pack(folder, hardware)) if folder else [])
+
+
+def _node_bandwidths(hardware: Hardware) -> Iterator[tuple[int, float]]:
+    topology = hardware.topology
+    for node in topology.nodes:
+        (team,) = deal_threads(replace(topology, nodes=(node,)))
+        bound = replace(team, node=node.id if len(topology.nodes) > 1 else None)
+        if rate := measure_bandwidth(hardware, [bound]):
+            yield node.id, rate
+
+
+def examine_pack(folder: Path, hardware: Hardware) -> Iterator[Finding]:
+    """Stops at the first thing that would stop `serve`."""
+    from ktruntime.model.self_check import checked_kernels  # imports torch
+
+    name = "Pack"
+    try:
+        pack = Pack(folder)
+        size = _check_files(pack)
+        yield Finding(name, f"{len(pack.manifest.files)} files, {gigabytes(size)}, all intact")
+
+        name = "Fit"
+        plan = make_plan(Footprint.of_pack(pack), hardware, ModelOptions())
+        device = plan.card.device if plan.card else "the CPU"
+        yield Finding(name, f"on {device}, with a context of {plan.context:,} tokens")
+
+        name = "Self-check"
+        best, passed = choose_kernels().name, checked_kernels(pack, plan.teams, 16).name
+        value = f"the {passed} kernels match the reference"
+        fix = f"The faster {best} kernels do not. Test this machine's memory, and report this."
+        yield judged(name, value, passed != best, fix)
+    except USER_ERRORS as error:
+        problem, _, fix = explain(error).rpartition(". ")
+        yield Finding(name, problem or fix, "error", fix if problem else None)
+
+
+def _check_files(pack: Pack) -> int:
+    files = pack.manifest.files
+    total = sum(record.size for record in files.values())
+    for part in pack.parts:
+        pack.entries(part, dense_file(part))  # reads the headers of all its files
+    executor = ThreadPoolExecutor(READERS)
+    try:
+        with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+            for record, _ in zip(files.values(), executor.map(pack.check_file, files)):
+                bar.update(record.size)
+    finally:
+        executor.shutdown(cancel_futures=True)
+    return total

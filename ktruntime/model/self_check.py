@@ -1,0 +1,158 @@
+"""Compares the CPU kernels with the reference back end, on a few real weights of a pack."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from math import prod
+
+import torch
+from torch import Tensor
+
+from ktformats.dequantize import PackWeights
+from ktformats.errors import KtError
+from ktformats.pack import Pack
+from ktkernels.isa import INSTRUCTION_SETS, KernelSet, choose_kernels
+from ktkernels.pool import Pool
+from ktkernels.topology import Team
+from ktruntime.model.attention import cache_shapes
+from ktruntime.model.backend import Backend, Batch, Experts, Routing
+from ktruntime.model.cpu.backend import CpuBackend
+from ktruntime.model.cpu.experts import CpuExperts
+from ktruntime.model.cpu.reader import PackReader
+from ktruntime.model.reference import ReferenceBackend
+from ktruntime.model.runner import Capacity
+
+log = logging.getLogger(__name__)
+
+TOKENS = 70  # more than a page of the cache, and than any crossover between two kernels
+PAGES = (1, 0)
+# Relative error of the worst token. Rounding activations to 8 bits causes about a fifth of these.
+DENSE_BOUND, EXPERT_BOUND, ATTENTION_BOUNDS = 0.05, 0.15, {16: 0.005, 8: 0.06}
+
+
+@dataclass(frozen=True)
+class Probe:
+    label: str
+    bound: float
+    build: Callable[[Backend], Callable[[int], Tensor]]  # gives a function of the token count
+
+
+def checked_kernels(pack: Pack, teams: Sequence[Team], kv_bits: int) -> KernelSet:
+    """The best kernels that compute the right thing on this machine."""
+    kernels, probes = choose_kernels(), list(_probes(pack, kv_bits))
+    with _one_thread():
+        reference = ReferenceBackend(PackWeights(pack))
+        expected = [probe.build(reference)(TOKENS) for probe in probes]
+        while True:
+            reader = PackReader(pack, check=False)
+            capacity = Capacity(TOKENS, len(PAGES), TOKENS)
+            with closing(CpuBackend(reader, Pool(teams, kernels), capacity, kv_bits)) as ops:
+                fault = _first_fault(ops, probes, expected)
+            if fault is None:
+                return kernels
+            _suspect_the_pack(pack, expected)
+            kernels = _fall_back(kernels, fault)
+
+
+def _probes(pack: Pack, kv_bits: int) -> Iterator[Probe]:
+    model, generator = pack.architecture, torch.Generator().manual_seed(0)
+    layer = pack.parts[_probed_part(pack)]
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(TOKENS, *shape, generator=generator)
+
+    matrices = [spec for spec in layer.tensors.values() if spec.storage == "dense"]
+    smallest = min(matrices, key=lambda spec: prod(spec.shape))
+    inputs, hidden = noise(smallest.shape[1]), noise(model.hidden)
+
+    def dense(ops: Backend) -> Callable[[int], Tensor]:
+        product = ops.matrices(smallest)
+        return lambda rows: product(inputs[:rows])[0]
+
+    ids, shares = torch.zeros(TOKENS, 1, dtype=torch.int32), torch.ones(TOKENS, 1)
+
+    def expert(ops: Backend) -> Callable[[int], Tensor]:
+        held: Experts = (
+            CpuExperts(ops.recorder, ops.reader, layer, held=[0])
+            if isinstance(ops, CpuBackend)
+            else ops.experts(layer)
+        )
+        return lambda rows: held.submit(hidden[:rows], Routing(ids[:rows], shares[:rows]))()
+
+    shape = cache_shapes(model, layer)[0]
+    q, k = noise(model.attention.heads, shape.key_dim), noise(shape.heads, shape.key_dim)
+    v = None if shape.latent else noise(shape.heads, shape.value_dim)
+    positions, pages = torch.arange(TOKENS).int(), torch.tensor(PAGES).int()
+
+    def attention(ops: Backend) -> Callable[[int], Tensor]:
+        cache, scale = ops.cache(shape), shape.key_dim**-0.5
+
+        def attend(rows: int) -> Tensor:
+            batch = Batch(positions[:rows], ids[:rows, 0], pages)
+            return cache.attend(q[:rows], k[:rows], v if v is None else v[:rows], scale, batch)
+
+        return attend
+
+    yield Probe(smallest.label(), DENSE_BOUND, dense)
+    if "router" in layer.tensors:
+        yield Probe(f"{layer.name} expert 0", EXPERT_BOUND, expert)
+    yield Probe("attention", ATTENTION_BOUNDS[kv_bits], attention)
+
+
+def _probed_part(pack: Pack) -> str:
+    layers = [part for part in pack.parts.values() if part.kind == "layer"]
+    return next((part for part in layers if "router" in part.tensors), layers[0]).name
+
+
+def _first_fault(ops: CpuBackend, probes: list[Probe], expected: list[Tensor]) -> str | None:
+    functions = [probe.build(ops) for probe in probes]
+    ops.finish_loading()
+    for probe, function, right in zip(probes, functions, expected):
+        replay = ops.record(function, TOKENS)
+        for rows in (1, TOKENS):
+            distance = (replay(rows) - right[:rows]).flatten(1).norm(dim=1)
+            error = float((distance / (right[:rows].flatten(1).norm(dim=1) + 1e-30)).max())
+            if not error <= probe.bound:  # NaN fails too
+                return (
+                    f"{probe.label} at {rows} token(s) is off by {error:.1%} from the reference, "
+                    f"where {probe.bound:.1%} is allowed"
+                )
+    return None
+
+
+def _suspect_the_pack(pack: Pack, expected: list[Tensor]) -> None:
+    """The weights were read unchecked, and damage to them is no fault of the kernels."""
+    part = _probed_part(pack)
+    for name in pack.manifest.files:
+        if name.startswith(f"{part}."):
+            pack.check_file(name)
+    if not all(result.isfinite().all() for result in expected):
+        raise pack.damaged(f"{part} has weights that are not finite")
+
+
+def _fall_back(failed: KernelSet, fault: str) -> KernelSet:
+    message = f"The {failed.name} kernels failed their self-check: {fault}."
+    if os.environ.get("KTKERNELS_ISA"):
+        raise KtError(f"{message} Unset KTKERNELS_ISA, so that others can be tried.")
+    names = list(INSTRUCTION_SETS)
+    for name in names[names.index(failed.name) + 1 :]:
+        if not INSTRUCTION_SETS[name].missing():
+            log.warning("%s Falling back to the slower %s kernels.", message, name)
+            return KernelSet.only(INSTRUCTION_SETS[name])
+    raise KtError(
+        f"{message} No others are left, and the answers would be wrong. Test this machine's "
+        "memory, and report this with the output of `ktruntime doctor`."
+    )
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """torch's own threads would go on spinning beside the pool's."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,1 @@
+"""Chooses threads, nodes, GPU experts and the KV cache. Only finding real cards needs torch."""

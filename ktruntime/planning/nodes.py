@@ -1,0 +1,92 @@
+"""Chooses the NUMA nodes and their threads.
+
+Every pool gets an equal slice of each expert. So the node with the least free memory limits the
+model's size, and the one with the fewest cores limits its speed.
+"""
+
+from dataclasses import replace
+
+from ktformats.errors import KtError
+from ktkernels.topology import Node, Team, deal_threads
+from ktruntime.options import ModelOptions
+from ktruntime.planning.hardware import Hardware, gigabytes
+
+NODE_RESERVE = 512 << 20  # the kernel's own; memory that is bound to a full node gets us killed
+WEAK_NODE = 4  # a node with this many times fewer cores than another holds it back
+
+
+def room(hardware: Hardware, node: int) -> int:
+    return hardware.free[node] - NODE_RESERVE
+
+
+def choose_teams(
+    hardware: Hardware, options: ModelOptions, size: int, spare_cores: int, notes: list[str]
+) -> list[Team]:
+    """Teams that can hold `size` bytes between them. `notes` gains the reasons."""
+    topology = hardware.topology
+    most = min(options.threads or topology.threads, options.pools or len(topology.nodes))
+    nodes = _named(hardware, options) or _fitting(hardware, size, most, notes)
+    chosen = replace(topology, nodes=tuple(sorted(nodes, key=lambda node: node.id)))
+    cores = sum(len(node.cores) for node in nodes)
+    idle = sum(len(node.cores) for node in topology.nodes) - cores
+    threads = options.threads or max(1, min(cores, topology.threads - spare_cores))
+    if spare_cores and not options.threads and threads < cores:
+        notes.append("Two cores are left for driving the GPU and for HTTP.")
+    if not options.threads and topology.threads < cores + idle:
+        notes.append(f"The container's quota of {topology.quota:g} CPUs limits the threads.")
+    teams = deal_threads(chosen, threads, options.pools, options.oversubscribe)
+    if len(topology.nodes) == 1:
+        return teams
+    if len(nodes) == 1:
+        teams = [replace(team, node=nodes[0].id) for team in teams]
+    for node, count in shares(teams).items():
+        if (load := size * count // len(teams)) > room(hardware, node):
+            notes.append(
+                f"Memory is not bound to nodes, which costs speed: node {node} has "
+                f"{gigabytes(hardware.free[node])} free, and its share is {gigabytes(load)}."
+            )
+            return [replace(team, node=None) for team in teams]
+    if any(team.node is None for team in teams):
+        notes.append("Some pools span two nodes, which costs speed. Leave out --pools.")
+    return teams
+
+
+def shares(teams: list[Team]) -> dict[int, int]:
+    """How many teams are bound to each node."""
+    nodes = [team.node for team in teams if team.node is not None]
+    return {node: nodes.count(node) for node in nodes}
+
+
+def _named(hardware: Hardware, options: ModelOptions) -> list[Node]:
+    known = {str(node.id): node for node in hardware.topology.nodes}
+    if options.numa_nodes is None:
+        return []
+    names = options.numa_nodes.replace(",", " ").split()
+    if not names or not known.keys() >= set(names) or len(set(names)) < len(names):
+        raise KtError(
+            f"--numa-nodes is {options.numa_nodes!r}. Name each node once, out of those whose "
+            f"cores and memory this process may use: {','.join(known)}. "
+            "For several pools on a node, add --pools."
+        )
+    return [known[name] for name in names]
+
+
+def _fitting(hardware: Hardware, size: int, most: int, notes: list[str]) -> list[Node]:
+    """As many nodes as can each hold an equal share; all of them if no such choice exists."""
+    everyone = sorted(hardware.topology.nodes, key=lambda node: -hardware.free[node.id])
+    largest = max(len(node.cores) for node in everyone)
+    strong = [node for node in everyone if WEAK_NODE * len(node.cores) > largest]
+    for candidates in (strong, everyone):
+        for count in range(min(most, len(candidates)), 0, -1):
+            if size // count > room(hardware, candidates[count - 1].id):
+                continue
+            for node in everyone:
+                if node not in candidates:
+                    reason = f"it has {len(node.cores)} core(s), and another has {largest}"
+                elif node in candidates[count:most]:
+                    reason = f"it has only {gigabytes(hardware.free[node.id])} free"
+                else:
+                    continue
+                notes.append(f"Node {node.id} is left out: {reason}.")
+            return candidates[:count]
+    return everyone
