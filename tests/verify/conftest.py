@@ -1,0 +1,1 @@
+from convert.conftest import ktconvert  # noqa: F401
