@@ -3,7 +3,8 @@
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -49,11 +50,17 @@ def _announce(control: Longs) -> None:
         futex(control + GENERATION, FUTEX_WAKE, 0x7FFFFFFF)
 
 
-@Kernel
-def _run(worker: Longs, control: Longs, table: int, stages: int, rows: int) -> None:
+@helper
+def lead(worker: Longs, control: Longs, table: int, stages: int, rows: int) -> None:
+    """Runs a program on all workers, as worker 0."""
     control[TABLE], control[STAGES], control[ROWS] = table, stages, rows
     _announce(control)
     execute(worker, as_longs(table), stages, rows)
+
+
+@Kernel
+def _run(worker: Longs, control: Longs, table: int, stages: int, rows: int) -> None:
+    lead(worker, control, table, stages, rows)
 
 
 class Pool:
@@ -69,6 +76,7 @@ class Pool:
         self.threads = len(self._cpus)
         self._control = self.shared.array((2 * SLEEPERS,), np.int64)
         self._workers = self._describe_workers()
+        self.leader = self._cpus[0], self._workers[0], self._control
         self._scratch: list[np.ndarray] = []
         self._running = threading.Lock()
         _ = _serve.address, _run.address  # a failure to compile belongs in this thread
@@ -96,14 +104,20 @@ class Pool:
     def program(self) -> Program:
         return Program(len(self.teams))
 
-    def run(self, program: Program, rows: int) -> None:
+    @contextmanager
+    def reserved(self, scratch: int) -> Iterator[None]:
+        """Keeps other callers out, and gives each worker that many bytes."""
         with self._running:
             if not self.close.alive:
                 raise RuntimeError("This engine has been closed.")
-            if not self._scratch or len(self._scratch[0]) < program.scratch:
+            if not self._scratch or len(self._scratch[0]) < scratch:
                 teams = self._workers[:, fields.TEAM]
-                self._scratch = [self.arenas[team].array((program.scratch,)) for team in teams]
+                self._scratch = [self.arenas[team].array((scratch,)) for team in teams]
                 self._workers[:, fields.SCRATCH] = [memory.ctypes.data for memory in self._scratch]
+            yield
+
+    def run(self, program: Program, rows: int) -> None:
+        with self.reserved(program.scratch):
             table = program.table
             # The caller is pinned only meanwhile: the threads it starts would inherit the mask.
             mask = os.sched_getaffinity(0)

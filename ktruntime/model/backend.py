@@ -19,6 +19,7 @@ class Batch:
     pages: Tensor
     angles: Tensor | None = None  # for rope; the decoder fills it in
     selection: Tensor | None = None  # the latest indexer's choice, in the back end's own form
+    late: "Wait | None" = None  # the experts that the layer before has deferred
 
 
 @dataclass(frozen=True)
@@ -105,3 +106,6 @@ class Backend(Protocol):
         ...
 
     def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing: ...
+    def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
+        """Each token's experts without its `count` lightest, and then only those."""
+        ...

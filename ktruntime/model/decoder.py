@@ -1,13 +1,15 @@
 """The decoder, for every family and back end."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from torch import Tensor
 
 from ktformats.architecture import Architecture
+from ktformats.errors import KtError
 from ktformats.parts import PROJECTIONS, Part
 from ktruntime.model.attention import attention_for, layer_vectors, rope_frequencies
-from ktruntime.model.backend import Backend, Batch, Routing
+from ktruntime.model.backend import Backend, Batch, Routing, Wait
 
 
 class Mlp:
@@ -31,25 +33,46 @@ class Mixture:
         return self.ops.route(self.router(x)[0], self.shape, self.bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        wait = self.experts.submit(x, self.route(x))
+        return self.begin(x)[0]()
+
+    def begin(self, x: Tensor, deferred: int = 0) -> tuple[Wait, Wait | None]:
+        """Starts the experts. The second result is that of the deferred ones."""
+        routing = self.route(x)
+        now, later = self.ops.split_lightest(routing, deferred) if deferred else (routing, None)
+        wait = self.experts.submit(x, now)
+        late = None if later is None else self.experts.submit(x, later)
         if self.shared is None:
-            return wait()
+            return wait, late
         shared = self.shared(x)  # meanwhile, where the experts are on another device
-        return self.ops.add(wait(), shared)
+        return lambda: self.ops.add(wait(), shared), late
 
 
 class Layer:
-    def __init__(self, ops: Backend, model: Architecture, part: Part) -> None:
-        self.ops, self.model = ops, model
+    def __init__(self, ops: Backend, model: Architecture, part: Part, deferred: int = 0) -> None:
+        self.ops, self.model, self.deferred = ops, model, deferred
         self.attention_norm = ops.vector(part.tensors["attention_norm"])
         self.ffn_norm = ops.vector(part.tensors["ffn_norm"])
         self.attention = attention_for(ops, model, part)
         self.ffn = Mixture(ops, model, part) if "router" in part.tensors else Mlp(ops, part, "mlp_")
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.begin(x, batch)()
+
+    def begin(self, x: Tensor, batch: Batch) -> Wait:
+        """Does everything that need not wait for routed experts."""
         ops, eps, scale = self.ops, self.model.eps, self.model.residual_scale
         x = ops.add(x, self.attention(ops.norm(x, self.attention_norm, eps), batch), scale)
-        return ops.add(x, self.ffn(ops.norm(x, self.ffn_norm, eps)), scale)
+        normed, late, batch.late = ops.norm(x, self.ffn_norm, eps), batch.late, None
+        if isinstance(self.ffn, Mixture):
+            wait, batch.late = self.ffn.begin(normed, self.deferred)
+        else:
+            wait = partial(self.ffn, normed)
+
+        def finish() -> Tensor:
+            out = ops.add(x, wait(), scale)
+            return out if late is None else ops.add(out, late(), scale)
+
+        return finish
 
 
 class Positions:
@@ -66,19 +89,41 @@ class Positions:
 
 
 class Decoder:
-    def __init__(self, ops: Backend, model: Architecture, parts: Mapping[str, Part]) -> None:
+    def __init__(
+        self, ops: Backend, model: Architecture, parts: Mapping[str, Part], deferred: int = 0
+    ) -> None:
+        if deferred >= model.router.top_k:
+            raise KtError(
+                f"A token of this model has {model.router.top_k} experts, "
+                f"so --deferred-experts can be at most {model.router.top_k - 1}."
+            )
         self.ops, self.model = ops, model
         self.embedding = ops.table(parts["embedding"].tensors["embedding"])
         self.positions = Positions(ops, model)
-        self.layers = [Layer(ops, model, part) for part in parts.values() if part.kind == "layer"]
+        layers = [part for part in parts.values() if part.kind == "layer"]
+        self.layers = [Layer(ops, model, p, 0 if p is layers[-1] else deferred) for p in layers]
         self.final_norm = ops.vector(parts["head"].tensors["final_norm"])
         self.head = ops.matrices(parts["head"].tensors["head"])
 
     def hidden(self, ids: Tensor, batch: Batch) -> Tensor:
-        x, batch = self.embedding(ids, self.model.embedding_scale), self.positions(batch)
+        return self.transform([self.embed(ids)], [batch])[0]
+
+    def embed(self, ids: Tensor) -> Tensor:
+        return self.embedding(ids, self.model.embedding_scale)
+
+    def transform(
+        self,
+        chunks: list[Tensor],
+        batches: Sequence[Batch],
+        between_layers: Callable[[], None] = lambda: None,
+    ) -> list[Tensor]:
+        """A layer's experts get all chunks before any is waited for. Empties `chunks`."""
+        batches = [self.positions(batch) for batch in batches]
         for layer in self.layers:
-            x = layer(x, batch)
-        return self.ops.norm(x, self.final_norm, self.model.eps)
+            between_layers()
+            waits = [layer.begin(chunks.pop(0), batch) for batch in batches]
+            chunks = [waits.pop(0)() for _ in batches]
+        return [self.ops.norm(x, self.final_norm, self.model.eps) for x in chunks]
 
     def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return self.head(self.ops.take(hidden, rows, self.model.logit_scale))[0]

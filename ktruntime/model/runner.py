@@ -1,6 +1,6 @@
 """Runs steps: any number of tokens from each of any number of sequences."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,19 +30,34 @@ class StepOutput:
     logits: Tensor  # of the tokens asked for
 
 
+class StepCancelled(Exception):
+    """None of the step's segments has advanced. Any of them can be run again."""
+
+
 class Model:
     def __init__(
-        self, ops: Backend, model: Architecture, parts: Mapping[str, Part], capacity: Capacity
+        self,
+        ops: Backend,
+        model: Architecture,
+        parts: Mapping[str, Part],
+        capacity: Capacity,
+        deferred: int = 0,
     ) -> None:
         self.architecture, self.backend = model, ops
         self.context, self.pages = capacity.context, capacity.pages
-        self.chunk_size = rows = capacity.chunk_size
-        self.decoder = decoder = Decoder(ops, model, parts)
+        self.chunk_size = capacity.chunk_size
+        # Only a streamed step, which takes seconds, calls this between layers. True cancels it.
+        self.interrupted: Callable[[], bool] = lambda: False
+        self.decoder = Decoder(ops, model, parts, deferred)
         ops.finish_loading()
 
         # Lengths and page tables are data in fixed buffers, so that a step can be recorded once.
-        self._inputs = np.zeros((4, rows), np.int32)
-        self._page_lists = np.zeros(rows * -(-self.context // PAGE), np.int32)
+        self._inputs = np.zeros((4, self.chunk_size), np.int32)
+        self._page_lists = np.zeros(self.chunk_size * -(-self.context // PAGE), np.int32)
+        self._prepare()
+
+    def _prepare(self) -> None:
+        ops, decoder, rows = self.backend, self.decoder, self.chunk_size
         ids, positions, tables, wanted = torch.from_numpy(self._inputs)
         pages = torch.from_numpy(self._page_lists)
 
@@ -71,6 +86,9 @@ class Model:
             row, table = row + count, table + len(pages)
             wanted[outputs : outputs + segment.logits] = np.arange(row - segment.logits, row)
             outputs += segment.logits
+        return self._run(total, table, outputs)
+
+    def _run(self, total: int, listed_pages: int, outputs: int) -> StepOutput:
         hidden = self._run_layers(total)
         logits = self._run_head(outputs) if outputs else torch.empty(0, self.architecture.vocab)
         return StepOutput(hidden, logits)
@@ -89,6 +107,10 @@ class Model:
         if len(pages) * PAGE < end or min(pages) < 0 or max(pages) >= self.pages:
             raise KtError(f"{end:,} tokens need {-(-end // PAGE)} of the {self.pages} cache pages.")
         return pages
+
+    def routing_counts(self) -> dict[str, list[int]]:
+        """By MoE layer, how often each expert was chosen. They are gathered only with a card."""
+        return {}
 
     def close(self) -> None:
         self.backend.close()
