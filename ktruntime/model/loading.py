@@ -35,6 +35,7 @@ def load_model(pack: Pack, options: ModelOptions) -> Model:
     weights = plan.host.dense + plan.host.experts
     keep_cached = len(plan.hardware.free) == 1 and weights < plan.host.free / 4
     reader, pool = PackReader(pack, check=True, keep_cached=keep_cached), Pool(plan.teams, kernels)
+    model: Model
     try:
         if card := plan.card:
             from ktruntime.model.gpu import load_hybrid

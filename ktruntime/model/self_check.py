@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 TOKENS = 70  # more than a page of the cache, and than any crossover between two kernels
 PAGES = (1, 0)
-# Relative error of the worst token. Rounding activations to 8 bits causes about a fifth of these.
+# Relative error of the worst token. Rounding activations to 8 bits causes under a third of these.
 DENSE_BOUND, EXPERT_BOUND, ATTENTION_BOUNDS = 0.05, 0.15, {16: 0.005, 8: 0.06}
 
 

@@ -34,6 +34,8 @@ def choose_teams(
         notes.append("Two cores are left for driving the GPU and for HTTP.")
     if not options.threads and topology.threads < cores + idle:
         notes.append(f"The container's quota of {topology.quota:g} CPUs limits the threads.")
+    if idle and options.pools == len(nodes) and options.numa_nodes is None:
+        notes.append(f"--pools {options.pools} leaves {idle} cores on other nodes idle.")
     teams = deal_threads(chosen, threads, options.pools, options.oversubscribe)
     if len(topology.nodes) == 1:
         return teams

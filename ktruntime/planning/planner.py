@@ -1,6 +1,7 @@
 """Makes the plan, or refuses with the numbers. The KV cache gets its memory before GPU experts."""
 
 from dataclasses import dataclass, replace
+from math import inf
 
 from ktformats.errors import KtError
 from ktkernels.topology import Team
@@ -9,7 +10,7 @@ from ktruntime.options import ModelOptions
 from ktruntime.planning.cards import find_gpus
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.hardware import Gpu, Hardware, gigabytes, read_hardware
-from ktruntime.planning.nodes import choose_teams
+from ktruntime.planning.nodes import choose_teams, room, shares
 from ktruntime.step import PAGE
 
 CACHE_SHARE = 0.5  # of the host's memory that is left, unless the user asks for more
@@ -77,21 +78,8 @@ def make_plan(footprint: Footprint, hardware: Hardware, options: ModelOptions) -
                 f"One of the {len(hardware.gpus)} cards is used; --device cuda:N picks it."
             )
 
-    topology = hardware.topology
-    widest = options.pools or len(topology.nodes), topology.threads
-    size = _host_budget(footprint, hardware, options, card is not None, *widest).total
-    teams = choose_teams(hardware, options, size, SPARE_CORES if card else 0, notes)
-    threads = sum(len(team.cpus) for team in teams)
-    host = _host_budget(footprint, hardware, options, card is not None, len(teams), threads)
-    page = 0 if card else footprint.page(options.kv_bits)
-    if not card:
-        fitting = int((host.free - host.total) * CACHE_SHARE) // page
-        ample = _pages(max(2 * _context(footprint, options), AMPLE_TOKENS))
-        pages = _pages(options.kv_tokens or 0) or max(min(ample, fitting), _least_pages(options))
-    host = replace(host, cache=pages * page)
-    if host.total > host.free:
-        raise _host_refusal(footprint, host, page, len(teams))
-
+    teams, host, host_pages = _fill_host(footprint, hardware, options, card is not None, notes)
+    pages = pages or host_pages
     context = min(_context(footprint, options), pages * PAGE)
     if context < _context(footprint, options) and not options.kv_tokens:
         halve = " --kv-bits 8 would about double it." if options.kv_bits == 16 else ""
@@ -206,43 +194,66 @@ def _fill_card(
     return Card(index, gpu, budget, experts), pages
 
 
-def _host_budget(
+def _fill_host(
     footprint: Footprint,
     hardware: Hardware,
     options: ModelOptions,
     with_card: bool,
-    teams: int,
-    threads: int,
-) -> Budget:
+    notes: list[str],
+) -> tuple[list[Team], Budget, int]:
     """Experts on the card stay on the host as well, so that others can take their slots."""
-    tokens = options.chunk_size
-    context = min(_context(footprint, options), options.kv_tokens or footprint.model.context)
-    buffers = footprint.expert_buffers(tokens, teams, threads)
-    buffers += footprint.dense_buffers(tokens, context, threads)
-    if options.backend == "reference":  # it holds no weights
-        return Budget(hardware.available, 0, 0, buffers)
-    if with_card and options.gpu_prefill_threshold != 0:
-        buffers += ring_bytes(footprint.model)
-    dense = footprint.embedding + (0 if with_card else footprint.dense)
-    return Budget(hardware.available, dense, footprint.experts(teams), buffers)
+    context, page = _context(footprint, options), footprint.page(options.kv_bits)
+
+    def budget(teams: int, threads: int, tokens: int = options.chunk_size) -> Budget:
+        buffers = footprint.expert_buffers(tokens, teams, threads)
+        buffers += footprint.dense_buffers(
+            tokens, min(context, options.kv_tokens or context), threads
+        )
+        if options.backend == "reference":  # it holds no weights
+            return Budget(hardware.available, 0, 0, buffers)
+        if with_card and options.gpu_prefill_threshold != 0:
+            buffers += ring_bytes(footprint.model)
+        dense = footprint.embedding + (0 if with_card else footprint.dense)
+        return Budget(hardware.available, dense, footprint.experts(teams), buffers)
+
+    def with_cache(host: Budget, tokens: int, bound: float = inf) -> Budget:
+        spare = min((host.free - host.total) * CACHE_SHARE, bound - host.total)
+        pages = min(_pages(options.kv_tokens or tokens), int(spare) // page)
+        return host if with_card else replace(host, cache=page * max(pages, _least_pages(options)))
+
+    # A node is worth more than a long context, so nodes need room only for a modest cache.
+    topology = hardware.topology
+    modest = with_cache(
+        budget(options.pools or len(topology.nodes), topology.threads), min(context, AMPLE_TOKENS)
+    )
+    teams = choose_teams(hardware, options, modest.total, SPARE_CORES if with_card else 0, notes)
+    shape = len(teams), sum(len(team.cpus) for team in teams)
+    limits = (room(hardware, node) * len(teams) // count for node, count in shares(teams).items())
+    host = with_cache(budget(*shape), max(2 * context, AMPLE_TOKENS), min(limits, default=inf))
+    if host.total > host.free:
+        lean = budget(*shape, tokens=min(PAGE, options.chunk_size))
+        raise _host_refusal(footprint, host, lean, 0 if with_card else page, len(teams))
+    return teams, host, host.cache // page
 
 
-def _host_refusal(footprint: Footprint, host: Budget, page: int, teams: int) -> KtError:
+def _host_refusal(
+    footprint: Footprint, host: Budget, lean: Budget, page: int, teams: int
+) -> KtError:
     spare = host.free - (host.total - host.cache)
     int4 = footprint.recoded(expert="int4")
     saved = host.experts - int4.experts(teams)
     if page and spare >= page:
         way = f"Only {spare // page * PAGE:,} tokens of cache fit: lower --context or --kv-tokens"
-    elif spare + host.buffers // 2 >= page:
-        way = "The weights fit: lower --chunk-size, which the buffers grow with"
+    elif lean.total + page <= host.free:
+        way = f"The weights fit: lower --chunk-size, to {PAGE} if need be"
     elif spare + saved >= page:
         way = f"Converted with --to amxint4, it needs {gigabytes(host.total - saved)} and fits"
     else:
         weights = int4.embedding + int4.dense + int4.experts()
-        room = max(0, host.free - host.buffers) * 8 / 4.5
+        billions = max(0, host.free - lean.buffers) / 1e9 * 8 / 4.5
         way = (
             f"As amxint4 its weights take {gigabytes(weights)}. Free some memory, or choose a "
-            f"model of under {room / 1e9:,.0f} billion parameters"
+            f"model of under {billions:,.0f} billion parameters"
         )
     return KtError(_shortage("on the host", host, way))
 

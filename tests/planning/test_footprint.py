@@ -1,0 +1,65 @@
+"""The planner's arithmetic against the files on disk and the memory that loading takes."""
+
+import pytest
+
+import tiny
+from ktformats.layout import dense_file
+from ktformats.pack import Pack
+from ktkernels.memory import Arena
+from ktruntime.model.attention import cache_shapes
+from ktruntime.model.cpu.cache import page_bytes
+from ktruntime.options import ModelOptions
+from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.planner import make_plan, this_machine
+from ktruntime.planning.source import read_footprint
+from stepping import opened, random_ids, run
+
+FAMILIES = "glm_moe_dsa_shared", "glm4_moe", "granitemoe"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_config_foretells_the_bytes_of_its_pack(checkpoint, tiny_pack, family):
+    pack = Pack(tiny_pack(family))
+    files = [(part, n) for part in pack.parts for n in pack.manifest.files if n.startswith(part)]
+    stored = {
+        dense: sum(
+            entry.size
+            for part, file in files
+            for name, entry in pack.entries(part, file).items()
+            if (file == dense_file(part)) == dense and not name.startswith("padding")
+        )
+        for dense in (True, False)
+    }
+    foretold = read_footprint(str(checkpoint(family)[0]), "amxint8", None)
+    for footprint in (Footprint.of_pack(pack), foretold):
+        assert footprint.embedding + footprint.dense == stored[True]
+        assert footprint.experts(pack.manifest.shards) == stored[False]
+
+    shapes = [
+        s
+        for p in pack.parts.values()
+        if p.kind == "layer"
+        for s in cache_shapes(pack.architecture, p)
+    ]
+    for bits in (8, 16):
+        assert foretold.page(bits) == sum(sum(page_bytes(shape, bits)) for shape in shapes)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("settings", [{"chunk_size": 1024}, {"chunk_size": 100, "pools": 2}])
+def test_a_full_context_runs_in_the_memory_announced(tiny_pack, monkeypatch, family, settings):
+    folder, settings = tiny_pack(family), settings | {"kv_tokens": 1088}
+    options = ModelOptions(**settings)
+    announced = make_plan(Footprint.of_pack(Pack(folder)), this_machine(options), options).host
+    taken, array = [], Arena.array
+
+    def counting(arena, *arguments):
+        taken.append((arena, (result := array(arena, *arguments)).nbytes))
+        return result
+
+    monkeypatch.setattr(Arena, "array", counting)
+    with opened(folder, **settings) as model:
+        assert run(model, random_ids(model.context, tiny.VOCAB)).isfinite().all()
+        arenas = [model.backend.pool.shared, *model.backend.pool.arenas]
+    total = sum(size for arena, size in taken if arena in arenas)
+    assert announced.total / 2 < total <= announced.total

@@ -1,0 +1,155 @@
+"""Plans for released models on the machines that people have."""
+
+import re
+
+import pytest
+
+from ktformats.errors import KtError
+from ktruntime.options import ModelOptions
+from ktruntime.planning.hardware import Gpu
+from ktruntime.planning.planner import make_plan
+from ktruntime.planning.report import as_json, render
+from ktruntime.planning.source import read_footprint
+from sysfs import GB, machine
+
+L20, RTX_4090 = Gpu("L20", 47 * GB, 864 * GB), Gpu("RTX 4090", 24 * GB, 1008 * GB)
+
+
+@pytest.fixture
+def plan(shared_models):
+    def make(model, hardware, to=None, dense=None, **options):
+        footprint = read_footprint(str(shared_models / model), to, dense)
+        made = make_plan(footprint, hardware, ModelOptions(**options))
+        shown = as_json(made, 200 * GB)
+        for place in (*shown["memory"].values(), *shown["nodes"]):
+            assert place["total"] <= place["free"]
+        return shown | {"text": render(made, 200 * GB)}
+
+    return make
+
+
+def pools(plan):
+    return [(pool["node"], pool["threads"]) for pool in plan["pools"]]
+
+
+def test_glm_5_1_on_eight_l20_and_two_xeon_6430(plan, tmp_path):
+    hardware = machine(tmp_path, [(32, 500)] * 2, sockets=2, smt=2).hardware([L20] * 8)
+    chosen = plan("GLM-5.1", hardware)
+    assert chosen["device"] == "cuda:0" and "One of the 8 cards" in chosen["text"]
+    assert pools(chosen) == [(0, 31), (1, 31)]
+    assert chosen["context"] > 150_000
+    # 78 layers keep a latent of 576 and an index key of 128, in two bytes each.
+    assert chosen["memory"]["cuda:0"]["cache"] == chosen["kv_tokens"] * 78 * (576 + 128) * 2
+
+    shorter = plan("GLM-5.1", hardware, context=65536, device="cuda:7")
+    card = shorter["memory"]["cuda:7"]
+    assert shorter["gpu_experts"] > chosen["gpu_experts"] + 400
+    assert card["free"] - card["total"] < card["experts"] / shorter["gpu_experts"]
+    assert shorter["estimated_decode_tok_s"] > chosen["estimated_decode_tok_s"]
+
+
+def test_gpu_experts_that_leave_no_cache_are_refused_with_a_count_that_fits(plan, tmp_path):
+    hardware = machine(tmp_path, [(32, 500)] * 2).hardware([L20])
+    with pytest.raises(KtError, match="Not enough memory on cuda:0") as refusal:
+        plan("GLM-5.1", hardware, gpu_experts=30)
+    most = int(re.search(r"--gpu-experts can be at most (\d+)", str(refusal.value))[1])
+    chosen = plan("GLM-5.1", hardware, gpu_experts=most)
+    assert chosen["gpu_experts"] == 75 * most and chosen["kv_tokens"] >= 4096
+    with pytest.raises(KtError, match="Not enough memory"):
+        plan("GLM-5.1", hardware, gpu_experts=most + 1)
+    assert plan("GLM-5.1", hardware, gpu_experts_ratio=0.01)["gpu_experts"] == 192
+
+
+def test_minimax_on_two_4090_and_two_epyc_9654_as_eight_nodes(plan, tmp_path):
+    """M2.7's config stands in for that of M2.1. An expert's 12 blocks do not divide by 8."""
+    hardware = machine(tmp_path, [(24, 90)] * 8, sockets=2, smt=2).hardware([RTX_4090] * 2)
+    chosen = plan("MiniMax-M2.7", hardware)
+    assert pools(chosen) == [(node, 24 if node < 6 else 23) for node in range(8)]
+    assert chosen["gpu_experts"] == 0 and 40_000 < chosen["context"] < 80_000
+    assert "--kv-bits 8" in chosen["text"]
+    assert plan("MiniMax-M2.7", hardware, kv_bits=8)["context"] > 1.9 * chosen["context"]
+
+
+def test_two_xeon_6530_as_four_nodes_one_of_them_full(plan, tmp_path):
+    nodes = [(16, 120), (16, 120), (16, 1), (16, 120)]
+    hardware = machine(tmp_path, nodes, sockets=2, smt=2).hardware()
+    chosen = plan("Qwen3-235B-A22B", hardware)
+    assert pools(chosen) == [(0, 16), (1, 16), (3, 16)]
+    assert "Node 2 is left out: it has only 1.00 GB free" in chosen["text"]
+    assert len(plan("granite-3.1-1b-a400m-instruct", hardware, kv_tokens=4096)["pools"]) == 4
+    assert "--pools 2 leaves 32 cores" in plan("Qwen3-235B-A22B", hardware, pools=2)["text"]
+
+    forced = plan("Qwen3-235B-A22B", hardware, numa_nodes="0,1,2,3")
+    assert pools(forced) == [(None, 16)] * 4 and "not bound to nodes" in forced["text"]
+
+
+def test_r1_on_one_24_gb_card_and_512_gb(plan, tmp_path):
+    hardware = machine(tmp_path, [(32, 500)], smt=2).hardware([RTX_4090])
+    chosen = plan("DeepSeek-R1", hardware)
+    assert chosen["threads"] == 30 and chosen["gpu_experts"] == 0 and chosen["context"] > 16_000
+    expert = 3 * 7168 * 2048 * 4.5 / 8
+    assert chosen["memory"]["host"]["experts"] == pytest.approx(58 * 256 * expert, rel=0.003)
+    assert chosen["bytes_per_token"]["cpu_experts"] == pytest.approx(58 * 8 * expert, rel=0.003)
+    seconds = chosen["memory"]["cuda:0"]["dense"] / (1008 * GB) + 58 * 8 * expert / (200 * GB)
+    assert chosen["estimated_decode_tok_s"] == pytest.approx(1 / seconds, rel=0.003)
+    assert "not a measurement" in chosen["text"] and "--dense int4" not in chosen["text"]
+
+    with pytest.raises(KtError, match=r"on the host.* --to amxint4"):
+        plan("DeepSeek-R1", hardware, to="amxint8")
+    with pytest.raises(KtError, match=r"on cuda:0.* --dense int4"):
+        plan("DeepSeek-R1", hardware, dense="bf16")
+
+    alone = plan("DeepSeek-R1", hardware, device="cpu")
+    lighter = plan("DeepSeek-R1", hardware, dense="int4", device="cpu")
+    assert alone["threads"] == 32 and "Dense layers are 60%" in alone["text"]
+    assert alone["bytes_per_token_with_dense_int4"] == lighter["bytes_per_token"]["total"]
+
+
+def test_a_laptop_is_told_that_r1_cannot_fit_and_what_can(plan, tmp_path):
+    hardware = machine(tmp_path, [(8, 28)], smt=2).hardware()
+    with pytest.raises(KtError, match=r"28.00 GB is free, and 3[89]\d.* under 4\d billion"):
+        plan("DeepSeek-R1", hardware)
+    assert plan("Qwen3-30B-A3B", hardware)["context"] == 40960
+
+
+def test_what_a_refusal_advises_does_fit(plan, tmp_path):
+    hardware = machine(tmp_path, [(8, 21)]).hardware()
+    with pytest.raises(KtError, match="tokens of cache fit") as refusal:
+        plan("Qwen3-30B-A3B", hardware, context=40960, kv_tokens=10**6)
+    tokens = int(re.search(r"Only ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+    assert plan("Qwen3-30B-A3B", hardware, kv_tokens=tokens)["kv_tokens"] == tokens
+    with pytest.raises(KtError, match="lower --chunk-size"):
+        plan("Qwen3-30B-A3B", hardware, chunk_size=16384)
+    assert plan("Qwen3-30B-A3B", hardware, chunk_size=64)["context"] > 4096
+
+    hardware = machine(tmp_path / "card", [(8, 600)]).hardware([RTX_4090])
+    with pytest.raises(KtError, match="fits with --gpu-prefill-threshold 0"):
+        plan("GLM-5.1", hardware)
+    assert plan("GLM-5.1", hardware, gpu_prefill_threshold=0)["context"] >= 4096
+
+
+def test_container_limits_are_followed_and_named(plan, tmp_path):
+    tree = machine(tmp_path, [(16, 250)] * 2)
+    chosen = plan("Qwen3-30B-A3B", tree.cgroup(2, 4.5, 32 * GB, 31 * GB, 30 * GB).hardware())
+    assert pools(chosen) == [(0, 2), (1, 2)] and "quota of 4.5 CPUs" in chosen["text"]
+    with pytest.raises(KtError, match=r"16\.00 GB is free"):
+        plan("Qwen3-30B-A3B", tree.cgroup(2, memory=16 * GB).hardware())
+
+
+@pytest.mark.parametrize(
+    "nodes, options, expected",
+    [
+        ([(16, 60), (1, 60)], {}, [(0, 16)]),
+        ([(16, 12), (1, 12)], {}, [(0, 16), (1, 1)]),
+        ([(8, 5), (8, 60)], {}, [(1, 8)]),
+        ([(8, 7), (8, 17)], {}, [(None, 8), (None, 8)]),
+        ([(8, 5), (8, 5), (0, 60)], {}, [(None, 8), (None, 8)]),
+        ([(8, 30), (8, 60)], {"threads": 1}, [(1, 1)]),
+        ([(8, 60)] * 2, {"pools": 4}, [(0, 4), (0, 4), (1, 4), (1, 4)]),
+        ([(8, 60)] * 4, {"pools": 2}, [(0, 8), (1, 8)]),
+        ([(8, 8)] * 4, {"pools": 2}, [(None, 16), (None, 16)]),
+        ([(8, 60)] * 4, {"numa_nodes": "3 1"}, [(1, 8), (3, 8)]),
+    ],
+)
+def test_uneven_nodes(plan, tmp_path, nodes, options, expected):
+    assert pools(plan("Qwen3-30B-A3B", machine(tmp_path, nodes).hardware(), **options)) == expected
