@@ -8,12 +8,12 @@ from statistics import median
 from typing import Any
 
 from ktformats.errors import KtError
-from ktformats.layout import dense_file
 from ktformats.pack import Pack
 from ktkernels.bandwidth import read_bandwidth
 from ktruntime.model import Model, load_model
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.options import ModelOptions
+from ktruntime.planning.footprint import Footprint
 from ktruntime.sample_text import sample_ids
 from ktruntime.step import PAGE, Segment
 
@@ -43,7 +43,9 @@ def prefill_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
     for sequence, text in enumerate(texts):
         for start in range(0, work.prompt, model.chunk_size):
             stop = min(start + model.chunk_size, work.prompt)
-            model.step([Segment(text[start:stop], start, work.pages(sequence), stop == work.prompt)])
+            model.step(
+                [Segment(text[start:stop], start, work.pages(sequence), stop == work.prompt)]
+            )
     return work.batch * work.prompt / (time.perf_counter() - began)
 
 
@@ -56,13 +58,8 @@ def decode_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
 
 
 def weight_bytes_per_token(pack: Pack) -> int:
-    router, total = pack.architecture.router, 0.0
-    for part in (part for part in pack.parts.values() if part.kind in ("layer", "head")):
-        for name, record in pack.manifest.files.items():
-            if name.startswith(f"{part.name}."):
-                dense = name == dense_file(part.name)
-                total += record.size * (1 if dense else router.top_k / router.experts)
-    return int(total)
+    footprint = Footprint.of_pack(pack)
+    return footprint.dense + footprint.experts_per_token
 
 
 def measure(folder: Path, options: ModelOptions, work: Workload, rounds: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A recorded list of kernel calls that the pool replays for any number of rows."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,9 @@ class Program:
     def __init__(self, teams: int) -> None:
         self.teams = teams
         self.scratch = 0  # bytes that each worker needs
-        self._stages: list[np.ndarray] = []
+        self.stages: list[np.ndarray] = []
+        self.kernels: list[Kernel] = []
         self._last_row_wise = False
-        self._table: np.ndarray | None = None
 
     def add(self, kernel: Kernel, arguments: Sequence[Any], row_wise: bool, scratch: int) -> None:
         """A row-wise stage reads and writes only `my_rows`."""
@@ -46,17 +47,16 @@ class Program:
                 stage[:, integer] = [address_of(item) for item in each]
                 integer += 1
         if row_wise and self._last_row_wise:
-            self._stages[-1][:, WAITS] = 0
-        self._stages.append(stage)
-        self._last_row_wise, self._table = row_wise, None
+            self.stages[-1][:, WAITS] = 0
+        self.stages.append(stage)
+        self.kernels.append(kernel)
+        self._last_row_wise = row_wise
         self.scratch = max(self.scratch, scratch)
 
-    @property
+    @cached_property
     def table(self) -> np.ndarray:
-        """`[teams, stages, STAGE]`"""
-        if self._table is None:
-            self._table = np.ascontiguousarray(np.stack(self._stages, 1))
-        return self._table
+        """`[teams, stages, STAGE]`, once recording is over."""
+        return np.ascontiguousarray(np.stack(self.stages, 1))
 
 
 @helper

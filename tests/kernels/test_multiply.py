@@ -32,7 +32,11 @@ def operands(bits, panels, units, tokens, extreme, seed):
         codes[:] = rng.choice([0, 255], (panels, 1, 1))
         x[:] = rng.choice([-127, 127], (tokens, 1))
     if bits == 4:
-        steps = np.full((panels, units, 64), 17) if extreme else rng.integers(0, 18, (panels, units, 64))
+        steps = (
+            np.full((panels, units, 64), 17)
+            if extreme
+            else rng.integers(0, 18, (panels, units, 64))
+        )
         codes[..., :64], codes[..., 64:128] = steps, rng.integers(0, 256 - 15 * steps)
     return codes, rng.random(16 * panels, np.float32), x, rng.random(tokens, np.float32)
 
@@ -83,7 +87,9 @@ def test_every_instruction_set_equals_the_portable_kernel(name):
     check()
     for tokens in range(1, 35):  # each count has its own machine code
         for bits in (4, 8):
-            check.hypothesis.inner_test(bits=bits, panels=5, units=2, tokens=tokens, extreme=False, seed=0)
+            check.hypothesis.inner_test(
+                bits=bits, panels=5, units=2, tokens=tokens, extreme=False, seed=0
+            )
     assert before is None or emulated_products(name) > before + 1000
 
 
@@ -110,7 +116,9 @@ def test_the_kernels_compile_and_agree_for_a_cpu_without_avx512():
 @x86_only
 def test_the_amx_inner_loop_only_loads_and_multiplies():
     lines = AMX.multiply.assembly().splitlines()
-    tile_ops = [found[1] for line in lines if (found := re.match(r"\s*(tile\w+|tdp\w+|ldtile\w+)", line))]
+    tile_ops = [
+        found[1] for line in lines if (found := re.match(r"\s*(tile\w+|tdp\w+|ldtile\w+)", line))
+    ]
     runs = " ".join(tile_ops)
     step = "tileloadd tileloadd tdpbsud tileloadd tdpbsud", "tileloadd tdpbsud tdpbsud"
     counts = Counter(tile_ops)
@@ -127,7 +135,9 @@ def test_the_amx_inner_loop_only_loads_and_multiplies():
         jumps = {labels[words[1]] for words in body if words[0][0] == "j" and words[1] in labels}
         falls = not any(words[0] in ("jmp", "retq") for words in body)
         graph[start] = jumps | ({stop} if falls else set()), " ".join(lines[start:stop])
-    inner = {start for start, (_, text) in graph.items() if not re.search("tilestored|tilezero", text)}
+    inner = {
+        start for start, (_, text) in graph.items() if not re.search("tilestored|tilezero", text)
+    }
     products = [start for start, (_, text) in graph.items() if "tdpbsud" in text]
     for product in products:
         assert product in inner

@@ -71,10 +71,14 @@ def with_router(**changes):
 )
 def test_a_mistake_would_show(checkpoint, family, mistake):
     folder, model = checkpoint(family)
-    assert token_errors(reference_logits(folder, mistake), oracle_logits(model, IDS)).median() > 0.01
+    assert (
+        token_errors(reference_logits(folder, mistake), oracle_logits(model, IDS)).median() > 0.01
+    )
 
 
-@pytest.mark.parametrize(("to", "quant"), [("amxint8", None), ("amxint4", None), ("amxint8", "fp8")])
+@pytest.mark.parametrize(
+    ("to", "quant"), [("amxint8", None), ("amxint4", None), ("amxint8", "fp8")]
+)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_kernels_match_transformers(checkpoint, tiny_pack, family, to, quant):
     options = steady(family) | ({"quant": quant} if quant else {})
@@ -107,7 +111,9 @@ def test_sizes_that_fill_no_vector(checkpoint, tiny_pack, family):
         sizes |= {"head_dim": 6, "qk_rope_head_dim": 6, "qk_nope_head_dim": 10, "v_head_dim": 12}
         sizes |= {"kv_lora_rank": 20, "q_lora_rank": 28}
     with opened(tiny_pack(family, **sizes)) as model:
-        errors = token_errors(run(model, IDS, CHUNKS), oracle_logits(checkpoint(family, **sizes)[1], IDS))
+        errors = token_errors(
+            run(model, IDS, CHUNKS), oracle_logits(checkpoint(family, **sizes)[1], IDS)
+        )
     assert errors.median() < BOUNDS["amxint8"]
 
 

@@ -37,7 +37,10 @@ def both(pool, compute, rows, kv_bits=16):
 def test_row_wise_operations(pool, width):
     x, y = torch.randn(2, 5, 3, width + 1)[..., :width] * 30
     weight, bias = torch.randn(2, width)
-    positions, frequencies = torch.tensor([0, 1, 77, 9999, 131000]).int(), torch.rand(width // 2 - 1)
+    positions, frequencies = (
+        torch.tensor([0, 1, 77, 9999, 131000]).int(),
+        torch.rand(width // 2 - 1),
+    )
     rows = torch.tensor([3, 3, 0, 4, 1]).int()
     operations = [
         lambda ops: ops.norm(x, weight, 1e-5),
@@ -66,7 +69,9 @@ def test_row_wise_operations(pool, width):
 def test_routing(pool, router):
     logits = torch.randn(50, router.experts) * 2
     bias = torch.randn(router.experts) / 4 if router.scoring == "sigmoid" else None
-    assert torch.equal(*(r.int() for r in both(pool, lambda o: o.route(logits, router, bias).ids, 50)))
+    assert torch.equal(
+        *(r.int() for r in both(pool, lambda o: o.route(logits, router, bias).ids, 50))
+    )
     torch.testing.assert_close(*both(pool, lambda ops: ops.route(logits, router, bias).shares, 50))
     logits[::2] = torch.nan
     ids, _ = both(pool, lambda ops: ops.route(logits, router, bias).ids, 50)

@@ -6,7 +6,6 @@ import torch
 import tiny
 from instruction_sets import emulated_products, runnable
 from ktformats.errors import KtError
-from ktkernels import pool
 from ktkernels.isa import INSTRUCTION_SETS, KernelSet
 from ktruntime.step import Segment
 from stepping import opened, random_ids, run, token_errors
@@ -61,8 +60,7 @@ def test_an_8_bit_cache_is_close_and_repeatable(tiny_pack):
 def test_instruction_sets(case, name, monkeypatch):
     pack, expected = case
     kernels, before = KernelSet.only(runnable(name)), emulated_products(name)
-    monkeypatch.setattr(pool, "choose_kernels", lambda: kernels)
-    monkeypatch.setattr("ktruntime.model.loading.choose_kernels", lambda: kernels, raising=False)
+    monkeypatch.setattr("ktruntime.model.loading.checked_kernels", lambda *_: kernels)
     with opened(pack) as model:
         assert model.backend.pool.kernels.name == name
         assert torch.equal(run(model, IDS[:41], [40, 1]), expected[:41])

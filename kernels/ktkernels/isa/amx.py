@@ -62,7 +62,7 @@ def _multiply_second(b: Builder, x: Value, x_stride: Value) -> None:
 
 
 @helper
-def _configure_full_tiles(config: Bytes) -> None:
+def configure_full_tiles(config: Bytes) -> None:
     store(as_ints(config), splat(0))
     config[0] = 1  # the palette
     for tile in range(8):
@@ -114,7 +114,7 @@ def multiply(
     following: Bytes,
 ) -> None:
     sums, expanded = as_ints(scratch), scratch + 4 * TILE_BYTES
-    _configure_full_tiles(scratch)
+    configure_full_tiles(scratch)
     panel_bytes, blocks = units * unit_bytes(bits), (tokens + 31) // 32
     end = address(codes) + panels * panel_bytes
     # Used once, expanded units take turns in two slots, which stay in the first-level cache.

@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ktkernels.native import Kernel
 from ktkernels.pool import Pool
+from ktkernels.program import Program
 from ktkernels.tiles import SPARE_ROWS
 
 SKEW = 16  # floats between rows, so that a column does not fall into one cache set
@@ -28,25 +30,31 @@ def by_head(x: Tensor) -> tuple[Tensor, int, int, int, int]:
     return *strided(x), x.stride(1), x.shape[1], x.shape[2]
 
 
+@dataclass(frozen=True)
+class Replay:
+    pool: Pool
+    program: Program
+    memory: list[np.ndarray]  # the program's buffers, kept mapped
+    result: Tensor
+
+    def __call__(self, rows: int) -> Tensor:
+        assert 0 < rows <= len(self.result)
+        self.pool.run(self.program, rows)
+        return self.result[:rows]
+
+
 class Recorder:
     """A buffer is lent again once its tensor is gone and a barrier has been recorded since."""
 
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
 
-    def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
-        program = self._program = self.pool.program()
+    def record(self, function: Callable[[int], Tensor], most_rows: int) -> Replay:
+        self._program = self.pool.program()
         self._free: dict[tuple[int, int | None], list[np.ndarray]] = defaultdict(list)
         self._returned: list[tuple[tuple[int, int | None], np.ndarray]] = []
-        memory = self._memory = list[np.ndarray]()
-        result = function(most_rows)
-
-        def replay(rows: int) -> Tensor:
-            assert 0 < rows <= most_rows and memory is not None  # the closure keeps it mapped
-            self.pool.run(program, rows)
-            return result[:rows]
-
-        return replay
+        self._memory: list[np.ndarray] = []
+        return Replay(self.pool, self._program, self._memory, function(most_rows))
 
     def buffer(
         self, *shape: int, dtype: torch.dtype = torch.float32, team: int | None = None
