@@ -107,7 +107,7 @@ def _check_options(footprint: Footprint, options: ModelOptions) -> None:
         raise KtError(f"--context {options.context} needs at least that many --kv-tokens.")
     if options.gpu_experts != "auto" and options.gpu_experts_ratio is not None:
         raise KtError("Give either --gpu-experts or --gpu-experts-ratio, not both.")
-    if options.gpu_experts != "auto" and options.gpu_experts > model.router.experts:
+    if isinstance(options.gpu_experts, int) and options.gpu_experts > model.router.experts:
         raise KtError(f"--gpu-experts counts per layer, and a layer has {model.router.experts}.")
     if options.deferred_experts >= model.router.top_k:
         raise KtError(
@@ -156,7 +156,7 @@ def _fill_card(
     buffers = gpu_buffer_bytes(model, options.chunk_size, options) + page  # one is for padding
     spare = gpu.free - footprint.dense - buffers
 
-    asked = None if options.gpu_experts == "auto" else options.gpu_experts * layers
+    asked = options.gpu_experts * layers if isinstance(options.gpu_experts, int) else None
     if options.gpu_experts_ratio is not None:
         asked = int(options.gpu_experts_ratio * footprint.expert_count)
     least = _least_pages(options, min(model.context, USABLE_TOKENS))
