@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ktconvert.calibration import BUILT_IN
+from ktconvert.sharing import SHARING_COMMANDS
 from ktconvert.verify.command import verify
 from ktformats.errors import KtError
 from ktruntime.console import log_to_stderr, user_errors
@@ -40,7 +42,7 @@ def inspect(location: str, as_json: bool) -> None:
         click.echo(json.dumps(facts, indent=1) if as_json else report.render(facts))
 
 
-COMMANDS = {"verify": verify, "inspect": inspect}
+COMMANDS = {"verify": verify, "inspect": inspect, **SHARING_COMMANDS}
 
 
 class Main(click.Command):
@@ -96,6 +98,14 @@ class Main(click.Command):
     show_default=True,
     help="The format of attention, shared experts, dense layers and the head.",
 )
+@click.option(
+    "--calibrate",
+    is_flag=False,
+    flag_value=BUILT_IN,
+    type=click.Path(path_type=Path),
+    metavar="[TEXT]",
+    help="Round 4-bit experts to suit a text file, or a built-in mix. Slower, and more accurate.",
+)
 @click.option("--mtp-from", metavar="SOURCE", help="Take the MTP layers from another checkpoint.")
 @click.option(
     "--threads",
@@ -115,6 +125,7 @@ def main(
     to: str,
     numa: int | None,
     dense: str,
+    calibrate: Path | None,
     mtp_from: str | None,
     threads: int | None,
     low_disk: bool,
@@ -129,11 +140,13 @@ def main(
     """
     with user_errors():
         from ktconvert import report
+        from ktconvert.calibration.text import read_calibration_text
         from ktconvert.convert import Conversion, open_keymap
         from ktconvert.target import Target
         from ktformats.pack import Pack
 
-        target = Target(to, numa or _node_count(), dense, keep_nibbles)
+        text = read_calibration_text(calibrate) if calibrate else None
+        target = Target(to, numa or _node_count(), dense, keep_nibbles, text)
         conversion = Conversion(open_keymap(source, mtp_from), target, output, force, low_disk)
         if dry_run:
             click.echo(report.render(report.describe_source(conversion.keymap, [target])))

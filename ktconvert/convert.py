@@ -15,6 +15,9 @@ import xxhash
 from huggingface_hub import constants
 from tqdm import tqdm
 
+from ktconvert.calibration.calibrator import Calibrator
+from ktconvert.calibration.text import read_calibration_text, token_windows
+from ktconvert.card import write_card
 from ktconvert.disk import human, require_space
 from ktconvert.downloads import Downloads, hub_repo
 from ktconvert.keymap import KeyMap, MappedPart, map_keys
@@ -24,10 +27,11 @@ from ktconvert.sources.source import Source
 from ktconvert.target import Target
 from ktformats.errors import KtError
 from ktformats.manifest import VERSION, Manifest
-from ktformats.pack import CHAT_TEMPLATE
+from ktformats.pack import CHAT_TEMPLATE, TOKENIZER
 from ktkernels.topology import read_topology
 
 SMALL_FILES_ALLOWANCE = 32 << 20
+RARE_TOKENS = 32  # an expert with fewer tokens is rounded with next to no knowledge of its own
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +48,11 @@ def convert(
     threads: int | None = None,
     low_disk: bool = False,
     keep_nibbles: bool = True,
+    calibrate: Path | None = None,
 ) -> Manifest:
     """Writes a pack, or finishes the one that the same call began."""
-    target = Target(to, numa, dense, keep_nibbles)
+    text = read_calibration_text(calibrate) if calibrate else None
+    target = Target(to, numa, dense, keep_nibbles, text)
     keymap = open_keymap(source, mtp_from)
     return Conversion(keymap, target, output, force, low_disk).run(threads)
 
@@ -96,16 +102,33 @@ class Conversion:
         small_files = self.keymap.source.small_files()
         if CHAT_TEMPLATE not in small_files:
             log.warning("The checkpoint has no chat template, so the pack will have none.")
+        calibrator = self._calibrator(small_files)
         if not self.folder.is_dir():
             self.check_output()  # a refusal leaves no new folder behind
         with locked(self.folder):
             output = self.check_output()
             with _resumable(output):
+                names = [mapped.part.name for mapped in self.keymap.parts]
+                if calibrator and (state := output.rewind_to_state(names)):
+                    calibrator.load(state)
                 output.begin()
-                self._write_parts(output, threads or read_topology().threads)
+                self._write_parts(output, threads or read_topology().threads, calibrator)
                 manifest = self._manifest(output, small_files)
+                write_card(self.folder, manifest, self.keymap.source)
                 output.finish(manifest)
+        _report_rare_experts(manifest)
         return manifest
+
+    def _calibrator(self, small_files: dict[str, bytes]) -> Calibrator | None:
+        if self.target.calibration is None:
+            return None
+        windows = token_windows(self.target.calibration, small_files[TOKENIZER])
+        calibrator = Calibrator(self.keymap.architecture, windows)
+        log.info("Calibrating on %d tokens.", calibrator.tokens)
+        if not any(map(self.target.calibrated, self.keymap.parts)):
+            why = "have 8 bits" if self.target.to == "amxint8" else "keep the source's 4-bit levels"
+            log.warning("The experts %s, so --calibrate only records their routing counts.", why)
+        return calibrator
 
     def _job(self) -> dict[str, str]:
         target = self.target
@@ -116,10 +139,11 @@ class Conversion:
             "--numa": str(target.numa),
             "--dense": target.dense,
             "--keep-nibbles": str(target.keep_nibbles),
+            "--calibrate": xxhash.xxh3_128_hexdigest(repr(target.calibration).encode()),
             "the version of ktpack": version("ktpack"),
         }
 
-    def _write_parts(self, output: Output, threads: int) -> None:
+    def _write_parts(self, output: Output, threads: int, calibrator: Calibrator | None) -> None:
         from ktconvert.writer import PartWriter, without_copies  # numba: not for a dry run
 
         finished = frozenset(output.journal.parts)
@@ -144,12 +168,14 @@ class Conversion:
                 name = mapped.part.name
                 bar.set_description(name, refresh=False)
                 mapped = without_copies(mapped, self.keymap, pool)
-                writer = PartWriter(mapped, self.target, self.folder)
+                writer = PartWriter(mapped, self.target, self.folder, calibrator)
                 for share in writer.write(pool):
                     bar.update(done + int(share * sizes[name]) - bar.n)
                 done += sizes[name]
                 if committed:
                     committed.result()
+                if calibrator:
+                    output.save_state(name, calibrator.save)
                 committed = committer.submit(output.commit, writer.record(), writer.files)
         if committed:
             committed.result()
@@ -166,6 +192,16 @@ class Conversion:
             mtp_source=donor.origin if donor else None,
             parts=[part.record for part in parts],
             files=files | {name: file for part in parts for name, file in part.files.items()},
+        )
+
+
+def _report_rare_experts(manifest: Manifest) -> None:
+    counts = [count for part in manifest.parts if part.calibrated for count in part.routing or ()]
+    if rare := sum(count < RARE_TOKENS for count in counts):
+        log.warning(
+            "%d of %d experts got fewer than %d tokens of the calibration text, so they rely on "
+            "their layer's statistics. A longer or more varied text reaches more of them.",
+            *(rare, len(counts), RARE_TOKENS),
         )
 
 
@@ -189,7 +225,10 @@ def _progress(total: int, done: int) -> tqdm:
 @contextmanager
 def _workers(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Each job runs on one core, so torch must not start threads of its own."""
-    before, pool = torch.get_num_threads(), ThreadPoolExecutor(threads)
+    before, pool = (
+        torch.get_num_threads(),
+        ThreadPoolExecutor(threads, "", torch.set_num_threads, (1,)),
+    )
     torch.set_num_threads(1)
     try:
         yield pool

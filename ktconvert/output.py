@@ -4,8 +4,9 @@ import fcntl
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -25,6 +26,7 @@ from ktformats.parts import part_name
 
 JOURNAL = "ktconvert-journal.json"
 DOWNLOADS = "ktconvert-downloads"
+STATES = "ktconvert-calibration"  # the calibration text as it leaves the latest parts
 PARTIAL = ".partial"
 COMMON_NAMES = {MANIFEST, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE}
 TENSOR_FILE = re.compile(r"(embedding|head|(layer|mtp)-\d+)\.(dense|experts-\d+)\.safetensors")
@@ -47,7 +49,7 @@ def partial_path(path: Path) -> Path:
 def _is_ours(name: str) -> bool:
     """Whether only ktconvert would have written a file of this name."""
     name = name.removesuffix(PARTIAL)
-    return name in (JOURNAL, DOWNLOADS) or bool(TENSOR_FILE.fullmatch(name))
+    return name in (JOURNAL, DOWNLOADS, STATES) or bool(TENSOR_FILE.fullmatch(name))
 
 
 def holds_pack(folder: Path) -> bool:
@@ -99,6 +101,25 @@ class Output:
             for name, record in part.files.items()
         )
 
+    def rewind_to_state(self, parts: list[str]) -> Path | None:
+        """Calibration cannot skip a part, so this forgets those after the last usable state."""
+        finished, usable = self.journal.parts, 0
+        for count, name in enumerate(takewhile(finished.__contains__, parts), 1):
+            usable = count if (self.folder / STATES / name).exists() else usable
+        self.journal.parts = {name: finished[name] for name in parts[:usable]}
+        return self.folder / STATES / parts[usable - 1] if usable else None
+
+    def save_state(self, part: str, save: Callable[[Path], None]) -> None:
+        """Call it before the part's commit. Keeps the last finished part's state too."""
+        folder = self.folder / STATES
+        folder.mkdir(exist_ok=True)
+        for path in folder.iterdir():
+            if path.name not in list(self.journal.parts)[-1:]:
+                path.unlink()
+        save(folder / part)
+        _sync(folder / part)
+        _sync(folder)
+
     def held_bytes(self) -> int:
         """Disk space that the conversion will reuse or free."""
         paths = [self.folder / name for name in self._own] + [*self.folder.glob(f"{DOWNLOADS}/*/*")]
@@ -109,7 +130,7 @@ class Output:
         self._save_journal()
         kept = {name for part in self.journal.parts.values() for name in part.files}
         (self.folder / MANIFEST).unlink(missing_ok=True)
-        for name in self._own - kept - {JOURNAL, DOWNLOADS}:
+        for name in self._own - kept - {JOURNAL, DOWNLOADS, STATES}:
             (self.folder / name).unlink(missing_ok=True)
 
     def commit(self, record: PartRecord, names: Iterable[str]) -> None:
@@ -134,8 +155,9 @@ class Output:
                 path.unlink()
 
     def finish(self, manifest: Manifest) -> None:
-        if (self.folder / DOWNLOADS).exists():
-            shutil.rmtree(self.folder / DOWNLOADS)
+        for name in (DOWNLOADS, STATES):
+            if (self.folder / name).exists():
+                shutil.rmtree(self.folder / name)
         _sync(self.folder)
         write_manifest(self.folder, manifest)
         _sync(self.folder)

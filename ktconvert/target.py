@@ -30,6 +30,7 @@ class Target:
     numa: int = 1
     dense: str = "int8"
     keep_nibbles: bool = True
+    calibration: str | None = None  # the text itself
 
     def __post_init__(self) -> None:
         for name, allowed in {"to": EXPERT_FORMATS, "dense": DENSE_FORMATS}.items():
@@ -66,6 +67,14 @@ class Target:
             role: Encoding(format=format, rotated=format in ("int4", "int8") and role not in kept)
             for role, format in formats.items()
         }
+
+    def calibrated(self, mapped: MappedPart) -> list[str]:
+        """The roles that are rounded to suit the text: experts that get new 4-bit levels."""
+        if self.calibration is None:
+            return []
+        rounded = Encoding(format="int4", rotated=True)
+        encodings, tensors = self.encodings(mapped), mapped.part.tensors
+        return [r for r, spec in tensors.items() if spec.experts and encodings[r] == rounded]
 
     def sizes(self, keymap: KeyMap) -> Sizes:
         """Of the tensor files. An MTP embedding or head that proves to be a copy takes none."""

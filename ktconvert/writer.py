@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ktconvert.calibration.calibrator import Calibrator
 from ktconvert.keymap import KeyMap, MappedPart
 from ktconvert.output import partial_path
 from ktconvert.target import Target
@@ -22,7 +23,7 @@ from ktformats.layout import dense_file, matrices, part_files, pieces
 from ktformats.manifest import PartRecord
 from ktformats.parts import MTP_FALLBACKS, TensorSpec, row_runs
 from ktformats.tiles import BLOCK, PANEL
-from ktkernels.quantize import quantize
+from ktkernels.quantize import Quantized, quantize
 
 JOB_WEIGHTS = 1 << 21  # enough that a job's Python, which holds the GIL, is a small share of it
 
@@ -53,7 +54,11 @@ def without_copies(mapped: MappedPart, keymap: KeyMap, pool: Executor) -> Mapped
 class PartWriter:
     """Leaves the part's `files` in `folder` under their temporary names."""
 
-    def __init__(self, mapped: MappedPart, target: Target, folder: Path) -> None:
+    def __init__(
+        self, mapped: MappedPart, target: Target, folder: Path, calibrator: Calibrator | None = None
+    ) -> None:
+        self._mapped, self._calibrator = mapped, calibrator
+        self._calibrated = target.calibrated(mapped)
         self._part, self._source, self._folder = mapped.part, mapped.source, folder
         self._shards, self._encodings = target.numa, target.encodings(mapped)
         self.files = part_files(self._part, self._encodings, self._shards)
@@ -68,12 +73,29 @@ class PartWriter:
         jobs = [
             Job(spec, expert, rows)
             for spec, expert in matrices(self._part, self._encodings)
+            if spec.role not in self._calibrated
             for rows in row_runs(spec, JOB_WEIGHTS)
         ]
+        routed = max(spec.experts for spec in self._part.tensors.values())
+        plain_share = 0.1 if self._calibrator and routed else 1
         # Summed in the jobs' order, so that the manifest does not depend on the threads.
         for count, (job, squares) in enumerate(zip(jobs, pool.map(self._run, jobs)), 1):
             self._squares[job.spec.role] += squares
-            yield count / len(jobs)
+            yield plain_share * count / len(jobs)
+        if self._calibrator:
+            for count, _ in enumerate(self._calibrate(self._calibrator, pool), 1):
+                yield plain_share + (1 - plain_share) * count / routed
+
+    def _calibrate(self, calibrator: Calibrator, pool: Executor) -> Iterator[None]:
+        squares = {}
+
+        def store(spec: TensorSpec, expert: int, result: Quantized) -> None:
+            job = Job(spec, expert, slice(0, spec.shape[0]))
+            squares[expert, spec.role] = self._checked(job, *self._place(job, result))
+
+        yield from calibrator.advance(self._mapped, self._calibrated, store, pool)
+        for (_, role), pair in sorted(squares.items()):
+            self._squares[role] += pair
 
     def record(self) -> PartRecord:
         errors = {
@@ -83,14 +105,21 @@ class PartWriter:
         }
         part = self._part
         return PartRecord(
-            kind=part.kind, index=part.index, encodings=self._encodings, errors=errors
+            kind=part.kind,
+            index=part.index,
+            encodings=self._encodings,
+            errors=errors,
+            calibrated=self._calibrated or None,
+            routing=self._calibrator.routing if self._calibrator else None,
         )
 
     def _run(self, job: Job) -> tuple[float, float]:
         """Returns the sums of squares of the error and of the weights."""
         values = self._source.read(job.spec, job.expert, job.rows).contiguous()
         store = self._quantize if self._encodings[job.spec.role].quantized else self._copy
-        error, energy = store(job, values)
+        return self._checked(job, *store(job, values))
+
+    def _checked(self, job: Job, error: float, energy: float) -> tuple[float, float]:
         if not math.isfinite(error + energy):
             raise KtError(
                 f"{self._name(job)} ({job.spec.label(job.expert)}) in {self._source.origin.name} "
@@ -116,6 +145,9 @@ class PartWriter:
         encoding = self._encodings[job.spec.role]
         nibbles = None if encoding.rotated else self._source.nibbles(job.spec, job.expert, job.rows)
         result = quantize(values.numpy(), encoding.bits, encoding.rotated, nibbles)
+        return self._place(job, result)
+
+    def _place(self, job: Job, result: Quantized) -> tuple[float, float]:
         start = job.rows.start
         for piece in pieces(job.spec, job.expert, self._shards):
             origin, columns = piece.rows.start * BLOCK, piece.columns

@@ -41,6 +41,8 @@ class PartRecord(Record):
     index: int
     encodings: dict[str, Encoding]  # by role
     errors: dict[str, float] = {}  # by role: relative RMS distance from the source
+    calibrated: list[str] | None = None  # the roles that were rounded to suit a text
+    routing: list[int] | None = None  # by expert: how many of that text's tokens chose it
 
 
 class FileRecord(Record):
