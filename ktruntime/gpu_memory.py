@@ -22,7 +22,7 @@ def prefill_tokens(architecture: Architecture, chunk_size: int, options: GpuOpti
     if options.gpu_prefill_threshold == 0:
         return chunk_size
     fitting = min(MOST_PREFILL_TOKENS, PREFILL_BYTES // _waiting_bytes(architecture, options))
-    threshold = 0 if options.gpu_prefill_threshold == "auto" else options.gpu_prefill_threshold
+    threshold = 0 if options.gpu_prefill_threshold == "auto" else int(options.gpu_prefill_threshold)
     return max(chunk_size, options.gpu_prefill_tokens or max(fitting, threshold))
 
 

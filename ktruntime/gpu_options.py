@@ -2,13 +2,11 @@
 
 import re
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any
 
 import click
 
 from ktruntime.settings import POSITIVE, Settings, setting
-
-Count = int | Literal["auto"]
 
 
 class AutoOrCount(click.ParamType):
@@ -34,7 +32,7 @@ class DeviceName(click.ParamType):
 @dataclass(frozen=True)
 class GpuOptions(Settings):
     device: str = setting("auto", DeviceName(), "Where attention and the dense layers run.")
-    gpu_experts: Count = setting(
+    gpu_experts: int | str = setting(
         "auto",
         AutoOrCount(),
         "Experts on the card, per MoE layer on average. `auto` fills what the KV cache leaves.",
@@ -57,7 +55,7 @@ class GpuOptions(Settings):
         "Between steps, move the experts that are used most to the card.",
         "--kt-enable-dynamic-expert-update",
     )
-    gpu_prefill_threshold: Count = setting(
+    gpu_prefill_threshold: int | str = setting(
         "auto",
         AutoOrCount(),
         "A step of this many tokens streams the experts to the card. 0 never does.",

@@ -1,5 +1,6 @@
 """Checkpoints and packs that are built once per run. Copy one before changing it."""
 
+import os
 import shutil
 import tempfile
 from functools import cache
@@ -9,6 +10,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+# Triton reads this when it is first imported, which torch may do.
+os.environ.setdefault("TRITON_INTERPRET", "0" if os.environ.get("KTPACK_TEST_DEVICE") else "1")
 
 settings.register_profile(
     "quick",

@@ -46,7 +46,7 @@ class Model:
         self.architecture, self.backend = model, ops
         self.context, self.pages = capacity.context, capacity.pages
         self.chunk_size = capacity.chunk_size
-        # Only a streamed step, which takes seconds, calls this between layers. True cancels it.
+        # A card's long steps, which take seconds, call this between layers. True cancels them.
         self.interrupted: Callable[[], bool] = lambda: False
         self.decoder = Decoder(ops, model, parts, deferred)
         ops.finish_loading()

@@ -1,0 +1,128 @@
+"""The decoder's operations on a card. Activations are float32."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate, groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktformats.architecture import Mla
+from ktformats.dequantize import TORCH_TYPES
+from ktformats.layout import dense_file, pieces
+from ktformats.parts import Part, TensorSpec
+from ktformats.tiles import BLOCK, PANEL, blocks
+from ktruntime.model.backend import Cache, CacheShape, Experts, HeadMatrices, Lookup, Matrices
+from ktruntime.model.cpu.reader import PackReader
+from ktruntime.model.gpu.cache import GpuCache
+from ktruntime.model.gpu.card import Card
+from ktruntime.model.gpu.experts import HybridExperts
+from ktruntime.model.gpu.host import Host, HostExperts
+from ktruntime.model.gpu.operands import PackedShape, prepare
+from ktruntime.model.gpu.streaming import Ring
+from ktruntime.model.reference import TorchOps
+
+
+class GpuBackend(TorchOps):
+    def __init__(
+        self,
+        card: Card,
+        host: Host,
+        reader: PackReader,
+        pages: int,
+        kv_bits: int,
+        residents: Mapping[str, Sequence[int]],
+    ) -> None:
+        self.card, self.device, self.host, self.reader = card, card.device, host, reader
+        self.pages, self.kv_bits, self._residents = pages, kv_bits, residents
+        self.ring = Ring(card)
+        self.layers: dict[str, HybridExperts] = {}  # by part
+        self.products: dict[TensorSpec, Matrices] = {}  # by their first matrix
+
+    def _load(self, part: str, file: str, name: str, target: Tensor) -> Tensor:
+        def sink(first: int, rows: np.ndarray) -> None:
+            # A blocking copy, since the reader reuses its buffer.
+            own = target[first : first + len(rows)]
+            own.copy_(torch.from_numpy(rows).view(target.dtype).view(own.shape))
+
+        self.reader.request(part, file, name, sink)
+        return target
+
+    def _plain(self, spec: TensorSpec, empty: Callable[..., Tensor]) -> Tensor:
+        target = empty(spec.shape, dtype=TORCH_TYPES[self.reader.pack.encoding(spec).format])
+        return self._load(spec.part, dense_file(spec.part), spec.role, target)
+
+    def vector(self, spec: TensorSpec) -> Tensor:
+        return self._plain(spec, self.device.empty)
+
+    def table(self, spec: TensorSpec) -> Lookup:
+        """The table and the ids are on the host, so this cannot be part of a graph."""
+        table = self._plain(spec, torch.empty)
+        return lambda ids, scale: self.device.upload(table[ids]).float() * scale
+
+    def matrices(self, *specs: TensorSpec) -> Matrices:
+        products: list[Matrices] = []
+        for encoding, group in groupby(specs, self.reader.pack.encoding):
+            alike = list(group)
+            products += [self._quantized(alike)] if encoding.quantized else map(self._exact, alike)
+        self.products[specs[0]] = lambda x: [out for product in products for out in product(x)]
+        return self.products[specs[0]]
+
+    def _quantized(self, specs: list[TensorSpec]) -> Matrices:
+        """Matrices that share their input, stacked into one product."""
+        card, starts = self.card, [0, *accumulate(BLOCK * blocks(s.shape[0]) for s in specs)]
+        shape = PackedShape(starts[-1], specs[0].shape[1], self.reader.pack.encoding(specs[0]))
+        matrix = shape.view(self.device.empty((shape.size,), torch.uint8), 1, card.hadamard)
+        for spec, start in zip(specs, starts):
+            (piece,) = pieces(spec, None, 1)
+            self._load(spec.part, piece.file, piece.codes, matrix.codes[0, start // PANEL :])
+            self._load(spec.part, piece.file, piece.scales, matrix.scales[0, start:])
+
+        def product(x: Tensor) -> list[Tensor]:
+            out = card.kernels.linear(prepare(x, matrix.rotation), matrix)
+            return [out[:, start : start + spec.shape[0]] for spec, start in zip(specs, starts)]
+
+        return product
+
+    def _exact(self, spec: TensorSpec) -> Matrices:
+        weights = self._plain(spec, self.device.empty)
+        if spec.storage == "exact":  # small, and rounding would change which expert is chosen
+            return lambda x: [x @ weights.float().T]
+        return lambda x: [(x.to(weights.dtype) @ weights.T).float()]
+
+    def absorbed(self, spec: TensorSpec, attention: Mla) -> tuple[HeadMatrices, HeadMatrices]:
+        heads = self._plain(spec, self.device.empty).unflatten(0, (attention.heads, -1))
+
+        def by_head(weights: Tensor) -> HeadMatrices:
+            return lambda x: (x.to(weights.dtype).transpose(0, 1) @ weights).transpose(0, 1).float()
+
+        nope = attention.nope_dim
+        return by_head(heads[:, :nope]), by_head(heads[:, nope:].transpose(1, 2))
+
+    def experts(self, part: Part) -> Experts:
+        host, slots = HostExperts(self.host, self.reader, part), len(self._residents[part.name])
+        self.layers[part.name] = HybridExperts(self.card, host, self.ring, slots)
+        return self.layers[part.name]
+
+    def cache(self, shape: CacheShape) -> Cache:
+        return GpuCache(self.card, shape, self.pages + 1, self.kv_bits)  # the last is for padding
+
+    def finish_loading(self) -> None:
+        self.reader.read()
+        for name, layer in self.layers.items():
+            layer.place(self._residents[name])
+        self.device.finish()
+
+    def constant(self, values: Tensor) -> Tensor:
+        return self.device.upload(values)
+
+    def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
+        """A graph has a fixed size, so `Graphs` records instead."""
+        return function
+
+    def close(self) -> None:
+        try:
+            self.device.close()
+        finally:
+            self.host.queue.close()
+            self.host.pool.close()

@@ -1,0 +1,148 @@
+"""Puts a pack on a card and its host, and checks the result."""
+
+import logging
+from itertools import chain
+
+import numpy as np
+import torch
+
+from ktformats.errors import KtError
+from ktformats.pack import Pack
+from ktkernels.pool import Pool
+from ktruntime.gpu_memory import ring_bytes
+from ktruntime.model.cpu.reader import PackReader
+from ktruntime.model.gpu.backend import GpuBackend
+from ktruntime.model.gpu.card import Card
+from ktruntime.model.gpu.cuda import CudaDevice
+from ktruntime.model.gpu.device import Device
+from ktruntime.model.gpu.host import Host, whole_pages
+from ktruntime.model.gpu.model import HybridModel
+from ktruntime.model.gpu.operands import Kernels
+from ktruntime.model.gpu.placement import place, read_counts
+from ktruntime.model.gpu.plain import PlainKernels
+from ktruntime.model.gpu.selfcheck import check_kernels
+from ktruntime.model.gpu.streaming import measure_rates
+from ktruntime.model.runner import Capacity
+from ktruntime.options import ModelOptions
+from ktruntime.step import Segment
+
+log = logging.getLogger(__name__)
+
+
+def load_hybrid(
+    pack: Pack,
+    options: ModelOptions,
+    capacity: Capacity,
+    pool: Pool,
+    reader: PackReader,
+    device: str,
+    gpu_experts: int,
+) -> HybridModel:
+    """`gpu_experts` counts all layers' slots. The model closes the pool, as does a failure."""
+    try:
+        return load_on(
+            CudaDevice(device), best_kernels(), options, capacity, pool, reader, gpu_experts
+        )
+    except BaseException as error:
+        pool.close()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise KtError(
+                f"{pack.folder} ran out of memory on {device}. Lower --gpu-experts, --kv-tokens or "
+                "--chunk-size, or give --gpu-prefill-threshold 0."
+            ) from None
+        raise
+
+
+def best_kernels() -> Kernels:
+    try:
+        from ktruntime.model.gpu.triton.launch import TritonKernels
+    except ImportError as error:
+        log.warning("Using plain torch, which is much slower: %s. Run: pip install triton", error)
+        return PlainKernels()
+    return TritonKernels()
+
+
+def load_on(
+    device: Device,
+    kernels: Kernels,
+    options: ModelOptions,
+    capacity: Capacity,
+    pool: Pool,
+    reader: PackReader,
+    gpu_experts: int,
+) -> HybridModel:
+    pack = reader.pack
+    names = [p.name for p in pack.parts.values() if p.kind == "layer" and "router" in p.tensors]
+    counts = read_counts(options.routing_counts, names, pack.architecture.router.experts)
+    seeds = [part.routing for part in pack.manifest.parts if part.kind == "layer" and part.routing]
+    if not counts.any() and [len(row) for row in seeds] == [len(row) for row in counts]:
+        counts = np.array(seeds, np.int64)  # from calibration
+    strategy = options.expert_placement or ("frequency" if counts.any() else "uniform")
+    if strategy == "frequency" and not counts.any():
+        raise KtError(
+            "--expert-placement frequency needs counts. Serve once with --routing-counts FILE and "
+            "without this flag, to gather them."
+        )
+    residents = dict(zip(names, place(strategy, gpu_experts, counts)))
+    with device.active():
+        card, host = (
+            Card(device, kernels),
+            Host(device, pool, pack.architecture, capacity.chunk_size),
+        )
+        ops = GpuBackend(card, host, reader, capacity.pages, options.kv_bits, residents)
+        try:
+            model = HybridModel(ops, pack, capacity, options, counts)
+            _check(model)
+            _prepare_copying(model)
+            model.start_counting()
+        except BaseException:
+            ops.close()
+            raise
+    log.info(
+        "GPU kernels: %s. %s of %s experts are on the card (%s). CUDA graphs are %s.",
+        card.kernels.name,
+        f"{sum(map(len, residents.values())):,}",
+        f"{counts.size:,}",
+        strategy,
+        "on" if model.graphs and model.graphs.sizes else "off",
+    )
+    return model
+
+
+def _check(model: HybridModel) -> None:
+    """A whole step compiles the kernels for decoding, and captures and checks the first graph."""
+    check_kernels(model.ops, also=lambda: model.step([Segment([0], 0, [0], 1)]))
+
+
+def _prepare_copying(model: HybridModel) -> None:
+    ops, options, layers = model.ops, model.options, list(model.ops.layers.values())
+    incomplete = any(len(layer.residents) < layer.host.count for layer in layers)
+    wanted, size = options.gpu_prefill_threshold, ring_bytes(model.architecture)
+    if wanted != 0 and size // 2 < max(layer.host.size for layer in layers):
+        raise KtError("An expert is too large to be streamed. Give --gpu-prefill-threshold 0.")
+    if incomplete and (wanted != 0 or options.dynamic_experts):
+        ops.device.register(whole_pages(chain(*(layer.host.addresses() for layer in layers))))
+    if not incomplete:
+        log.info("All experts are on the card, so none is ever streamed or moved.")
+    if wanted == 0 or not incomplete:
+        model.chunk_size = model.rows
+        return
+    ops.ring.allocate(size)
+    if wanted != "auto":
+        if int(wanted) > model.chunk_size:
+            raise KtError(
+                f"--gpu-prefill-threshold exceeds --gpu-prefill-tokens {model.chunk_size}."
+            )
+        model.threshold = int(wanted)
+        return
+    with ops.host.running():
+        rates = measure_rates(ops.ring, layers[0])
+    log.info(
+        "Experts reach the card at %.1f GB/s, and the CPU runs a layer at %.0f tokens/s, so "
+        "streaming pays from %d tokens. A step may have %d.",
+        *(rates.bytes_per_second / 1e9, rates.tokens_per_second, rates.threshold, model.chunk_size),
+    )
+    if rates.threshold <= model.chunk_size:
+        model.threshold = rates.threshold
+    else:
+        model.chunk_size = model.rows

@@ -1,0 +1,136 @@
+"""Runs each step in one of three ways: as a graph, eagerly, or with the experts streamed."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktformats.pack import Pack
+from ktruntime.gpu_memory import prefill_tokens
+from ktruntime.gpu_options import GpuOptions
+from ktruntime.model.backend import Batch
+from ktruntime.model.gpu.backend import GpuBackend
+from ktruntime.model.gpu.graphs import Graphs
+from ktruntime.model.gpu.placement import improve, write_counts
+from ktruntime.model.runner import Capacity, Model, StepCancelled, StepOutput
+
+log = logging.getLogger(__name__)
+
+STEPS_BETWEEN_REVIEWS, REVIEWS_BETWEEN_SAVES = 256, 16
+MOST_MOVED_BYTES = 1 << 30  # in one review: some tens of milliseconds
+MEMORY = 0.75  # how much of the usage so far still counts at the next review
+
+
+class HybridModel(Model):
+    """A step's logits are on the host. Its hidden states stay on the card."""
+
+    def __init__(
+        self,
+        ops: GpuBackend,
+        pack: Pack,
+        capacity: Capacity,
+        options: GpuOptions,
+        counts: np.ndarray,
+    ) -> None:
+        self.ops, self.options, self.rows = ops, options, capacity.chunk_size
+        most = prefill_tokens(pack.architecture, self.rows, options)
+        widened = replace(capacity, chunk_size=most)
+        super().__init__(ops, pack.architecture, pack.parts, widened, options.deferred_experts)
+        self.threshold: int | None = None  # the fewest tokens that are streamed
+        self._earlier_counts, self._steps = counts, 0
+        self._reviewed, self._usage = np.zeros_like(counts), np.zeros(counts.shape)
+        self._saves = False
+
+    def _prepare(self) -> None:
+        wanted = self.options.cuda_graphs
+        self.graphs = Graphs(self.ops, self.decoder, self.context, self.rows) if wanted else None
+
+    def start_counting(self) -> None:
+        """Forgets the steps so far, which were only checks."""
+        for layer in self.ops.layers.values():
+            layer.counts.zero_()
+        self._steps, self._saves = 0, True
+
+    def _run(self, total: int, listed_pages: int, outputs: int) -> StepOutput:
+        inputs, device = torch.from_numpy(self._inputs), self.ops.device
+        pages = torch.from_numpy(self._page_lists[:listed_pages])
+        self._steps += 1
+        if self._steps % STEPS_BETWEEN_REVIEWS == 0:
+            self._review()
+        with self.ops.host.running():
+            hidden = self._hidden_states(inputs[0, :total], inputs[1:3, :total], pages)
+            logits = [
+                device.download(self.decoder.logits(hidden, device.upload(rows)))
+                for rows in (inputs[3, :outputs].split(self.rows) if outputs else ())
+            ] or [torch.empty(0, self.architecture.vocab)]
+        return StepOutput(hidden, logits[0] if len(logits) == 1 else torch.cat(logits))
+
+    def _hidden_states(self, ids: Tensor, where: Tensor, pages: Tensor) -> Tensor:
+        card, decoder = self.ops.card, self.decoder
+        card.streaming = self.threshold is not None and len(ids) >= self.threshold
+        if not card.streaming and self.graphs and self.graphs.takes(len(ids)):
+            return self.graphs.run(decoder.embed(ids), where, pages)
+        card.span, listed = int(where[0].max()) + 1, card.device.upload(pages)
+        chunks = [decoder.embed(some) for some in ids.split(self.rows)]
+        batches = [
+            Batch(card.device.upload(positions), card.device.upload(tables), listed)
+            for positions, tables in where.split(self.rows, 1)
+        ]
+        if card.streaming:
+            self.ops.ring.jobs.clear()  # of a step that failed
+            return torch.cat(decoder.transform(chunks, batches, self._checkpoint()))
+        check = self._checkpoint() if len(chunks) > 1 else lambda: None
+        return torch.cat([decoder.transform([x], [b], check)[0] for x, b in zip(chunks, batches)])
+
+    def _checkpoint(self) -> Callable[[], None]:
+        """Keeps Python one layer ahead of the card: enough to overlap, and quick to cancel."""
+        device = self.ops.device
+        marks = [device.mark()]
+
+        def between_layers() -> None:
+            marks.append(device.mark())
+            device.synchronize(marks.pop(0))
+            if self.interrupted():
+                raise StepCancelled
+
+        return between_layers
+
+    def _counts(self) -> np.ndarray:
+        """Since loading."""
+        with self.ops.device.active():
+            counts = torch.stack([layer.counts for layer in self.ops.layers.values()])
+            return self.ops.device.download(counts).numpy()[:, 1:].copy()
+
+    def routing_counts(self) -> dict[str, list[int]]:
+        return dict(zip(self.ops.layers, (self._earlier_counts + self._counts()).tolist()))
+
+    def rebalance(self) -> int:
+        """Moves the experts used most of late to the card. Returns how many it moved."""
+        counts, layers = self._counts(), list(self.ops.layers.values())
+        self._usage, self._reviewed = MEMORY * self._usage + counts - self._reviewed, counts
+        before = [layer.residents for layer in layers]
+        after = improve(before, self._usage, max(1, MOST_MOVED_BYTES // layers[0].host.size))
+        with self.ops.device.active():
+            for layer, residents in zip(layers, after):
+                layer.place(residents)
+        return sum(len(set(new) - set(old)) for old, new in zip(before, after))
+
+    def _review(self) -> None:
+        if self.options.dynamic_experts:
+            log.debug("Moved %d experts to the card.", self.rebalance())
+        if self._steps % (STEPS_BETWEEN_REVIEWS * REVIEWS_BETWEEN_SAVES) == 0:
+            self._save()
+
+    def _save(self) -> None:
+        if self._saves and self.options.routing_counts:
+            write_counts(self.options.routing_counts, self.routing_counts())
+
+    def close(self) -> None:
+        try:
+            self._save()
+        finally:
+            self._saves = False
+            super().close()

@@ -1,0 +1,78 @@
+"""Decides which experts live on the card, from counts of `[MoE layers, experts]`."""
+
+import json
+import logging
+import os
+from pathlib import Path
+
+import numpy as np
+
+from ktformats.errors import KtError
+from ktformats.text import read_json
+
+log = logging.getLogger(__name__)
+
+ADVANTAGE = 1.25  # a newcomer must be used this much more, so that near ties do not cause copies
+
+
+def place(strategy: str, slots: int, counts: np.ndarray) -> list[list[int]]:
+    """Each layer's experts. Within a layer, every strategy prefers those used most."""
+    layers, experts = counts.shape
+    ranked = np.argsort(-counts, axis=1, kind="stable")
+    layer, rank = np.indices(counts.shape).reshape(2, -1)
+    keys = {
+        "uniform": (layer, rank),
+        "front-loading": (rank, layer),
+        "frequency": (layer, rank, -np.take_along_axis(counts, ranked, 1).ravel()),
+    }
+    chosen = np.lexsort(keys[strategy])[: min(slots, layers * experts)]
+    sizes = np.bincount(layer[chosen], minlength=layers)
+    return [row[:size].tolist() for row, size in zip(ranked, sizes)]
+
+
+def improve(residents: list[list[int]], usage: np.ndarray, most_moves: int) -> list[list[int]]:
+    """Makes the exchanges within layers that gain most. Other experts keep their slots."""
+    moves = []
+    for layer, (held, used) in enumerate(zip(residents, usage)):
+        coldest = np.argsort(used[held], kind="stable").tolist()
+        present = set(held)
+        hottest = [e for e in np.argsort(-used, kind="stable").tolist() if e not in present]
+        for slot, expert in zip(coldest, hottest):
+            if used[expert] > ADVANTAGE * used[held[slot]]:
+                moves.append((used[expert] - used[held[slot]], layer, slot, expert))
+    result = [list(held) for held in residents]
+    for _, layer, slot, expert in sorted(moves, reverse=True)[:most_moves]:
+        result[layer][slot] = expert
+    return result
+
+
+def read_counts(path: str | None, layers: list[str], experts: int) -> np.ndarray:
+    """Zeros, unless the file exists."""
+    if path is not None and not os.access(Path(path).parent, os.W_OK):
+        if not Path(path).exists():
+            raise KtError(f"Cannot write routing counts to {path}. Choose a writable folder.")
+        log.warning("%s is in a read-only folder, and will not be updated.", path)
+    if path is None or not Path(path).exists():
+        return np.zeros((len(layers), experts), np.int64)
+    stored = read_json(Path(path))
+    rows = [stored.get(layer) for layer in layers]
+    if len(stored) != len(layers) or not all(
+        isinstance(row, list)
+        and len(row) == experts
+        and all(type(count) is int and 0 <= count < 1 << 62 for count in row)
+        for row in rows
+    ):
+        raise KtError(
+            f"{path} does not hold counts for {len(layers)} layers of {experts} experts. "
+            "Give --routing-counts this model's file, or a new name."
+        )
+    return np.array(rows, np.int64)
+
+
+def write_counts(path: str, counts: dict[str, list[int]]) -> None:
+    partial = Path(f"{path}.{os.getpid()}.partial")
+    try:
+        partial.write_text(json.dumps(counts))
+        partial.replace(path)
+    except OSError as error:
+        log.warning("Cannot save the routing counts to %s: %s.", path, error.strerror)

@@ -1,0 +1,61 @@
+"""Loads packs on a second device: the simulated one, or with KTPACK_TEST_DEVICE=cuda, a card."""
+
+import os
+from contextlib import closing
+
+from gpu.simulated import Immediate, Simulated
+from ktformats.dequantize import PackWeights
+from ktformats.pack import Pack
+from ktkernels.pool import Pool
+from ktkernels.topology import Team
+from ktruntime.model.cpu.backend import CpuBackend
+from ktruntime.model.cpu.reader import PackReader
+from ktruntime.model.gpu.cuda import CudaDevice
+from ktruntime.model.gpu.loading import best_kernels, load_on
+from ktruntime.model.gpu.plain import PlainKernels
+from ktruntime.model.reference import ReferenceBackend
+from ktruntime.model.runner import Capacity, Model
+from ktruntime.options import ModelOptions
+from stepping import token_errors
+
+CARD = os.environ.get("KTPACK_TEST_DEVICE")
+CAPACITY = Capacity(context=320, pages=12, chunk_size=32)
+# Of the median token's logits. The CPU rounds activations to 8 bits and the card does not. That
+# flips a few close routes, which in a tiny random model changes those tokens a lot.
+BOUND = 0.06
+
+
+def pool_of(teams):
+    cpu = max(os.sched_getaffinity(0))
+    return Pool([Team(node=None, cpus=(cpu,)) for _ in range(teams)])
+
+
+def triton_device():
+    return CudaDevice(CARD) if CARD else Immediate()
+
+
+def hybrid(pack, slots, device=None, kernels=None, teams=1, capacity=CAPACITY, **options):
+    if device is None and CARD:
+        device, kernels = CudaDevice(CARD), kernels or best_kernels()
+    options = ModelOptions(**{"gpu_prefill_threshold": 0} | options)
+    reader, device = PackReader(Pack(pack), check=False), device or Simulated()
+    kernels = kernels or PlainKernels()
+    return closing(load_on(device, kernels, options, capacity, pool_of(teams), reader, slots))
+
+
+def all_cpu(pack, deferred=0, capacity=CAPACITY):
+    pack = Pack(pack)
+    ops = CpuBackend(PackReader(pack, check=False), pool_of(1), capacity, 16)
+    return closing(Model(ops, pack.architecture, pack.parts, capacity, deferred))
+
+
+def reference(pack, deferred=0):
+    pack = Pack(pack)
+    ops = ReferenceBackend(PackWeights(pack))
+    return Model(ops, pack.architecture, pack.parts, CAPACITY, deferred)
+
+
+def distance(got, expected):
+    """NaN anywhere counts as infinite."""
+    errors = token_errors(got, expected)
+    return float(errors.median()) if errors.isfinite().all() else float("inf")

@@ -1,0 +1,96 @@
+"""Any division of the work gives the all-CPU result."""
+
+import pytest
+import torch
+
+import tiny
+from gpu.hybrid import BOUND, all_cpu, distance, hybrid, reference
+from ktruntime.model.runner import Capacity
+from stepping import random_ids, run
+
+IDS = random_ids(72, tiny.VOCAB)
+STEPS = [40, 24, 3, 3, 1]  # streamed, eager or a graph, then padded graphs and whole ones
+STREAMING = {"gpu_prefill_threshold": 33, "gpu_prefill_tokens": 64}
+SPARSE = [family for family in tiny.FAMILIES if "index_topk" in tiny.config(family)]
+
+
+def on_cpu(pack, deferred=0):
+    with all_cpu(pack, deferred) as model:
+        return run(model, IDS)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_each_family_matches_the_cpu(tiny_pack, family):
+    # Among 8 positions, one close choice that rounding flips changes everything. See the next test.
+    pack = tiny_pack(family, **({"index_topk": 56} if family in SPARSE else {}))
+    with hybrid(pack, 5, **STREAMING) as model:
+        got, expected = run(model, IDS, STEPS), on_cpu(pack)
+        assert model.graphs.captured
+    errors = [
+        distance(got[part], expected[part]) for part in (slice(40), slice(40, 64), slice(64, 72))
+    ]
+    assert max(errors) < BOUND
+    assert distance(got, expected.roll(1, 0)) > 5 * BOUND
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa_shared"])
+def test_a_narrow_selection_matches_the_reference(tiny_pack, family):
+    """With all experts on the card, nothing is rounded to 8 bits."""
+    pack = tiny_pack(family)
+    with hybrid(pack, 16) as model:
+        got = run(model, IDS, [32, 32, 3, 3, 1])
+    expected = run(reference(pack), IDS)
+    assert distance(got, expected) < BOUND / 3
+
+
+@pytest.mark.parametrize(
+    ("slots", "options"),
+    [
+        (0, {}),
+        (16, {}),
+        (11, {"expert_placement": "front-loading", "cuda_graphs": False}),
+        (6, {"teams": 2, **STREAMING}),
+        (6, {"teams": 4, "kv_bits": 8, **STREAMING}),
+        (6, STREAMING | {"gpu_prefill_threshold": 64}),
+    ],
+)
+def test_any_split_matches_the_cpu(tiny_pack, slots, options):
+    pack = tiny_pack("deepseek_v3", to="amxint4", dense="int4")
+    with hybrid(pack, slots, **options) as model:
+        got = run(model, IDS, [min(48, model.chunk_size), 20, 2])
+        assert sum(len(layer.residents) for layer in model.ops.layers.values()) == slots
+    assert distance(got, on_cpu(pack)) < BOUND
+
+
+def test_unquantized_dense_layers(tiny_pack):
+    pack = tiny_pack("glm4_moe", dense="bf16")
+    with hybrid(pack, 4, cuda_graphs=False) as model:
+        assert distance(run(model, IDS), on_cpu(pack)) < BOUND
+
+
+@pytest.mark.parametrize("slots", [0, 7])
+def test_deferral_matches_the_cpu(tiny_pack, slots):
+    pack = tiny_pack("deepseek_v3")
+    with hybrid(pack, slots, deferred_experts=2, **STREAMING) as model:
+        got = run(model, IDS, STEPS)
+    assert distance(got, on_cpu(pack, deferred=2)) < BOUND < distance(got, on_cpu(pack)) / 2
+
+
+@pytest.mark.granite
+def test_granite_matches_the_cpu(granite_pack, granite_source):
+    from tokenizers import Tokenizer
+
+    text = (
+        "The capital of France is Paris, and the capital of Italy is Rome. The capital of Spain is"
+    )
+    ids = Tokenizer.from_file(str(granite_source / "tokenizer.json")).encode(text).ids
+    pack, capacity = granite_pack(), Capacity(64, 2, 32)
+    with all_cpu(pack, capacity=capacity) as model:
+        expected = run(model, ids).log_softmax(-1)
+    with hybrid(pack, 72, capacity=capacity, cuda_graphs=False) as model:
+        got = run(model, ids).log_softmax(-1)
+
+    def divergence(logs):
+        return float(torch.sum(expected.exp() * (expected - logs), -1).mean())
+
+    assert divergence(got) < 0.02 < 1 < divergence(got.roll(1, 0))
