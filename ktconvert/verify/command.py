@@ -1,41 +1,93 @@
 """`ktconvert verify`"""
 
 import json
+import logging
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from ktruntime.console import user_errors
+from ktformats.errors import KtError
+from ktruntime.console import explain, user_errors
+
+PATH = click.Path(path_type=Path)
+
+log = logging.getLogger(__name__)
 
 
 @click.command()
-@click.argument("pack", type=click.Path(path_type=Path))
+@click.argument("pack", type=PATH)
 @click.option("--against", metavar="SOURCE", help="The checkpoint that the pack was made from.")
 @click.option("--mtp-from", metavar="SOURCE", help="Where its MTP layers came from, if elsewhere.")
 @click.option(
     "--text",
-    type=click.Path(path_type=Path),
+    type=PATH,
     metavar="FILE",
     help="Measure on the first 2,048 tokens of this text.  [default: 512 tokens of English]",
 )
+@click.option("--report", type=PATH, metavar="FILE.html", help="Write a page with plots.")
+@click.option(
+    "--save-reference", type=PATH, metavar="FILE.npz", help="Keep a small digest of the source."
+)
+@click.option("--reference", type=PATH, metavar="FILE.npz", help="Compare with such a digest.")
+@click.option("--no-card", is_flag=True, help="Do not record the figures in the pack's README.md.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def verify(
-    pack: Path, against: str | None, mtp_from: str | None, text: Path | None, as_json: bool
+    pack: Path,
+    against: str | None,
+    mtp_from: str | None,
+    text: Path | None,
+    report: Path | None,
+    save_reference: Path | None,
+    reference: Path | None,
+    no_card: bool,
+    as_json: bool,
 ) -> None:
     """Check that a pack is intact, computes rightly, and is close to its source."""
-    if mtp_from and not against:
-        raise click.UsageError("--mtp-from needs --against.")
+    if (mtp_from or save_reference) and not against:
+        raise click.UsageError("--mtp-from and --save-reference need --against.")
+    if reference and (against or text):
+        raise click.UsageError("--reference excludes --against, and brings its own --text.")
     with user_errors():
         from ktconvert.verify.checks import verify_pack
-        from ktconvert.verify.findings import render
+        from ktconvert.verify.findings import card_figures, render
+        from ktconvert.verify.report import write_report
 
-        findings = verify_pack(pack, against, mtp_from, text)
-    if as_json:
+        _check_destination(report, ".html")
+        _check_destination(save_reference, ".npz")
+        findings = verify_pack(pack, against, mtp_from, text, reference, save_reference)
         facts = {key: value for key, value in asdict(findings).items() if value is not None}
-        click.echo(json.dumps({"ok": not findings.faults} | facts, indent=1))
-    else:
-        click.echo(render(findings))
+        del facts["divergences"]
+        facts = {"ok": not findings.faults} | facts
+        click.echo(json.dumps(facts, indent=1) if as_json else render(findings))
+        if report:
+            write_report(report, pack, findings)
+            log.info("Wrote %s.", report)
+        if save_reference and not findings.faults:
+            log.info("Wrote %s.", save_reference)
+        elif save_reference:
+            log.warning("%s was not written, since the pack failed.", save_reference)
+        if against and not (findings.faults or no_card):
+            _record(pack, card_figures(findings, text is not None))
     if findings.faults:
         more = len(findings.faults) - 1
         raise click.ClickException(findings.faults[0] + (f" ({more:,} more.)" if more else ""))
+
+
+def _check_destination(path: Path | None, suffix: str) -> None:
+    """Before the work, which may take an hour."""
+    if path and not path.parent.is_dir():
+        raise KtError(f"{path.parent} is not a folder, so {path} cannot be written. Create it.")
+    if path and path.exists() and not (path.is_file() and path.suffix == suffix):
+        raise KtError(f"{path} exists, and only a {suffix} file is replaced. Give another name.")
+
+
+def _record(pack: Path, figures: str) -> None:
+    from ktconvert.card import CARD, record_figures
+
+    try:
+        record_figures(pack, figures)
+    except (KtError, OSError) as error:
+        log.warning("The figures are not in the model card: %s.", explain(error).rstrip("."))
+    else:
+        log.info("Recorded the figures in %s.", pack / CARD)

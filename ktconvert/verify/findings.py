@@ -1,14 +1,19 @@
 """What verification found, the bounds that it holds a pack to, and the report."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 # Relative RMS distances. Real models measure about half of the first and a sixth of the second.
 TENSOR_BOUNDS = {"int4": 0.15, "int8": 0.05}
+# A sketch only estimates a distance, and does not know how the pack rounds its exact tensors.
+SKETCH_BOUNDS = {"int4": 0.30, "int8": 0.10, "bf16": 0.01, "f16": 0.002, "f32": 0.00002}
 ROW_BOUND = 0.5  # for any single row
 KERNEL_BOUND = 0.10  # of a branch's output, which 8-bit activations alone put at 0.01 to 0.03
 LEAST_ROUTE_AGREEMENT = 0.95  # on equal input; only near-ties may differ
 NOTICEABLE_KLD = 0.3
+SLIGHT_KLD = 0.01
 MOST_FAULTS_SHOWN = 12
+WORST_EXPERTS = 10
 
 
 @dataclass
@@ -16,20 +21,41 @@ class LayerFinding:
     part: str
     kernel_error: float  # the kernels against the pack's weights in float32
     error: float | None  # the kernels against the source
+    route_agreement: float | None = None  # the share of the source's experts that the pack chose
+
+
+@dataclass
+class ExpertFinding:
+    part: str
+    expert: int
+    error: float  # of the worst of its three matrices
 
 
 @dataclass
 class Findings:
     faults: list[str] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    source: str | None = None  # as the pack names it
+    compared_with: Literal["source", "reference file"] | None = None
     files: int | None = None
     matrices: int | None = None
     tensor_errors: dict[str, float] = field(default_factory=dict)  # the worst, by format
+    worst_experts: list[ExpertFinding] = field(default_factory=list)
     kernels: str | None = None
     tokens: int | None = None
     layers: list[LayerFinding] = field(default_factory=list)
     kld: float | None = None
     top_token_agreement: float | None = None
+    divergences: list[float] = field(default_factory=list)  # by position
+
+    @property
+    def bounds(self) -> dict[str, float]:
+        return TENSOR_BOUNDS if self.compared_with == "source" else SKETCH_BOUNDS
+
+    @property
+    def route_agreement(self) -> float | None:
+        shares = [each.route_agreement for each in self.layers if each.route_agreement is not None]
+        return sum(shares) / len(shares) if shares else None
 
 
 def render(found: Findings) -> str:
@@ -38,9 +64,9 @@ def render(found: Findings) -> str:
         lines += ["Is every tensor present, intact and the right one?"]
         lines += [f"  Checked {found.files:,} files against their checksums."]
     if found.matrices is not None:
-        lines += [f"  Compared {found.matrices:,} tensors with the source."]
+        lines += [f"  Compared {found.matrices:,} tensors with the {found.compared_with}."]
         lines += [
-            f"  The worst {format} matrix is off by {error:.2%} (bound {TENSOR_BOUNDS[format]:.0%})."
+            f"  The worst {format} matrix is off by {error:.2%} (bound {found.bounds[format]:.0%})."
             for format, error in found.tensor_errors.items()
         ]
     if found.layers:
@@ -52,13 +78,40 @@ def render(found: Findings) -> str:
         ]
     if found.kld is not None:
         lines += ["How far is the pack from the source?"]
-        lines += [f"  {l.part:<10} {l.error:6.2%}" for l in found.layers if l.error is not None]  # noqa: E741
+        lines += [f"  {each.part:<10} {each.error:6.2%}" for each in found.layers if each.error]
+        least = "" if found.compared_with == "source" else "at least "
         lines += [
-            f"  KL divergence {found.kld:.4f}, "
+            f"  KL divergence {least}{found.kld:.4f}, "
             f"and the same top token at {found.top_token_agreement:.1%} of positions."
         ]
+        if found.route_agreement is not None:
+            lines += [f"  It chooses {found.route_agreement:.1%} of the source's experts."]
         if found.kld > NOTICEABLE_KLD:
             lines += ["  That is far enough to notice. Try amxint8, or --dense bf16."]
     lines += [f"Not checked: {check}" for check in found.not_checked]
     lines += [f"FAULT: {fault}" for fault in found.faults[:MOST_FAULTS_SHOWN]]
     return "\n".join([*lines, "FAILED" if found.faults else "OK"])
+
+
+def card_figures(found: Findings, own_text: bool) -> str:
+    """Markdown for the model card of a pack that passed against its source."""
+    rows = {
+        "KL divergence from the source in float32": f"{found.kld:.4f}",
+        "Same top token": f"{found.top_token_agreement:.1%}",
+        "Same experts": found.route_agreement and f"{found.route_agreement:.1%}",
+        **{
+            f"Worst {name} matrix": f"{error:.2%} off"
+            for name, error in found.tensor_errors.items()
+        },
+    }
+    text = "a text given with `--text`" if own_text else "the default text"
+    return "\n".join(
+        [
+            f"`ktconvert verify` compared {found.matrices:,} tensors with the source, and ran "
+            f"{found.tokens:,} tokens of {text} on the {found.kernels} kernels."
+            + (" The MTP layers' origin was not checked." if found.not_checked else ""),
+            "\n| Figure | Value |\n|---|---|",
+            *(f"| {label} | {value} |" for label, value in rows.items() if value),
+            "",
+        ]
+    )

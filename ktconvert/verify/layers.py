@@ -3,11 +3,13 @@
 The model runs one layer at a time. The reference is the source in float32, or without it the
 pack's weights. Each branch is run again on the reference's input, routing and attended positions,
 so that an error shows in the layer that makes it. The kernels also carry their own hidden state
-through the whole model, for the KL divergence.
+through the whole model, for the KL divergence and the agreement of routes. Those two are measured
+against the outputs in a `Reference`, which are either recorded here or come from a file.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass
 from statistics import fmean
@@ -19,6 +21,8 @@ from tqdm import tqdm
 
 from ktconvert.keymap import KeyMap
 from ktconvert.verify.findings import KERNEL_BOUND, LEAST_ROUTE_AGREEMENT, Findings, LayerFinding
+from ktconvert.verify.parallel import ParallelReference
+from ktconvert.verify.reference import TOP_TOKENS, Reference, coarse_divergence
 from ktconvert.verify.streaming import StreamingBackend
 from ktformats.dequantize import PackWeights
 from ktformats.pack import Pack
@@ -37,6 +41,7 @@ from ktruntime.step import PAGE
 class Window:
     """One sequence on its way through the model."""
 
+    number: int
     ids: Tensor
     reference: Tensor
     own: Tensor
@@ -56,12 +61,21 @@ def as_bits(selection: Tensor) -> Tensor:
 
 
 class LayerCheck:
-    def __init__(self, pack: Pack, keymap: KeyMap | None, found: Findings) -> None:
+    def __init__(
+        self,
+        pack: Pack,
+        keymap: KeyMap | None,
+        saved: Reference | None,
+        workers: Executor,
+        found: Findings,
+    ) -> None:
         self.pack, self.model, self.found = pack, pack.architecture, found
         self.sources = {m.part.name: m.source for m in keymap.parts} if keymap else {}
-        self.stored = ReferenceBackend(PackWeights(pack))
+        self.stored = ParallelReference(PackWeights(pack), workers)
+        self.saved, self.workers = saved, workers
         self.pool = Pool(deal_threads(read_topology()))
         self._errors: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
+        self._routes: dict[str, list[Tensor]] = defaultdict(list)
         self._divergences: list[Tensor] = []
         self._agreements: list[Tensor] = []
 
@@ -71,25 +85,26 @@ class LayerCheck:
         embedding, *parts = self.pack.parts.values()
         steps = {"layer": self._layer, "head": self._head, "mtp": self._mtp}
         with closing(self.pool):
-            windows = [self._embed(embedding, torch.tensor(ids)) for ids in texts]
+            windows = [self._embed(embedding, n, torch.tensor(ids)) for n, ids in enumerate(texts)]
             for part in tqdm(parts, "Layers", unit="part", disable=None):
                 for window in windows:
                     steps[part.kind](part, window)
                 self._judge(part)
                 if found.faults:
                     return
-        if self.sources:
+        if self.saved:
+            found.divergences = torch.cat(self._divergences).tolist()
             found.kld = float(torch.cat(self._divergences).mean())
             found.top_token_agreement = float(torch.cat(self._agreements).float().mean())
 
     def _reference(self, part: Part) -> ReferenceBackend:
         source = self.sources.get(part.name)
-        return ReferenceBackend(source) if source else self.stored
+        return ParallelReference(source, self.workers) if source else self.stored
 
-    def _embed(self, part: Part, ids: Tensor) -> Window:
+    def _embed(self, part: Part, number: int, ids: Tensor) -> Window:
         spec, scale = part.tensors["embedding"], self.model.embedding_scale
         tables = self._reference(part).table(spec), self.stored.table(spec)
-        return Window(ids, *(table(ids, scale) for table in tables))
+        return Window(number, ids, *(table(ids, scale) for table in tables))
 
     def _compare(
         self, part: Part, branch: str, rows: int, compute: Callable[[Backend], Tensor], want: Tensor
@@ -134,19 +149,36 @@ class LayerCheck:
 
         fed = reference.ffn(normed)
         self._compare(part, "feed-forward", rows, feed, fed)
-        window.reference, window.reference_selection = x + model.residual_scale * fed, batch.selection
-        if self.sources and part.kind == "layer":
-            layer, batch = self._open(StreamingBackend(self.pack, self.pool, rows), part, rows)
-            batch.selection = window.own_selection
-            window.own, window.own_selection = layer(window.own, batch), batch.selection
+        window.reference, window.reference_selection = (
+            x + model.residual_scale * fed,
+            batch.selection,
+        )
+        if self.saved and part.kind == "layer":
+            if self.sources and routing:
+                self.saved.keep(f"{part.name}.routes", window.number, routing.ids.short())
+            self._carry(part, window, self.saved)
+
+    def _carry(self, part: Part, window: Window, saved: Reference) -> None:
+        """The pack on its own: its hidden state, its routes and its attended positions."""
+        ops = StreamingBackend(self.pack, self.pool, len(window.own))
+        layer, batch = self._open(ops, part, len(window.own))
+        batch.selection = window.own_selection
+        window.own, window.own_selection = layer(window.own, batch), batch.selection
+        if ops.routing:
+            expected = saved.kept(f"{part.name}.routes", window.number)
+            self._routes[part.name].append(
+                (expected[..., None] == ops.routing.ids[:, None]).any(-1)
+            )
 
     def _check_routes(self, part: Part, got: Routing, expected: Routing) -> None:
         """A router widened from a quantized source is exact too, so both sides should agree."""
-        shares = [
-            torch.zeros(len(each.ids), self.model.router.experts).scatter(1, each.ids.long(), each.shares)
+        ours, theirs = [
+            torch.zeros(len(each.ids), self.model.router.experts).scatter(
+                1, each.ids.long(), each.shares
+            )
             for each in (got, expected)
         ]
-        agreement = float(torch.isclose(*shares, rtol=0.01, atol=1e-6).all(1).float().mean())
+        agreement = float(torch.isclose(ours, theirs, rtol=0.01, atol=1e-6).all(1).float().mean())
         if agreement < LEAST_ROUTE_AGREEMENT:
             self.found.faults.append(
                 f"{part.name} routes only {agreement:.0%} of tokens as the reference does "
@@ -159,25 +191,47 @@ class LayerCheck:
         rows = len(window.ids) - half
 
         def logits(ops: Backend, x: Tensor = window.reference) -> Tensor:
-            weight, head = ops.vector(part.tensors["final_norm"]), ops.matrices(part.tensors["head"])
+            weight, head = (
+                ops.vector(part.tensors["final_norm"]),
+                ops.matrices(part.tensors["head"]),
+            )
             ops.finish_loading()
             return head(ops.norm(x[half:], weight, model.eps))[0].mul_(model.logit_scale)
 
         expected = logits(reference)
         self._compare(part, "output", rows, logits, expected)
-        if self.sources:
+        if self.saved:
             got = logits(StreamingBackend(self.pack, self.pool, rows), window.own)
-            for exact, own in zip(expected.split(16), got.split(16)):
-                exact, own = exact.log_softmax(-1), own.log_softmax(-1)
-                self._divergences.append((exact.exp() * (exact - own)).sum(-1))
-                self._agreements.append(exact.argmax(-1) == own.argmax(-1))
+            self._score(window.number, got, expected if self.sources else None, self.saved)
             if not all(each.isfinite().all() for each in self._divergences):
                 self.found.faults.append("The pack's logits are not finite. Convert again.")
         weight = reference.vector(part.tensors["final_norm"])
         window.reference = reference.norm(window.reference, weight, model.eps)
 
+    def _score(self, window: int, got: Tensor, expected: Tensor | None, saved: Reference) -> None:
+        if expected is not None:
+            top = expected.topk(min(TOP_TOKENS, self.model.vocab))
+            totals = torch.cat([some.logsumexp(-1, True) for some in expected.split(16)])
+            saved.keep("top_tokens", window, top.indices.int())
+            saved.keep("top_logprobs", window, top.values - totals)
+        tokens, logprobs = (
+            saved.kept("top_tokens", window).long(),
+            saved.kept("top_logprobs", window),
+        )
+        self._agreements.append(got.argmax(-1) == tokens[:, 0])
+        for rows in torch.arange(len(got)).split(16):
+            own = got[rows].log_softmax(-1)
+            if expected is None:
+                divergences = coarse_divergence(logprobs[rows], own.gather(1, tokens[rows]))
+            else:
+                exact = expected[rows].log_softmax(-1)
+                divergences = (exact.exp() * (exact - own)).sum(-1)
+            self._divergences.append(divergences)
+
     def _mtp(self, part: Part, window: Window) -> None:
-        table = part.tensors.get("mtp_embedding") or self.pack.parts["embedding"].tensors["embedding"]
+        table = (
+            part.tensors.get("mtp_embedding") or self.pack.parts["embedding"].tensors["embedding"]
+        )
         embedded, hidden = self.stored.table(table)(window.ids[1:], 1.0), window.reference[:-1]
 
         def merge(ops: Backend) -> Tensor:
@@ -187,7 +241,7 @@ class LayerCheck:
 
         merged = merge(self._reference(part))
         self._compare(part, "input", len(merged), merge, merged)
-        self._layer(part, Window(window.ids[1:], merged, merged))
+        self._layer(part, Window(window.number, window.ids[1:], merged, merged))
 
     def _judge(self, part: Part) -> None:
         branches = {
@@ -197,7 +251,9 @@ class LayerCheck:
         }
         kernel_error, error = map(max, zip(*branches.values()))
         known = error if part.name in self.sources else None
-        self.found.layers.append(LayerFinding(part.name, kernel_error, known))
+        routes = self._routes.get(part.name)
+        agreement = float(torch.cat(routes).float().mean()) if routes else None
+        self.found.layers.append(LayerFinding(part.name, kernel_error, known, agreement))
         for branch, (kernel_error, _) in branches.items():
             if kernel_error > KERNEL_BOUND:
                 self.found.faults.append(

@@ -43,7 +43,9 @@ class ImmediateRecorder(Recorder):
         super().__init__(pool)
         self.rows = rows
 
-    def buffer(self, *shape: int, dtype: torch.dtype = torch.float32, team: int | None = None) -> Tensor:
+    def buffer(
+        self, *shape: int, dtype: torch.dtype = torch.float32, team: int | None = None
+    ) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
     def stage(self, kernel: Kernel, *arguments: Any, scratch: int = 0) -> None:
@@ -61,6 +63,7 @@ class StreamingBackend(CpuBackend):
         capacity = Capacity(rows, -(-rows // PAGE), rows)
         super().__init__(PackReader(pack, check=False), pool, capacity, kv_bits=16)
         self.recorder = ImmediateRecorder(pool, rows)
+        self.routing: Routing | None = None  # the last that its experts were given
         self.renew_memory()
 
     def renew_memory(self) -> None:
@@ -93,7 +96,7 @@ class StreamedExperts:
 
     def submit(self, x: Tensor, routing: Routing) -> Wait:
         hidden, width = self.part.tensors["down"].shape
-        total = torch.zeros(x.shape)
+        total, self.ops.routing = torch.zeros(x.shape), routing
         for some in routing.ids.unique().split(max(1, WEIGHTS_AT_ONCE // (3 * hidden * width))):
             self.ops.renew_memory()
             experts = CpuExperts(self.ops.recorder, self.ops.reader, self.part, some.tolist())

@@ -1,14 +1,24 @@
 """Is every tensor present, intact and the right one?"""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from tqdm import tqdm
 
 from ktconvert.keymap import KeyMap, MappedPart
-from ktconvert.verify.findings import ROW_BOUND, TENSOR_BOUNDS, Findings
+from ktconvert.verify.findings import (
+    ROW_BOUND,
+    SKETCH_BOUNDS,
+    TENSOR_BOUNDS,
+    WORST_EXPERTS,
+    ExpertFinding,
+    Findings,
+)
+from ktconvert.verify.reference import SKETCH, Reference, sketch
 from ktconvert.writer import without_copies
 from ktformats.dequantize import TORCH_TYPES, PackWeights
 from ktformats.errors import KtError
@@ -17,9 +27,10 @@ from ktformats.pack import Pack
 from ktformats.parts import TensorSpec, row_runs
 
 NEGLIGIBLE = 1e-18  # a row this small is stored as zeros
+WEIGHTS_AT_ONCE = 1 << 19
 
 
-def check_files(pack: Pack, threads: int, found: Findings) -> None:
+def check_files(pack: Pack, pool: Executor, found: Findings) -> None:
     files = pack.manifest.files
 
     def fault(name: str) -> str | None:
@@ -31,7 +42,7 @@ def check_files(pack: Pack, threads: int, found: Findings) -> None:
 
     total = sum(record.size for record in files.values())
     bar = tqdm(desc="Checksums", total=total, unit="B", unit_scale=True, disable=None)
-    with bar, ThreadPoolExecutor(threads) as pool:
+    with bar:
         for name, problem in zip(files, pool.map(fault, files)):
             bar.update(files[name].size)
             found.faults += filter(None, [problem])
@@ -47,25 +58,55 @@ class Distance:
     worst_row: float = 0.0
 
 
-def compare_tensors(pack: Pack, keymap: KeyMap, threads: int, found: Findings) -> None:
-    found.matrices = 0
-    with ThreadPoolExecutor(threads) as pool:
-        for mapped in tqdm(keymap.parts, "Tensors", unit="part", disable=None):
-            stored = pack.parts[mapped.part.name].tensors
-            if odd := stored.keys() ^ without_copies(mapped, keymap, pool).part.tensors.keys():
-                found.faults.append(f"{mapped.part.name} {min(odd)} is not as in the source.")
-                continue
-            jobs = list(matrices(mapped.part, stored))
-            distances = pool.map(partial(_distance, pack, mapped), *zip(*jobs))
-            for (spec, expert), distance in zip(jobs, distances):
-                _judge(spec.label(expert), pack.encoding(spec).format, distance, found)
-            found.matrices += len(jobs)
+Job = tuple[TensorSpec, int | None]
 
 
-def _distance(pack: Pack, mapped: MappedPart, spec: TensorSpec, expert: int | None) -> Distance:
+def compare_tensors(
+    pack: Pack, keymap: KeyMap, pool: Executor, found: Findings, reference: Reference
+) -> None:
+    """Leaves the source's sketches in `reference`."""
+    for mapped in tqdm(keymap.parts, "Tensors", unit="part", disable=None):
+        stored = pack.parts[mapped.part.name].tensors
+        if odd := stored.keys() ^ without_copies(mapped, keymap, pool).part.tensors.keys():
+            found.faults.append(f"{mapped.part.name} {min(odd)} is not as in the source.")
+            continue
+        jobs = list(matrices(mapped.part, stored))
+        distances, sketches = zip(*pool.map(partial(_distance, pack, mapped), *zip(*jobs)))
+        reference.sketches.update(zip((spec.label(expert) for spec, expert in jobs), sketches))
+        _judge_part(pack, jobs, list(distances), TENSOR_BOUNDS, found)
+
+
+def compare_sketches(pack: Pack, reference: Reference, pool: Executor, found: Findings) -> None:
+    weights, unseen = PackWeights(pack), set(reference.sketches)
+
+    def estimate(spec: TensorSpec, expert: int | None) -> Distance:
+        kept = reference.sketches[spec.label(expert)].astype(np.float64)
+        runs = row_runs(spec, WEIGHTS_AT_ONCE)
+        own = sum(sketch(weights.read(spec, expert, r), r, spec.shape).numpy() for r in runs)
+        return Distance(float(np.square(own - kept[:-1]).sum()), float(kept[-1] ** 2))
+
+    for part in tqdm(pack.parts.values(), "Sketches", unit="part", disable=None):
+        jobs = list(matrices(part, part.tensors))
+        labels = {spec.label(expert) for spec, expert in jobs}
+        if part.kind == "mtp" and labels.isdisjoint(unseen):
+            found.not_checked.append(f"{part.name}, which the reference file does not cover.")
+        elif odd := labels - unseen:
+            raise KtError(f"The reference file lacks {min(odd)}. It is for another pack.")
+        else:
+            _judge_part(pack, jobs, list(pool.map(estimate, *zip(*jobs))), SKETCH_BOUNDS, found)
+        unseen -= labels
+    if unseen:
+        found.faults.append(f"The pack lacks {min(unseen)}, which the reference file has.")
+
+
+def _distance(
+    pack: Pack, mapped: MappedPart, spec: TensorSpec, expert: int | None
+) -> tuple[Distance, np.ndarray]:
     weights, encoding, distance = PackWeights(pack), pack.encoding(spec), Distance()
-    for rows in row_runs(spec, 1 << 19):
+    outline = np.zeros(SKETCH**2)
+    for rows in row_runs(spec, WEIGHTS_AT_ONCE):
         expected = mapped.source.read(spec, expert, rows)
+        outline += sketch(expected, rows, spec.shape).numpy()
         if not encoding.quantized:
             expected = expected.to(TORCH_TYPES[encoding.format]).float()
         errors = torch.linalg.vector_norm(weights.read(spec, expert, rows) - expected, dim=-1)
@@ -73,20 +114,40 @@ def _distance(pack: Pack, mapped: MappedPart, spec: TensorSpec, expert: int | No
         distance.error += float(errors.double().square().sum())
         distance.energy += float(sizes.double().square().sum())
         distance.worst_row = max(distance.worst_row, float((errors / (sizes + NEGLIGIBLE)).max()))
-    return distance
+    return distance, np.append(outline, distance.energy**0.5).astype(np.float32)
 
 
-def _judge(label: str, format: str, distance: Distance, found: Findings) -> None:
-    error, bound = (distance.error / (distance.energy + NEGLIGIBLE**2)) ** 0.5, 0.0
-    if format in TENSOR_BOUNDS:
-        bound = TENSOR_BOUNDS[format]
-        found.tensor_errors[format] = max(min(error, 1e9), found.tensor_errors.get(format, 0))
+def _judge_part(
+    pack: Pack,
+    jobs: list[Job],
+    distances: list[Distance],
+    bounds: dict[str, float],
+    found: Findings,
+) -> None:
+    worst: dict[int, float] = defaultdict(float)
+    for (spec, expert), distance in zip(jobs, distances):
+        format = pack.encoding(spec).format
+        error = (distance.error / (distance.energy + NEGLIGIBLE**2)) ** 0.5
+        error = error if error < 1e9 else 1e9  # JSON has no NaN
+        if format in TENSOR_BOUNDS:
+            found.tensor_errors[format] = max(error, found.tensor_errors.get(format, 0))
+        if expert is not None:
+            worst[expert] = max(worst[expert], error)
+        _judge(spec.label(expert), error, distance.worst_row, bounds.get(format, 0), found)
+    found.matrices = (found.matrices or 0) + len(jobs)
+    found.worst_experts += [ExpertFinding(jobs[0][0].part, *item) for item in worst.items()]
+    found.worst_experts.sort(key=lambda expert: -expert.error)
+    del found.worst_experts[WORST_EXPERTS:]
+
+
+def _judge(label: str, error: float, worst_row: float, bound: float, found: Findings) -> None:
     advice = "Convert again, or check that this is the pack's source."
-    if not error <= bound:
+    if error > bound:
         found.faults.append(
-            f"{label} differs from the source by {100 * error:.3g}% (bound {bound:.0%}). {advice}"
+            f"{label} differs from the source by {100 * error:.3g}% "
+            f"(bound {100 * bound:g}%). {advice}"
         )
-    elif not distance.worst_row <= ROW_BOUND:
+    elif not worst_row <= ROW_BOUND:
         found.faults.append(
-            f"A row of {label} differs from the source by {distance.worst_row:.0%}. {advice}"
+            f"A row of {label} differs from the source by {worst_row:.0%}. {advice}"
         )

@@ -22,7 +22,7 @@ SHARD = "layer-001.experts-0.safetensors"
 @pytest.fixture
 def verify(ktconvert):
     def check(pack, *args, status=0):
-        result = ktconvert("verify", pack, "--json", *args, status=status)
+        result = ktconvert("verify", pack, "--json", "--no-card", *args, status=status)
         report = json.loads(result.stdout)
         assert report["ok"] == (status == 0) and result.stderr.count("Error: ") == status
         return report
@@ -48,12 +48,16 @@ def test_a_good_pack_passes(verify, checkpoint, tiny_pack, family):
 
 
 @pytest.mark.parametrize("dense", ["int8", "bf16"])
-def test_the_divergence_is_that_of_the_served_model(verify, checkpoint, tiny_pack, dense, monkeypatch):
+def test_the_divergence_is_that_of_the_served_model(
+    verify, checkpoint, tiny_pack, dense, monkeypatch
+):
     monkeypatch.setattr(streaming, "WEIGHTS_AT_ONCE", 1)  # one block of rows, or one expert
     (source, oracle), pack = checkpoint("mixtral"), tiny_pack("mixtral", "amxint4", dense=dense)
     ids = sample_ids(Pack(pack), 512)
     with opened(pack) as model:
-        got, exact = (x[256:].log_softmax(-1) for x in (run(model, ids), oracle_logits(oracle, ids)))
+        got, exact = (
+            x[256:].log_softmax(-1) for x in (run(model, ids), oracle_logits(oracle, ids))
+        )
     report = verify(pack, "--against", source)
     assert report["kld"] == pytest.approx(float((exact.exp() * (exact - got)).sum(-1).mean()), 0.05)
     agreement = float((got.argmax(-1) == exact.argmax(-1)).float().mean())
@@ -129,7 +133,9 @@ def test_a_damaged_mtp_layer(verify, checkpoint, tiny_pack, tmp_path):
 
 def test_a_wrong_kernel_is_named_with_its_layer(verify, pair, monkeypatch):
     honest = experts.quantize_input
-    monkeypatch.setattr(experts, "quantize_input", lambda recorder, x, _: honest(recorder, x, False))
+    monkeypatch.setattr(
+        experts, "quantize_input", lambda recorder, x, _: honest(recorder, x, False)
+    )
     assert "feed-forward of layer-000" in verify(pair[0], status=1)["faults"][0]
 
 

@@ -1,0 +1,1 @@
+"""Writes the CPU weight folders of KTransformers."""

@@ -1,0 +1,37 @@
+"""Opens the checkpoint that a pack is said to come from."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+from ktconvert.convert import open_keymap
+from ktconvert.downloads import Downloads
+from ktconvert.keymap import KeyMap
+from ktformats.architecture import Architecture
+from ktformats.errors import KtError
+from ktformats.pack import Pack
+
+
+def outline(model: Architecture) -> dict[str, Any]:
+    """As JSON values, and without MTP layers, which may come from elsewhere."""
+    return json.loads(json.dumps(asdict(replace(model, mtp_layers=0)), default=sorted))
+
+
+def require_same_model(pack: Pack, other: dict[str, Any], name: object) -> None:
+    ours = outline(pack.architecture)
+    if differences := [key for key, value in ours.items() if value != other.get(key)]:
+        raise KtError(
+            f"{pack.folder} is a pack of another model than {name}: their configs differ in "
+            f"{', '.join(differences)}. It was made from {pack.manifest.source.name}."
+        )
+
+
+def open_origin(pack: Pack, source: str, mtp_from: str | None) -> KeyMap:
+    """MTP layers that came from another checkpoint are left out, unless that one is given too."""
+    keymap = open_keymap(source, mtp_from)
+    require_same_model(pack, outline(keymap.architecture), source)
+    if pack.manifest.mtp_source and not mtp_from:
+        keymap = replace(keymap, parts=[m for m in keymap.parts if m.part.kind != "mtp"])
+    elif odd := pack.parts.keys() ^ {mapped.part.name for mapped in keymap.parts}:
+        raise KtError(f"Only one of {pack.folder} and {source} has {min(odd)}. Convert again.")
+    return replace(keymap, parts=list(Downloads(keymap.parts, None).fetched_parts()))

@@ -1,0 +1,95 @@
+"""`ktconvert export`, `archive` and `extract`"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from ktruntime.console import user_errors
+
+Command = Callable[..., None]
+
+PATH = click.Path(path_type=Path)
+threads_option = click.option(
+    "--threads",
+    type=click.IntRange(1, 256),
+    help="Worker threads.  [default: one per allowed core]",
+)
+
+
+def output_option(metavar: str, help: str) -> Callable[[Command], Command]:
+    return click.option("-o", "--output", type=PATH, required=True, metavar=metavar, help=help)
+
+
+@click.command()
+@click.argument("pack", type=PATH)
+@output_option("FOLDER", "A new or empty folder.")
+@click.option(
+    "--to",
+    type=click.Choice(["amxint4", "amxint8"], case_sensitive=False),
+    help="KTransformers' method.  [default: the pack's width]",
+)
+@click.option(
+    "--numa",
+    type=click.IntRange(1),
+    help="Shards; must equal --kt-threadpool-count.  [default: the pack's]",
+)
+@click.option("--source", metavar="SOURCE", help="Quantize from the pack's source: more accurate.")
+@click.option("--mtp-from", metavar="SOURCE", help="Where its MTP layers came from, if elsewhere.")
+@threads_option
+def export(
+    pack: Path,
+    output: Path,
+    to: str | None,
+    numa: int | None,
+    source: str | None,
+    mtp_from: str | None,
+    threads: int | None,
+) -> None:
+    """Write a pack's experts as a CPU weight folder for KTransformers."""
+    if mtp_from and not source:
+        raise click.UsageError("--mtp-from needs --source.")
+    with user_errors():
+        from ktconvert.export.folder import Export
+        from ktformats.pack import Pack
+
+        job = Export(Pack(pack), to, numa)
+        click.echo(job.run(output, source, mtp_from, _threads(threads)))
+
+
+@click.command()
+@click.argument("pack", type=PATH)
+@output_option("FILE", "A new file, such as pack.tar.zst.")
+@click.option(
+    "--level", type=click.IntRange(1, 19), default=1, show_default=True, help="zstandard's level."
+)
+@threads_option
+def archive(pack: Path, output: Path, level: int, threads: int | None) -> None:
+    """Compress a pack into one file."""
+    with user_errors():
+        from ktconvert.archive import archive
+        from ktconvert.disk import human
+
+        archive(pack, output, level, _threads(threads))
+        click.echo(f"Wrote {output} ({human(output.stat().st_size)}).")
+
+
+@click.command()
+@click.argument("file", type=PATH)
+@output_option("PACK", "A new or empty folder.")
+def extract(file: Path, output: Path) -> None:
+    """Check an archive and restore the pack in it."""
+    with user_errors():
+        from ktconvert.archive import extract
+
+        extract(file, output)
+    click.echo(f"Wrote {output}. Every file matches its checksum.")
+
+
+SHARING_COMMANDS = {"export": export, "archive": archive, "extract": extract}
+
+
+def _threads(chosen: int | None) -> int:
+    from ktkernels.topology import read_topology
+
+    return chosen or read_topology().threads

@@ -1,0 +1,84 @@
+"""The reference file: enough of a source to check a pack of it, once the source is gone."""
+
+import io
+import json
+import zlib
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktformats.errors import KtError
+from ktformats.manifest import write_atomically
+
+VERSION = 1
+SKETCH = 8  # a matrix W is kept as L W R, of this many rows and columns
+TOP_TOKENS = 128
+
+
+@cache
+def _signs(count: int, seed: int) -> Tensor:
+    """numpy guarantees this generator's stream, so a file outlives the version that wrote it."""
+    return torch.from_numpy(np.random.RandomState(seed).randint(2, size=(count, SKETCH)) * 2.0 - 1)
+
+
+def sketch(values: Tensor, rows: slice, shape: tuple[int, ...]) -> Tensor:
+    """The share of a run of rows. It is linear, and keeps a matrix's norm on average."""
+    values = values.reshape(len(values), -1)
+    right = values @ _signs(values.shape[1], 1).float()
+    return (_signs(shape[0], 0)[rows].T @ right.double()).flatten() / SKETCH
+
+
+@dataclass
+class Reference:
+    source: str
+    model: dict[str, Any]
+    windows: list[list[int]]
+    sketches: dict[str, np.ndarray] = field(default_factory=dict)  # by label: sketch, then norm
+    outputs: dict[str, np.ndarray] = field(default_factory=dict)  # by name, for each window
+
+    def save(self, path: Path) -> None:
+        about = {"version": VERSION, "source": self.source, "model": self.model}
+        about |= {"windows": self.windows, "labels": list(self.sketches)}
+        arrays: dict[str, Any] = self.outputs | {
+            "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
+            "sketches": np.array(list(self.sketches.values()), np.float32),
+        }
+        np.savez_compressed(data := io.BytesIO(), **arrays)
+        write_atomically(path, data.getvalue())
+
+    @classmethod
+    def load(cls, path: Path) -> "Reference":
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as stored:
+                arrays = dict(stored)
+            about, sketches = json.loads(arrays.pop("about").tobytes()), arrays.pop("sketches")
+            if about["version"] > VERSION:
+                raise KtError(f"{path} is from a newer ktpack. Upgrade ktpack.")
+            by_label = dict(zip(about["labels"], sketches.reshape(-1, SKETCH**2 + 1), strict=True))
+            return cls(about["source"], about["model"], about["windows"], by_label, arrays)
+        except (BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, RuntimeError):
+            raise KtError(
+                f"{path} is damaged, or is not a reference file. Copy it again, or make one with "
+                "--against SOURCE --save-reference FILE."
+            ) from None
+
+    def keep(self, name: str, window: int, values: Tensor) -> None:
+        self.outputs[f"{name}.{window}"] = values.numpy()
+
+    def kept(self, name: str, window: int) -> Tensor:
+        if (values := self.outputs.get(f"{name}.{window}")) is None:
+            raise KtError(f"The reference file lacks its {name}. Copy or make it again.")
+        return torch.from_numpy(values)
+
+
+def coarse_divergence(exact: Tensor, own: Tensor) -> Tensor:
+    """From log-probabilities of the top tokens. The rest count as one, so it is a lower bound."""
+    p, q = (each.double().exp() for each in (exact, own))
+    rest_p, rest_q = ((1 - each.sum(-1)).clamp(min=1e-7) for each in (p, q))
+    return ((p * (exact - own)).sum(-1) + rest_p * (rest_p / rest_q).log()).float()
