@@ -3,9 +3,15 @@
 import pytest
 import torch
 
+import ktruntime
 import tiny
-from gpu.hybrid import BOUND, all_cpu, distance, hybrid, reference
+from gpu.hybrid import BOUND, CARD, all_cpu, distance, hybrid, reference
+from gpu.simulated import Simulated
+from ktruntime.model.gpu import loading
+from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.runner import Capacity
+from ktruntime.planning import planner
+from ktruntime.planning.hardware import Gpu
 from stepping import random_ids, run
 
 IDS = random_ids(72, tiny.VOCAB)
@@ -94,3 +100,19 @@ def test_granite_matches_the_cpu(granite_pack, granite_source):
         return float(torch.sum(expected.exp() * (expected - logs), -1).mean())
 
     assert divergence(got) < 0.02 < 1 < divergence(got.roll(1, 0))
+
+
+def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monkeypatch):
+    pack, options = tiny_pack("mixtral"), {"threads": 1, "chunk_size": 32, "kv_tokens": 256}
+    with ktruntime.load(pack, device="cpu", **options) as engine:
+        expected = engine.logits(IDS)
+    if not CARD:
+        monkeypatch.setattr(planner, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
+        monkeypatch.setattr(loading, "CudaDevice", lambda name: Simulated())
+        monkeypatch.setattr(loading, "best_kernels", PlainKernels)
+    options |= {"device": CARD or "auto", "gpu_experts": 3, **STREAMING}
+    with ktruntime.load(pack, **options) as engine:
+        got = engine.logits(IDS)
+        assert [len(layer.residents) for layer in engine.model.ops.layers.values()] == [3, 3]
+        assert engine.generate(IDS, 2, temperature=0, ignore_eos=True)[0] == got[-1].argmax()
+    assert distance(got, expected) < BOUND
