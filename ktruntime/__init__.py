@@ -13,8 +13,9 @@ def load(pack: Path | str, **options: Any) -> "Engine":
     """Loads a pack. The options are named as the flags of `ktruntime serve`, with underscores."""
     from ktformats.pack import Pack
     from ktruntime.engine.engine import Engine
+    from ktruntime.hub import locate
     from ktruntime.options import EngineOptions
     from ktruntime.settings import choose
 
     chosen = choose(EngineOptions, options)
-    return Engine(Pack(pack), chosen)
+    return Engine(Pack(locate(pack)), chosen)

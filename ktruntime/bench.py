@@ -7,12 +7,13 @@ from typing import Any
 import click
 
 from ktruntime.console import user_errors
+from ktruntime.hub import PackLocation
 from ktruntime.options import ModelOptions
 from ktruntime.settings import POSITIVE, flags
 
 
 @click.command(context_settings={"show_default": True})
-@click.argument("pack", type=click.Path(path_type=Path))
+@click.argument("pack", type=PackLocation())
 @click.option("--prompt", type=POSITIVE, default=512, help="Tokens to prefill, for each sequence.")
 @click.option("--generate", type=POSITIVE, default=128, help="Tokens to decode after them.")
 @click.option("--batch", type=POSITIVE, default=1, help="Sequences that run together.")

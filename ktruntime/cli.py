@@ -8,11 +8,12 @@ import click
 from ktruntime.bench import bench
 from ktruntime.console import log_to_stderr, user_errors
 from ktruntime.doctor.command import doctor
+from ktruntime.hub import PackLocation
 from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions, ServerOptions
 from ktruntime.planning.command import plan
 from ktruntime.settings import flags, pack_or_weight_path, take
 
-pack_argument = click.argument("pack", type=click.Path(path_type=Path))
+pack_argument = click.argument("pack", type=PackLocation())
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

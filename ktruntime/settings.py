@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from ktformats.errors import KtError
+from ktruntime.hub import PackLocation
 
 POSITIVE = click.IntRange(min=1)
 
@@ -80,7 +81,7 @@ def pack_or_weight_path(command: Callable[..., None]) -> Callable[..., None]:
             raise click.MissingParameter(ctx=context, param=argument)
         return chosen
 
-    kind = click.Path(path_type=Path)
+    kind = PackLocation()
     argument = click.argument("pack", metavar="PACK", type=kind, required=False, callback=either)
     option = click.option(
         "--kt-weight-path",

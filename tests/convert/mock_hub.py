@@ -35,6 +35,8 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def send_file(self, name):
+        if name not in self.server.files:
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         hub, data = self.server, self.server.files[name]
         if (span := self.headers.get("Range")) and hub.honours_ranges:
             first, last = map(int, span.removeprefix("bytes=").split("-"))

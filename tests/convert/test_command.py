@@ -26,7 +26,7 @@ def test_inside_the_checkpoint_folder(editable, ktconvert, monkeypatch):
     ktconvert("--to", "amxint8", "--force")
     pack = Pack(folder / "pack")
     assert pack.manifest.shards == len(read_topology().nodes)
-    assert contents(pack.folder).keys() == {"manifest.json", *pack.manifest.files}
+    assert contents(pack.folder).keys() == {"manifest.json", "README.md", *pack.manifest.files}
     assert contents(folder) == before
 
 

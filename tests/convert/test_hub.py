@@ -51,7 +51,8 @@ def hub(checkpoint, cache, monkeypatch):
 def assert_same_pack(tiny_pack):
     def check(output):
         files, local = contents(output), contents(tiny_pack(**MODEL))
-        assert files | {"manifest.json": b""} == local | {"manifest.json": b""}
+        name_the_source = {"manifest.json": b"", "README.md": b""}
+        assert files | name_the_source == local | name_the_source
         assert all(path.is_file() for path in output.iterdir())
 
     return check

@@ -44,7 +44,7 @@ class GgufSource:
         self.tensors = {name: t for header in headers for name, t in header.tensors.items()}
         self.found: Shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         self.origin = Origin(name=str(self.paths[0]), format="gguf")
-        metadata = Metadata(headers[0].metadata, self.paths[0])
+        self.metadata = metadata = Metadata(headers[0].metadata, self.paths[0])
         self.permuted = find_dialect(metadata).permuted
         self.config = rebuild_config(metadata, self.found)
         self.vocabulary = Vocabulary(metadata)
