@@ -13,6 +13,8 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 # Triton reads this when it is first imported, which torch may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if os.environ.get("KTPACK_TEST_DEVICE") else "1")
+if not os.environ.get("KTPACK_TEST_DEVICE"):  # a card would be chosen by itself
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile(
     "quick",

@@ -1,6 +1,5 @@
 """Finds out what kind of checkpoint a user named."""
 
-import re
 from pathlib import Path
 
 from ktconvert.sources.files import Files, Folder
@@ -9,8 +8,7 @@ from ktconvert.sources.source import Source
 from ktformats.errors import KtError
 from ktformats.layout import dense_file
 from ktformats.pack import CONFIG
-
-HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
+from ktruntime.hub import HUB_ID
 
 
 def open_source(location: str | Path) -> Source:

@@ -1,6 +1,5 @@
 """Reads what `plan` was given: a pack, or only the config of a checkpoint."""
 
-import re
 from pathlib import Path
 
 from ktformats.errors import KtError
@@ -9,9 +8,8 @@ from ktformats.layout import dense_file
 from ktformats.manifest import MANIFEST, Format
 from ktformats.pack import CONFIG, Pack
 from ktformats.text import read_json
+from ktruntime.hub import HUB_ID
 from ktruntime.planning.footprint import Footprint
-
-HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
 
 
 def read_footprint(location: str, to: str | None, dense: Format | None) -> Footprint:

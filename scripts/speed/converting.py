@@ -26,7 +26,8 @@ QUANTIZE = """
 import ctypes, sys, llama_cpp as api
 options = api.llama_model_quantize_default_params()
 options.ftype, options.nthread = api.LLAMA_FTYPE_MOSTLY_Q4_K_M, int(sys.argv[3])
-sys.exit(api.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode(), ctypes.byref(options)))
+source, target = (path.encode() for path in sys.argv[1:3])
+sys.exit(api.llama_model_quantize(source, target, ctypes.byref(options)))
 """
 
 

@@ -126,4 +126,4 @@ def stage_shares(folder: Path, threads: int) -> Iterator[str]:
                 shares = profile.take()
             outside = 1 - sum(shares[kernel] for kernel in WEIGHT_STREAMING)
             listed = ", ".join(f"{k} {share:.1%}" for k, share in shares.items() if share >= 0.003)
-            yield f"{name}: {outside:.1%} of the time is outside weight-streaming kernels. {listed}."
+            yield f"{name}: {outside:.1%} of the time streams no weights. By kernel: {listed}."

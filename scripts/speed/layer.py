@@ -114,5 +114,5 @@ def against_kt_kernel(folder: Path, python: str, rounds: int, versions: set[str]
 
                 for tokens, target in KT_TARGETS.items():
                     pair = in_turns(rounds, partial(layer.seconds, tokens), partial(theirs, tokens))
-                    label = f"{shape.name} layer, INT{bits}, {tokens} token{'s' * (tokens > 1)}, 1 thread"
+                    label = f"{shape.name} layer, INT{bits}, 1 thread, batch of {tokens}"
                     yield Row(label, 1e3 * pair[0], "kt-kernel", 1e3 * pair[1], "ms", target)
