@@ -160,7 +160,7 @@ class Conversion:
             ThreadPoolExecutor(
                 1
             ) as committer,  # hashes and syncs a part beside the next one's jobs
-            _workers(threads) as pool,
+            worker_threads(threads) as pool,
             closing(self.downloads(finished).fetched_parts()) as parts,
             _progress(total, done) as bar,
         ):
@@ -223,7 +223,7 @@ def _progress(total: int, done: int) -> tqdm:
 
 
 @contextmanager
-def _workers(threads: int) -> Iterator[ThreadPoolExecutor]:
+def worker_threads(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Each job runs on one core, so torch must not start threads of its own."""
     before, pool = (
         torch.get_num_threads(),

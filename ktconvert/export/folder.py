@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ktconvert.convert import SMALL_FILES_ALLOWANCE, _workers
+from ktconvert.convert import SMALL_FILES_ALLOWANCE, worker_threads
 from ktconvert.disk import require_space
 from ktconvert.export import amx
 from ktconvert.origin import open_origin
@@ -41,7 +41,7 @@ class Export:
         size = len(self.parts) * lay_out(self._declarations(self.parts[0])).size
         advice = "Free some, or give -o a folder on another disk."
         require_space([(output, size + SMALL_FILES_ALLOWANCE)], advice)
-        with staged(output) as folder, _workers(threads) as pool:
+        with staged(output) as folder, worker_threads(threads) as pool:
             sources = self._sources(source, mtp_from) if source else {}
             errors = {}
             for part in tqdm(self.parts, "Layers", unit="layer", disable=None):

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ktconvert.convert import _workers
+from ktconvert.convert import worker_threads
 from ktconvert.origin import open_origin, outline, require_same_model
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.layers import LayerCheck
@@ -30,7 +30,7 @@ def verify_pack(
         pack = Pack(folder)
         found.source = pack.manifest.source.name
         reference = Reference.load(reference_file) if reference_file else None
-        with _workers(read_topology().threads) as workers:
+        with worker_threads(read_topology().threads) as workers:
             check_files(pack, workers, found)
             if found.faults:
                 return found
