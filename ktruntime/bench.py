@@ -8,7 +8,7 @@ import click
 
 from ktruntime.console import user_errors
 from ktruntime.hub import PackLocation
-from ktruntime.options import ModelOptions
+from ktruntime.options import BenchOptions
 from ktruntime.settings import POSITIVE, flags
 
 
@@ -19,7 +19,7 @@ from ktruntime.settings import POSITIVE, flags
 @click.option("--batch", type=POSITIVE, default=1, help="Sequences that run together.")
 @click.option("--rounds", type=POSITIVE, default=3, help="The median of this many is reported.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@flags(ModelOptions)
+@flags(BenchOptions)
 def bench(
     pack: Path, prompt: int, generate: int, batch: int, rounds: int, as_json: bool, **values: Any
 ) -> None:
@@ -27,5 +27,5 @@ def bench(
     with user_errors():
         from ktruntime.speed import Workload, measure, render
 
-        result = measure(pack, ModelOptions(**values), Workload(prompt, generate, batch), rounds)
+        result = measure(pack, BenchOptions(**values), Workload(prompt, generate, batch), rounds)
     click.echo(json.dumps(result) if as_json else render(result))

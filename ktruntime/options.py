@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 import click
 
+from ktformats.errors import KtError
 from ktruntime.gpu_options import GpuOptions
 from ktruntime.settings import POSITIVE, Settings, setting
 
 API_KEY_VARIABLE = "KTRUNTIME_API_KEY"
 SECONDS = click.FloatRange(min=0, min_open=True)
+DRAFTERS = click.Choice(["auto", "mtp", "ngram", "off"])
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,28 @@ class ModelOptions(GpuOptions):
         "Refuse a pack whose experts are in another format.",
         "--kt-method",
     )
+    speculate: str = setting(
+        "auto", DRAFTERS, "Draft tokens with the MTP layer, by prompt lookup, or both (`auto`)."
+    )
+    speculative_num_steps: int | None = setting(
+        None, POSITIVE, "Tokens to draft in each step.  [default: as many as pay, down to none]"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.speculative_num_steps and self.speculate == "off":
+            raise KtError("--speculative-num-steps needs --speculate auto, mtp or ngram.")
 
     def flags_needing_gpu(self) -> list[str]:
         ratio = ["--gpu-experts-ratio"] if self.gpu_experts_ratio else []
         return super().flags_needing_gpu() + ratio
+
+
+@dataclass(frozen=True)
+class BenchOptions(ModelOptions):
+    speculate: str = setting(
+        "off", DRAFTERS, "Decode the model's own greedy answer, with drafts from this source."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Times prefill and decode on real text."""
 
 import time
-from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import median
@@ -10,9 +9,11 @@ from typing import Any
 from ktformats.errors import KtError
 from ktformats.pack import Pack
 from ktkernels.bandwidth import read_bandwidth
-from ktruntime.model import Model, load_model
+from ktruntime.engine.engine import Engine
+from ktruntime.engine.request import Request, Sampling
+from ktruntime.model import Model
 from ktruntime.model.cpu.backend import CpuBackend
-from ktruntime.options import ModelOptions
+from ktruntime.options import BenchOptions, EngineOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.sample_text import sample_ids
 from ktruntime.step import PAGE, Segment
@@ -57,29 +58,53 @@ def decode_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
     return work.batch * work.generate / (time.perf_counter() - began)
 
 
+def answer_rate(engine: Engine, prompts: list[list[int]], tokens: int) -> float:
+    """Of greedy answers, once every prompt has been read. Drafts need the model's own tokens."""
+    requests = [Request(prompt, 1 + tokens, Sampling(temperature=0)) for prompt in prompts]
+    for request in requests:
+        engine.submit(request)
+    unread, count = {request.id for request in requests}, 0
+    while unread:
+        unread -= {update.id for update in engine.step()}
+    began = time.perf_counter()
+    while engine.busy:
+        count += len(updates := engine.step())
+        if error := next((update.error for update in updates if update.error), None):
+            raise KtError(error)
+    return count / (time.perf_counter() - began)
+
+
 def weight_bytes_per_token(pack: Pack) -> int:
     footprint = Footprint.of_pack(pack)
     return footprint.dense + footprint.experts_per_token
 
 
-def measure(folder: Path, options: ModelOptions, work: Workload, rounds: int) -> dict[str, Any]:
+def measure(folder: Path, options: BenchOptions, work: Workload, rounds: int) -> dict[str, Any]:
     pack = Pack(folder)
-    with closing(load_model(pack, options)) as model:
+    serving = EngineOptions(**asdict(options), max_running_requests=work.batch, prefix_cache=False)
+    with Engine(pack, serving) as engine:
+        model, speculates = engine.model, options.speculate != "off"
         _check_fit(model, work)
         texts = work.texts(pack)
         warm_up = Workload(min(work.prompt, model.chunk_size), 1, 1)
         prefill_rate(model, warm_up, texts[:1])
-        rates = [
-            (prefill_rate(model, work, texts), decode_rate(model, work, texts))
-            for _ in range(rounds)
-        ]
+
+        def decoding() -> float:
+            if speculates:
+                return answer_rate(engine, [text[: work.prompt] for text in texts], work.generate)
+            return decode_rate(model, work, texts)
+
+        rates = [(prefill_rate(model, work, texts), decoding()) for _ in range(rounds)]
         prefill, decode = map(median, zip(*rates))
         result = asdict(work) | {"prefill_tok_s": prefill, "decode_tok_s": decode}
+        if speculates:
+            result["draft_tokens"] = engine.speculator.drafted
+            result["accepted_draft_tokens"] = engine.speculator.accepted
         if isinstance(ops := model.backend, CpuBackend):
             bandwidth = read_bandwidth(ops.pool)
             result |= {"kernels": ops.pool.kernels.name, "threads": ops.pool.threads}
             result["read_bandwidth_gb_s"] = bandwidth / 1e9
-            if work.batch == 1:
+            if work.batch == 1 and not speculates:
                 result["bandwidth_share"] = decode * weight_bytes_per_token(pack) / bandwidth
     return result
 
@@ -95,13 +120,16 @@ def _check_fit(model: Model, work: Workload) -> None:
 
 
 def render(result: dict[str, Any]) -> str:
+    batch = result["batch"]
     lines = [
-        f"Prefill  {result['prefill_tok_s']:9,.1f} tok/s  ({result['batch']} x {result['prompt']})",
-        f"Decode   {result['decode_tok_s']:9,.1f} tok/s  ({result['batch']} x {result['generate']})",
+        f"Prefill  {result['prefill_tok_s']:9,.1f} tok/s  ({batch} x {result['prompt']})",
+        f"Decode   {result['decode_tok_s']:9,.1f} tok/s  ({batch} x {result['generate']})",
     ]
+    if (drafted := result.get("draft_tokens")) is not None:
+        lines.append(f"Drafts   {result['accepted_draft_tokens']:,} of {drafted:,} tokens accepted")
     if "bandwidth_share" in result:
         lines.append(
             f"Decode reads weights at {result['bandwidth_share']:.0%} of the "
-            f"{result['read_bandwidth_gb_s']:.1f} GB/s that {result['threads']} threads can read here."
+            f"{result['read_bandwidth_gb_s']:.1f} GB/s that {result['threads']} threads can read."
         )
     return "\n".join(lines)

@@ -14,3 +14,7 @@ class Segment:
     start: int  # the position of the first token; everything before it is in the cache
     pages: Sequence[int]  # position p lives in pages[p // PAGE]
     logits: int = 0  # how many of the last tokens need logits
+
+
+class StepCancelled(Exception):
+    """None of the step's segments has advanced. Any of them can be run again."""

@@ -2,7 +2,8 @@
 
 import operator
 import threading
-from collections.abc import Generator, Iterable
+import time
+from collections.abc import Callable, Container, Generator, Iterable
 from contextlib import closing
 from functools import cached_property
 from itertools import chain
@@ -16,7 +17,8 @@ from ktruntime.engine.pages import PageCache
 from ktruntime.engine.request import Request, Update
 from ktruntime.engine.scheduler import Scheduler
 from ktruntime.options import EngineOptions
-from ktruntime.step import PAGE
+from ktruntime.speculation.speculator import Speculator
+from ktruntime.step import PAGE, Segment, StepCancelled
 from ktruntime.text.defaults import configured_stop_ids, default_sampling, with_overrides
 from ktruntime.text.tokenizer import Tokenizer
 
@@ -34,6 +36,13 @@ class Engine:
         self.context = min(model.context, model.pages * PAGE)
         cache = PageCache(model.pages, options.prefix_cache)
         self.scheduler = Scheduler(cache, model.chunk_size, options.max_running_requests)
+        try:
+            self.speculator = Speculator(model, self.scheduler, options)
+        except KtError:
+            model.close()
+            raise
+        # Asked during a card's long steps: the requests that are about to be cancelled.
+        self.abandoned: Callable[[], Container[int]] = tuple
         self.prefilled = 0  # prompt tokens computed; whoever reports them resets it
         self._jobs: dict[int, Job] = {}
         self._lock = threading.Lock()
@@ -117,22 +126,51 @@ class Engine:
     def cancel(self, id: int) -> None:
         if job := self._jobs.pop(id, None):
             self.scheduler.remove(job.sequence)
+            self.speculator.forget(job)
 
     def step(self) -> list[Update]:
-        plan = self.scheduler.schedule()
-        logits = self.model.step([segment for _, segment in plan]).logits.numpy()
+        plan = {self._jobs[sequence.id]: segment for sequence, segment in self.scheduler.schedule()}
+        began, speculator = time.perf_counter(), self.speculator
+        decoding = all(len(s.tokens) == s.logits == 1 and j.answering for j, s in plan.items())
+        drafts = speculator.draft(list(plan)) if decoding else {}
+        for job, draft in drafts.items():
+            tokens, table = [*plan[job].tokens, *draft], job.sequence.table
+            plan[job] = Segment(tokens, table.filled, table.pages, len(tokens))
+        self.model.interrupted = lambda: self._mostly_abandoned(plan)
+        try:
+            output = self.model.step(list(plan.values()))
+        except StepCancelled:
+            return []
+        if decoding:
+            speculator.timed(len(plan), sum(map(len, drafts.values())), time.perf_counter() - began)
+
         updates: list[Update] = []
-        row = 0
-        for sequence, segment in plan:
-            job, end = self._jobs[sequence.id], segment.start + len(segment.tokens)
+        done, logits = [], output.logits.numpy()
+        for job, segment in plan.items():
+            rows, logits = logits[: segment.logits], logits[segment.logits :]
+            end = segment.start + len(segment.tokens)
             self.prefilled += max(0, min(end, len(job.request.prompt)) - segment.start)
-            self.scheduler.record(sequence, end)
-            if segment.logits:
-                updates += job.read(logits[row : row + segment.logits], end)
-                row += segment.logits
-                if updates[-1].finish:
-                    self.cancel(sequence.id)
+            if job in drafts:
+                updates += (news := job.verify(rows, drafts[job]))
+                end = segment.start + len(news)
+                speculator.drafted += len(drafts[job])
+                speculator.accepted += len(news) - 1
+            elif segment.logits:
+                updates += job.read(rows, end)
+            done.append((job, segment, end))
+        if speculator.mtp:  # before the pages are published
+            speculator.mtp.follow(done, output.hidden)
+        for job, _, end in done:
+            self.scheduler.record(job.sequence, end)
+        for update in updates:
+            if update.finish:
+                self.cancel(update.id)
         return updates
+
+    def _mostly_abandoned(self, plan: dict[Job, Segment]) -> bool:
+        """Cancelling a step also discards the others' share of it."""
+        ids, sizes = self.abandoned(), {j.request.id: len(s.tokens) for j, s in plan.items()}
+        return 2 * sum(size for id, size in sizes.items() if id in ids) >= sum(sizes.values())
 
     @cached_property
     def _stop_ids(self) -> frozenset[int]:

@@ -24,6 +24,30 @@ class Job:
         wanted = context if request.max_tokens is None else request.max_tokens
         self._longest = min(context, len(prompt) + wanted)
 
+    @property
+    def answering(self) -> bool:
+        return len(self.sequence.tokens) > len(self.request.prompt)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the answer may have."""
+        return self._longest - len(self.sequence.tokens)
+
+    def guess(self, logits: np.ndarray, ahead: int) -> int:
+        """A draft, with the noise that the real token will get, so that they agree more often."""
+        if not math.isfinite(logits.sum()):
+            return self.sequence.tokens[-1]
+        return self._sampler.peek(logits, len(self.sequence.tokens) + ahead)
+
+    def verify(self, rows: np.ndarray, draft: list[int]) -> list[Update]:
+        """Decodes as ever, for as long as each token is the one that the next row was fed."""
+        updates: list[Update] = []
+        for row, drafted in zip(rows, [*draft, None]):
+            updates += self.read(row[None], len(self.sequence.tokens))
+            if updates[-1].finish or updates[-1].token != drafted:
+                break
+        return updates
+
     def read(self, rows: np.ndarray, end: int) -> Iterator[Update]:
         """`rows` are the logits of the positions just before `end`."""
         request, sequence = self.request, self.sequence

@@ -76,6 +76,11 @@ class PageCache:
             table.pages.append(page)
         return True
 
+    def trim(self, table: Table) -> None:
+        """Takes back the pages that hold nothing but rejected drafts."""
+        while len(table.pages) > pages_for(table.filled):
+            self._free.append(table.pages.pop())
+
     def publish(self, table: Table, tokens: list[int]) -> None:
         """Offers the table's full pages to others. They can no longer be rolled back."""
         while self._keep_prefixes and (index := len(table.shared)) < table.filled // PAGE:

@@ -83,17 +83,20 @@ class Sampler:
 
     def sample(self, logits: np.ndarray, position: int) -> int:
         """The token for that position. It counts towards the penalties of later ones."""
-        sampling, logits = self._sampling, self.adjusted(logits)
-        if sampling.temperature < GREEDY_BELOW:
-            token = int(logits.argmax())
-        else:
-            ids, scores = candidates(logits, sampling)
-            token = int(ids[_gumbel_max(scores, _random_bits(self._seed, position, ids))])
+        sampling, token = self._sampling, self.peek(logits, position)
         if sampling.repetition_penalty != 1:
             self._seen.add(token)
         if sampling.presence_penalty or sampling.frequency_penalty:
             self._counts[token] += 1
         return token
+
+    def peek(self, logits: np.ndarray, position: int) -> int:
+        """What `sample` would pick. It leaves no trace."""
+        sampling, logits = self._sampling, self.adjusted(logits)
+        if sampling.temperature < GREEDY_BELOW:
+            return int(logits.argmax())
+        ids, scores = candidates(logits, sampling)
+        return int(ids[_gumbel_max(scores, _random_bits(self._seed, position, ids))])
 
     def adjusted(self, logits: np.ndarray) -> np.ndarray:
         """The logits after penalties and biases. The model's own are left alone."""

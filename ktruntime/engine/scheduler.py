@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ktruntime.engine.pages import PageCache, Table, pages_for
-from ktruntime.step import Segment
+from ktruntime.step import PAGE, Segment
 
 
 @dataclass(eq=False)
@@ -57,11 +57,19 @@ class Scheduler:
                 plan.append((sequence, segment))
         return plan
 
+    def lend(self, sequence: Sequence, drafts: int) -> int:
+        """Makes room for up to that many drafts, until `record`, without preempting anyone."""
+        room = (len(sequence.table.pages) + self.cache.available) * PAGE - len(sequence.tokens)
+        drafts = min(drafts, room)
+        self.cache.grow(sequence.table, len(sequence.tokens) + drafts)
+        return drafts
+
     def record(self, sequence: Sequence, filled: int) -> None:
         """Notes that the first `filled` of the sequence's tokens are now in its pages."""
         sequence.table.filled = filled
         sequence.reached = max(sequence.reached, filled)
         sequence.logits_from = max(sequence.logits_from, filled)
+        self.cache.trim(sequence.table)
         self.cache.publish(sequence.table, sequence.tokens)
 
     def audit(self) -> None:

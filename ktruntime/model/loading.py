@@ -4,6 +4,7 @@ import logging
 
 from ktformats.dequantize import PackWeights
 from ktformats.pack import Pack
+from ktformats.parts import part_name
 from ktkernels.pool import Pool
 from ktruntime.doctor.residency import log_residency
 from ktruntime.model.cpu.backend import CpuBackend
@@ -13,16 +14,18 @@ from ktruntime.model.runner import Capacity, Model
 from ktruntime.model.self_check import checked_kernels
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.planner import make_plan, this_machine
+from ktruntime.planning.planner import this_machine
 from ktruntime.planning.report import decisions, node_bytes
+from ktruntime.speculation.planning import plan_with_drafts
 
 log = logging.getLogger(__name__)
 
 
 def load_model(pack: Pack, options: ModelOptions) -> Model:
-    plan = make_plan(Footprint.of_pack(pack), this_machine(options), options)
+    plan = plan_with_drafts(Footprint.of_pack(pack), this_machine(options), options)
     capacity = Capacity(plan.context, plan.pages, options.chunk_size)
-    shape = pack.architecture, pack.parts, capacity, options.deferred_experts
+    mtp = pack.parts[part_name("mtp", 0)] if plan.footprint.drafts else None
+    shape = pack.architecture, pack.parts, capacity, options.deferred_experts, mtp
     if options.backend == "reference":
         return Model(_reference(pack), *shape)
 
@@ -40,7 +43,9 @@ def load_model(pack: Pack, options: ModelOptions) -> Model:
         if card := plan.card:
             from ktruntime.model.gpu import load_hybrid
 
-            model = load_hybrid(pack, options, capacity, pool, reader, card.device, card.experts)
+            model = load_hybrid(
+                pack, options, capacity, pool, reader, card.device, card.experts, mtp
+            )
         else:
             model = Model(CpuBackend(reader, pool, capacity, options.kv_bits), *shape)
     except BaseException:

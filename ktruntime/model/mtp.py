@@ -1,10 +1,11 @@
-"""The input of a multi-token-prediction layer, which is otherwise a layer like any other."""
+"""The multi-token-prediction layer: an input of its own, and then a layer like any other."""
 
 from torch import Tensor
 
 from ktformats.architecture import Architecture
 from ktformats.parts import Part
 from ktruntime.model.backend import Backend
+from ktruntime.model.decoder import Decoder, Layer
 
 
 class MtpInput:
@@ -19,3 +20,21 @@ class MtpInput:
         embedding = self.ops.norm(next_embedding, self.embedding_norm, self.eps)
         hidden = self.ops.norm(hidden, self.hidden_norm, self.eps)
         return self.merge(self.ops.join(embedding, hidden))[0]
+
+
+class MtpDecoder(Decoder):
+    """A decoder of that one layer. It borrows the tables that it lacks from the model's."""
+
+    def __init__(self, main: Decoder, part: Part) -> None:
+        ops, own = main.ops, part.tensors
+        self.ops, self.model, self.positions = ops, main.model, main.positions
+        self.embedding = (
+            ops.table(own["mtp_embedding"]) if "mtp_embedding" in own else main.embedding
+        )
+        self.input = MtpInput(ops, main.model, part)
+        self.layers = [Layer(ops, main.model, part)]
+        self.final_norm = ops.vector(own["mtp_final_norm"])
+        self.head = ops.matrices(own["mtp_head"]) if "mtp_head" in own else main.head
+
+    def merge(self, next_ids: Tensor, states: Tensor) -> Tensor:
+        return self.input(self.embed(next_ids), states)

@@ -12,6 +12,7 @@ from ktformats.errors import KtError
 from ktformats.parts import Part
 from ktruntime.model.backend import Backend, Batch
 from ktruntime.model.decoder import Decoder
+from ktruntime.model.mtp import MtpDecoder
 from ktruntime.step import PAGE, Segment
 
 
@@ -30,8 +31,8 @@ class StepOutput:
     logits: Tensor  # of the tokens asked for
 
 
-class StepCancelled(Exception):
-    """None of the step's segments has advanced. Any of them can be run again."""
+def last_rows(x: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
+    return [rows[-1:].clone() for rows in x.split([len(each.tokens) for each in segments])]
 
 
 class Model:
@@ -42,6 +43,7 @@ class Model:
         parts: Mapping[str, Part],
         capacity: Capacity,
         deferred: int = 0,
+        mtp: Part | None = None,
     ) -> None:
         self.architecture, self.backend = model, ops
         self.context, self.pages = capacity.context, capacity.pages
@@ -49,6 +51,7 @@ class Model:
         # A card's long steps, which take seconds, call this between layers. True cancels them.
         self.interrupted: Callable[[], bool] = lambda: False
         self.decoder = Decoder(ops, model, parts, deferred)
+        self.mtp = MtpDecoder(self.decoder, mtp) if mtp else None
         ops.finish_loading()
 
         # Lengths and page tables are data in fixed buffers, so that a step can be recorded once.
@@ -71,8 +74,38 @@ class Model:
         self._run_head = ops.record(
             lambda count: decoder.logits(self._hidden, wanted[:count]), rows
         )
+        if mtp := self.mtp:
+            width = self.architecture.hidden
+            self._states = np.zeros((rows, width + -width % 16), np.float32)[:, :width]
+            states, in_order = torch.from_numpy(self._states), torch.arange(rows).int()
+
+            def predicted(count: int) -> Tensor:
+                batch = Batch(positions[:count], tables[:count], pages)
+                return mtp.transform([mtp.merge(ids[:count], states[:count])], [batch])[0]
+
+            self._run_mtp = ops.record(predicted, rows)
+            self._in_order = in_order  # a recording holds only its address
+            self._run_mtp_head = ops.record(lambda n: mtp.logits(states, in_order[:n]), rows)
 
     def step(self, segments: Sequence[Segment]) -> StepOutput:
+        return self._run(*self._lay_out(segments))
+
+    def predict(self, segments: Sequence[Segment], states: Sequence[Tensor]) -> list[Tensor]:
+        """Runs the MTP layer, and returns a copy of each segment's last output.
+
+        Each segment comes with the states of its positions, and holds the tokens that follow them.
+        """
+        total, _, _ = self._lay_out(segments)
+        np.concatenate([each.numpy() for each in states], out=self._states[:total])
+        return last_rows(self._run_mtp(total), segments)
+
+    def draft_logits(self, outputs: Sequence[Tensor]) -> Tensor:
+        """For results of `predict`: the logits of the token after the one that followed."""
+        np.concatenate([each.numpy() for each in outputs], out=self._states[: len(outputs)])
+        return self._run_mtp_head(len(outputs))
+
+    def _lay_out(self, segments: Sequence[Segment]) -> tuple[int, int, int]:
+        """Fills the input buffers, and counts the tokens, the listed pages and the logits."""
         total = sum(len(segment.tokens) for segment in segments)
         if not 0 < total <= self.chunk_size:
             raise KtError(f"A step takes 1 to {self.chunk_size} tokens, not {total}.")
@@ -86,7 +119,7 @@ class Model:
             row, table = row + count, table + len(pages)
             wanted[outputs : outputs + segment.logits] = np.arange(row - segment.logits, row)
             outputs += segment.logits
-        return self._run(total, table, outputs)
+        return total, table, outputs
 
     def _run(self, total: int, listed_pages: int, outputs: int) -> StepOutput:
         hidden = self._run_layers(total)

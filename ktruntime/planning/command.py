@@ -48,11 +48,12 @@ def plan(
     from ktruntime.planning import planner, report, speed
     from ktruntime.planning.hardware import load_hardware
     from ktruntime.planning.source import read_footprint
+    from ktruntime.speculation.planning import plan_with_drafts
 
     with user_errors():
         options, footprint = take(ModelOptions, values), read_footprint(model, to, dense)
         machine = load_hardware(hardware) if hardware else planner.this_machine(options)
-        made = planner.make_plan(footprint, machine, options)
+        made = plan_with_drafts(footprint, machine, options)
         if hardware:
             bandwidth = speed.stated_bandwidth(made)
         else:

@@ -1,6 +1,6 @@
 """How many bytes a model's weights, cache and buffers take, from its shapes and formats."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -8,13 +8,14 @@ from math import prod
 from ktformats.architecture import Architecture, Gqa
 from ktformats.manifest import Encoding, Format
 from ktformats.pack import Pack
-from ktformats.parts import TensorSpec, model_parts
+from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts
 from ktformats.tiles import BLOCK, PANEL, UNIT_BYTES, blocks
 from ktruntime.step import PAGE
 
 ATTENTION_SPAN = 256  # positions in one partial result of the CPU's attention
 MOST_PARTIAL_BYTES = 256 << 20
 WORKER_SCRATCH = 2 << 20
+Tensors = tuple[tuple[TensorSpec, Encoding], ...]
 
 
 def tensor_bytes(spec: TensorSpec, encoding: Encoding) -> int:
@@ -28,32 +29,55 @@ def tensor_bytes(spec: TensorSpec, encoding: Encoding) -> int:
 @dataclass(frozen=True)
 class Footprint:
     model: Architecture
-    tensors: tuple[tuple[TensorSpec, Encoding], ...]  # those that are served
+    tensors: Tensors  # those that are served
+    mtp: Tensors = ()  # those that drafting would add: the first MTP layer's
+    drafts: bool = False  # whether they have been added
+    from_config: bool = False
+
+    @classmethod
+    def _of_parts(
+        cls, model: Architecture, parts: list[Part], encoding: Callable[[TensorSpec], Encoding]
+    ) -> "Footprint":
+        def tensors(parts: list[Part]) -> Tensors:
+            return tuple((spec, encoding(spec)) for p in parts for spec in p.tensors.values())
+
+        mtp = [part for part in parts if part.kind == "mtp"]
+        return cls(model, tensors([p for p in parts if p.kind != "mtp"]), tensors(mtp[:1]))
 
     @classmethod
     def of_pack(cls, pack: Pack) -> "Footprint":
-        parts = [part for part in pack.parts.values() if part.kind != "mtp"]
-        specs = [spec for part in parts for spec in part.tensors.values()]
-        return cls(pack.architecture, tuple((spec, pack.encoding(spec)) for spec in specs))
+        return cls._of_parts(pack.architecture, list(pack.parts.values()), pack.encoding)
 
     @classmethod
     def of_config(cls, model: Architecture, experts: Format, dense: Format) -> "Footprint":
         """A config does not say how wide the exact matrices are; releases have them in BF16."""
-        specs = [s for p in model_parts(model) if p.kind != "mtp" for s in p.tensors.values()]
-        exact = cls(model, tuple((spec, Encoding(format="bf16")) for spec in specs))
+        bf16 = Encoding(format="bf16")
+        exact = cls._of_parts(model, model_parts(model), lambda _: bf16)
+        mtp = tuple(pair for pair in exact.mtp if pair[0].role not in MTP_FALLBACKS)
+        exact = replace(exact, mtp=mtp, from_config=True)
         return exact.recoded(vector="f32", expert=experts, dense=dense)
+
+    def with_mtp(self) -> "Footprint":
+        """The MTP layer is one more layer, with its cache, and a second set of buffers."""
+        model = replace(self.model, layers=self.model.layers + 1)
+        return replace(self, model=model, tensors=self.tensors + self.mtp, mtp=(), drafts=True)
 
     def recoded(self, **formats: Format) -> "Footprint":
         """The same model with other formats, by storage class."""
         new = {storage: Encoding(format=format) for storage, format in formats.items()}
-        return replace(self, tensors=tuple((s, new.get(s.storage, old)) for s, old in self.tensors))
+        tensors, mtp = (
+            tuple((spec, new.get(spec.storage, old)) for spec, old in each)
+            for each in (self.tensors, self.mtp)
+        )
+        return replace(self, tensors=tensors, mtp=mtp)
 
     def formats(self, storage: str) -> list[str]:
         return sorted({coding.format for spec, coding in self.tensors if spec.storage == storage})
 
     @cached_property
     def embedding(self) -> int:
-        return sum(tensor_bytes(*pair) for pair in self.tensors if pair[0].role == "embedding")
+        roles = "embedding", "mtp_embedding"
+        return sum(tensor_bytes(*pair) for pair in self.tensors if pair[0].role in roles)
 
     @cached_property
     def dense(self) -> int:
@@ -101,7 +125,8 @@ class Footprint:
         """A generous estimate, as is the next."""
         model = self.model
         inner = 3 * model.router.top_k * (model.expert_width + 2 * BLOCK * teams)
-        return 4 * tokens * (inner + (8 + teams) * model.hidden) + threads * WORKER_SCRATCH
+        each = 4 * tokens * (inner + (8 + teams) * model.hidden)
+        return (1 + self.drafts) * each + threads * WORKER_SCRATCH
 
     def dense_buffers(self, tokens: int, context: int, threads: int) -> int:
         model, attention = self.model, self.model.attention
@@ -112,4 +137,4 @@ class Footprint:
         tables = tokens * (context // 16)
         if not isinstance(attention, Gqa) and attention.indexer:
             tables += context * (tokens // 4 + 4 * threads)
-        return 4 * tokens * (model.vocab + widths) + partials + tables
+        return (1 + self.drafts) * (4 * tokens * (model.vocab + widths) + partials + tables)

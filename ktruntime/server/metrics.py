@@ -35,7 +35,9 @@ class Metrics:
         self._prefilled = counter("prefilled_tokens", "Prompt tokens computed")
         self._generated = counter("generated_tokens", "Tokens generated")
         self._preemptions = counter("preemptions", "Sequences sent back to wait for KV pages")
-        self.last = Report([])
+        self._drafted = counter("draft_tokens", "Tokens drafted")
+        self._accepted = counter("accepted_draft_tokens", "Those that the model confirmed")
+        self.last = self._logged = Report([])
         gauge("running_requests", "In the batch").set_function(lambda: self.last.running)
         gauge("waiting_requests", "In the queue").set_function(lambda: self.last.waiting)
         gauge("kv_pages_used", "Held by sequences").set_function(lambda: self.last.used_pages)
@@ -50,16 +52,22 @@ class Metrics:
         self._generated.inc(generated)
         self._prefilled.inc(report.prefilled)
         self._preemptions.inc(report.preemptions - self.last.preemptions)
+        self._drafted.inc(report.drafted - self.last.drafted)
+        self._accepted.inc(report.accepted - self.last.accepted)
         self._recent_generated += generated
         self._recent_prefilled += report.prefilled
         self.last = report
         if (seconds := now - self._since) >= LOG_SECONDS:
+            drafted = report.drafted - self._logged.drafted
+            accepted, self._logged = report.accepted - self._logged.accepted, report
             log.info(
-                "Prefill %.1f tok/s, decode %.1f tok/s; %d running, %d waiting, %d KV pages in use",
+                "Prefill %.1f tok/s, decode %.1f tok/s; %d running, %d waiting, %d KV pages in use"
+                "%s",
                 self._recent_prefilled / seconds,
                 self._recent_generated / seconds,
                 report.running,
                 report.waiting,
                 report.used_pages,
+                f"; {accepted / drafted:.0%} of {drafted} drafts accepted" if drafted else "",
             )
             self._since, self._recent_prefilled, self._recent_generated = now, 0, 0

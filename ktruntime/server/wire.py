@@ -25,6 +25,8 @@ class Report(NamedTuple):
     used_pages: int = 0
     preemptions: int = 0
     prefilled: int = 0  # prompt tokens computed since the last report
+    drafted: int = 0  # tokens since loading, as is the next
+    accepted: int = 0
 
 
 class Failure(NamedTuple):

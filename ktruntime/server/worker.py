@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,12 +47,14 @@ def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> Non
         scheduler, cache = engine.scheduler, engine.scheduler.cache
         connection.sendall(frame(Ready(engine.context, cache.total, scheduler.max_running)))
         updates: list[Update] = []
+        unread: deque[Request | int] = deque()
         reported = 0.0
 
         def report() -> None:
             nonlocal updates, reported
             sizes = len(scheduler.running), len(scheduler.waiting), cache.total - cache.available
-            message = Report(updates, *sizes, scheduler.preemptions, engine.prefilled)
+            drafts = engine.speculator.drafted, engine.speculator.accepted
+            message = Report(updates, *sizes, scheduler.preemptions, engine.prefilled, *drafts)
             connection.sendall(frame(message))
             updates, reported, engine.prefilled = [], time.monotonic(), 0
 
@@ -61,11 +64,18 @@ def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> Non
             else:
                 engine.cancel(message)
 
+        def collect() -> deque[Request | int]:
+            while inbox.poll(0):
+                unread.append(_receive(connection))
+            return unread
+
+        engine.abandoned = lambda: [each for each in collect() if isinstance(each, int)]
         while True:
-            if not engine.busy or inbox.poll(0):
-                obey(_receive(connection))
-                while inbox.poll(0):
-                    obey(_receive(connection))
+            if not (engine.busy or unread):
+                unread.append(_receive(connection))
+            if collect():
+                while unread:
+                    obey(unread.popleft())
                 report()
             if engine.busy:
                 began = time.monotonic()

@@ -14,8 +14,7 @@ from ktruntime import gpu_memory
 from ktruntime.model.gpu.host import HostExperts, whole_pages
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.gpu.streaming import Rates
-from ktruntime.model.runner import StepCancelled
-from ktruntime.step import PAGE, Segment
+from ktruntime.step import PAGE, Segment, StepCancelled
 from stepping import random_ids, run, token_errors
 
 IDS = random_ids(300, tiny.VOCAB)

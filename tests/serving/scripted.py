@@ -29,6 +29,8 @@ def do(action, value=""):
 
 
 class ScriptedModel:
+    mtp = None
+
     def __init__(self, pack, options):
         time.sleep(float(os.environ.get("SCRIPTED_LOAD_SECONDS", 0)))
         self.architecture = pack.architecture

@@ -8,6 +8,7 @@ import torch
 
 from ktformats.errors import KtError
 from ktformats.pack import Pack
+from ktformats.parts import Part
 from ktkernels.pool import Pool
 from ktruntime.gpu_memory import ring_bytes
 from ktruntime.model.cpu.reader import PackReader
@@ -37,11 +38,12 @@ def load_hybrid(
     reader: PackReader,
     device: str,
     gpu_experts: int,
+    mtp: Part | None = None,
 ) -> HybridModel:
     """`gpu_experts` counts all layers' slots. The model closes the pool, as does a failure."""
     try:
         return load_on(
-            CudaDevice(device), best_kernels(), options, capacity, pool, reader, gpu_experts
+            CudaDevice(device), best_kernels(), options, capacity, pool, reader, gpu_experts, mtp
         )
     except BaseException as error:
         pool.close()
@@ -70,6 +72,7 @@ def load_on(
     pool: Pool,
     reader: PackReader,
     gpu_experts: int,
+    mtp: Part | None = None,
 ) -> HybridModel:
     pack = reader.pack
     names = [p.name for p in pack.parts.values() if p.kind == "layer" and "router" in p.tensors]
@@ -83,7 +86,12 @@ def load_on(
             "--expert-placement frequency needs counts. Serve once with --routing-counts FILE and "
             "without this flag, to gather them."
         )
-    residents = dict(zip(names, place(strategy, gpu_experts, counts)))
+    residents, experts = {}, pack.architecture.router.experts
+    if mtp:  # it runs once for each drafted token, so it comes first unless a count is given
+        each = options.gpu_experts if isinstance(options.gpu_experts, int) else experts
+        residents[mtp.name] = list(range(min(each, gpu_experts)))
+        gpu_experts -= len(residents[mtp.name])
+    residents |= zip(names, place(strategy, gpu_experts, counts))
     with device.active():
         card, host = (
             Card(device, kernels),
@@ -91,7 +99,7 @@ def load_on(
         )
         ops = GpuBackend(card, host, reader, capacity.pages, options.kv_bits, residents)
         try:
-            model = HybridModel(ops, pack, capacity, options, counts)
+            model = HybridModel(ops, pack, capacity, options, counts, mtp)
             _check(model)
             _prepare_copying(model)
             model.start_counting()
@@ -102,7 +110,7 @@ def load_on(
         "GPU kernels: %s. %s of %s experts are on the card (%s). CUDA graphs are %s.",
         card.kernels.name,
         f"{sum(map(len, residents.values())):,}",
-        f"{counts.size:,}",
+        f"{len(residents) * experts:,}",
         strategy,
         "on" if model.graphs and model.graphs.sizes else "off",
     )

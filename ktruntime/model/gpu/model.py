@@ -1,7 +1,7 @@
 """Runs each step in one of three ways: as a graph, eagerly, or with the experts streamed."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from ktformats.pack import Pack
+from ktformats.parts import Part
 from ktruntime.gpu_memory import prefill_tokens
 from ktruntime.gpu_options import GpuOptions
 from ktruntime.model.backend import Batch
+from ktruntime.model.decoder import Decoder
 from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.model.gpu.graphs import Graphs
 from ktruntime.model.gpu.placement import improve, write_counts
-from ktruntime.model.runner import Capacity, Model, StepCancelled, StepOutput
+from ktruntime.model.runner import Capacity, Model, StepOutput, last_rows
+from ktruntime.step import Segment, StepCancelled
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +37,26 @@ class HybridModel(Model):
         capacity: Capacity,
         options: GpuOptions,
         counts: np.ndarray,
+        mtp: Part | None = None,
     ) -> None:
         self.ops, self.options, self.rows = ops, options, capacity.chunk_size
         most = prefill_tokens(pack.architecture, self.rows, options)
         widened = replace(capacity, chunk_size=most)
-        super().__init__(ops, pack.architecture, pack.parts, widened, options.deferred_experts)
+        super().__init__(ops, pack.architecture, pack.parts, widened, options.deferred_experts, mtp)
+        # Without the MTP layer, so that one file of counts serves with and without it.
+        self._counted = {n: each for n, each in ops.layers.items() if pack.parts[n] is not mtp}
         self.threshold: int | None = None  # the fewest tokens that are streamed
         self._earlier_counts, self._steps = counts, 0
         self._reviewed, self._usage = np.zeros_like(counts), np.zeros(counts.shape)
         self._saves = False
 
     def _prepare(self) -> None:
-        wanted = self.options.cuda_graphs
-        self.graphs = Graphs(self.ops, self.decoder, self.context, self.rows) if wanted else None
+        self.graphs, self.mtp_graphs = (
+            Graphs(self.ops, decoder, self.context, self.rows)
+            if decoder and self.options.cuda_graphs
+            else None
+            for decoder in (self.decoder, self.mtp)
+        )
 
     def start_counting(self) -> None:
         """Forgets the steps so far, which were only checks."""
@@ -56,33 +66,52 @@ class HybridModel(Model):
 
     def _run(self, total: int, listed_pages: int, outputs: int) -> StepOutput:
         inputs, device = torch.from_numpy(self._inputs), self.ops.device
-        pages = torch.from_numpy(self._page_lists[:listed_pages])
         self._steps += 1
         if self._steps % STEPS_BETWEEN_REVIEWS == 0:
             self._review()
         with self.ops.host.running():
-            hidden = self._hidden_states(inputs[0, :total], inputs[1:3, :total], pages)
+            chunks = [self.decoder.embed(ids) for ids in inputs[0, :total].split(self.rows)]
+            hidden = self._transform(self.decoder, chunks, listed_pages)
             logits = [
                 device.download(self.decoder.logits(hidden, device.upload(rows)))
                 for rows in (inputs[3, :outputs].split(self.rows) if outputs else ())
             ] or [torch.empty(0, self.architecture.vocab)]
         return StepOutput(hidden, logits[0] if len(logits) == 1 else torch.cat(logits))
 
-    def _hidden_states(self, ids: Tensor, where: Tensor, pages: Tensor) -> Tensor:
-        card, decoder = self.ops.card, self.decoder
-        card.streaming = self.threshold is not None and len(ids) >= self.threshold
-        if not card.streaming and self.graphs and self.graphs.takes(len(ids)):
-            return self.graphs.run(decoder.embed(ids), where, pages)
+    def predict(self, segments: Sequence[Segment], states: Sequence[Tensor]) -> list[Tensor]:
+        assert self.mtp
+        total, listed_pages, _ = self._lay_out(segments)
+        ids = torch.from_numpy(self._inputs[0, :total]).split(self.rows)
+        with self.ops.host.running():
+            chunks = list(map(self.mtp.merge, ids, torch.cat(list(states)).split(self.rows)))
+            return last_rows(self._transform(self.mtp, chunks, listed_pages), segments)
+
+    def draft_logits(self, outputs: Sequence[Tensor]) -> Tensor:
+        assert self.mtp
+        device = self.ops.device
+        with device.active():
+            rows = device.upload(torch.arange(len(outputs)).int())
+            return device.download(self.mtp.logits(torch.cat(list(outputs)), rows))
+
+    def _transform(self, decoder: Decoder, chunks: list[Tensor], listed_pages: int) -> Tensor:
+        card, total, main = self.ops.card, sum(map(len, chunks)), decoder is self.decoder
+        where = torch.from_numpy(self._inputs[1:3, :total])
+        pages = torch.from_numpy(self._page_lists[:listed_pages])
+        graphs = self.graphs if main else self.mtp_graphs
+        card.streaming = self.threshold is not None and total >= self.threshold
+        if not card.streaming and graphs and graphs.takes(total):
+            return graphs.run(chunks[0], where, pages)
         card.span, listed = int(where[0].max()) + 1, card.device.upload(pages)
-        chunks = [decoder.embed(some) for some in ids.split(self.rows)]
         batches = [
             Batch(card.device.upload(positions), card.device.upload(tables), listed)
             for positions, tables in where.split(self.rows, 1)
         ]
+        # The MTP pass follows a step that has already counted, so it cannot be cancelled.
+        long = main and (card.streaming or len(chunks) > 1)
+        check = self._checkpoint() if long else lambda: None
         if card.streaming:
             self.ops.ring.jobs.clear()  # of a step that failed
-            return torch.cat(decoder.transform(chunks, batches, self._checkpoint()))
-        check = self._checkpoint() if len(chunks) > 1 else lambda: None
+            return torch.cat(decoder.transform(chunks, batches, check))
         return torch.cat([decoder.transform([x], [b], check)[0] for x, b in zip(chunks, batches)])
 
     def _checkpoint(self) -> Callable[[], None]:
@@ -101,15 +130,15 @@ class HybridModel(Model):
     def _counts(self) -> np.ndarray:
         """Since loading."""
         with self.ops.device.active():
-            counts = torch.stack([layer.counts for layer in self.ops.layers.values()])
+            counts = torch.stack([layer.counts for layer in self._counted.values()])
             return self.ops.device.download(counts).numpy()[:, 1:].copy()
 
     def routing_counts(self) -> dict[str, list[int]]:
-        return dict(zip(self.ops.layers, (self._earlier_counts + self._counts()).tolist()))
+        return dict(zip(self._counted, (self._earlier_counts + self._counts()).tolist()))
 
     def rebalance(self) -> int:
         """Moves the experts used most of late to the card. Returns how many it moved."""
-        counts, layers = self._counts(), list(self.ops.layers.values())
+        counts, layers = self._counts(), list(self._counted.values())
         self._usage, self._reviewed = MEMORY * self._usage + counts - self._reviewed, counts
         before = [layer.residents for layer in layers]
         after = improve(before, self._usage, max(1, MOST_MOVED_BYTES // layers[0].host.size))

@@ -1,0 +1,70 @@
+"""Decides for each step who drafts, and how far."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING
+
+from ktformats.errors import KtError
+from ktruntime.engine.job import Job
+from ktruntime.engine.scheduler import Scheduler
+from ktruntime.options import ModelOptions
+from ktruntime.speculation.costs import StepCosts
+from ktruntime.speculation.drafter import Drafter, Order
+from ktruntime.speculation.mtp import MtpDrafter
+from ktruntime.speculation.ngram import NgramDrafter
+
+if TYPE_CHECKING:
+    from ktruntime.model import Model
+
+LONGEST_DRAFT = 15
+LEAST_CHANCE = 0.1
+COMPARED = 3  # drafters compete by what they expect of this many tokens
+
+
+class Speculator:
+    def __init__(self, model: "Model", scheduler: Scheduler, options: ModelOptions) -> None:
+        self._scheduler, self._fixed = scheduler, options.speculative_num_steps
+        if self._fixed and self._fixed >= scheduler.chunk_size:
+            raise KtError("--speculative-num-steps must be below --chunk-size.")
+        self.mtp = MtpDrafter(model) if model.mtp else None
+        self._drafters: list[Drafter] = [self.mtp] if self.mtp else []
+        if options.speculate in ("auto", "ngram"):
+            self._drafters.append(NgramDrafter())
+        self._costs = cache(StepCosts)
+        self.drafted = self.accepted = 0  # tokens, since loading
+
+    def draft(self, jobs: Sequence[Job]) -> dict[Job, list[int]]:
+        """For a step in which these jobs decode. It gives them pages, but only spare ones."""
+        offers: dict[Job, Drafter] = {}
+        ranked: list[tuple[float, Job]] = []
+        for job in jobs if self._drafters else ():
+            most = min(self._fixed or LONGEST_DRAFT, job.room - 1)
+            chances, offers[job] = max(
+                ((drafter.chances(job, most), drafter) for drafter in self._drafters),
+                key=lambda offer: sum(offer[0][:COMPARED]),
+            )
+            ranked += [(chance, job) for chance in chances if self._fixed or chance > LEAST_CHANCE]
+        ranked.sort(key=lambda pair: -pair[0])
+        del ranked[self._scheduler.chunk_size - len(jobs) :]
+        if ranked and not self._fixed:
+            del ranked[self._costs(len(jobs)).best_count([chance for chance, _ in ranked]) :]
+
+        orders: dict[Drafter, list[Order]] = {}
+        for job, wanted in Counter(job for _, job in ranked).items():
+            if length := self._scheduler.lend(job.sequence, wanted):
+                orders.setdefault(offers[job], []).append(Order(job, length))
+        return {
+            order.job: draft
+            for drafter, own in orders.items()
+            for order, draft in zip(own, drafter.draft(own))
+        }
+
+    def timed(self, sequences: int, drafted: int, seconds: float) -> None:
+        """Notes how long a step of decoding took, with its drafting."""
+        if not self._fixed:
+            self._costs(sequences).record(drafted, seconds)
+
+    def forget(self, job: Job) -> None:
+        for drafter in self._drafters:
+            drafter.forget(job)

@@ -1,0 +1,22 @@
+"""Runs requests together, and checks the pages after every step."""
+
+from collections import defaultdict
+
+
+def answers(engine, requests):
+    """Each request's scores and updates, without what depends on the cache or on chunks."""
+    for request in requests:
+        engine.submit(request)
+    found = defaultdict(list)
+    while engine.busy:
+        for update in engine.step():
+            if update.prompt_scores is None:
+                found[update.id].append(update._replace(cached=0))
+            else:
+                found[update.id] += update.prompt_scores
+        engine.scheduler.audit()
+    return [found[request.id] for request in requests]
+
+
+def acceptance(engine):
+    return engine.speculator.accepted / engine.speculator.drafted

@@ -1,0 +1,1 @@
+from gpu.conftest import one_thread  # noqa: F401
