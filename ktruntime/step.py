@@ -4,6 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 PAGE = 64  # tokens in one page of the KV cache
+NOISE_FACTORS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)  # of the hash behind sampling
+
+
+@dataclass(frozen=True)
+class Draw:
+    """How to sample one token, for a model that does so on its own device."""
+
+    temperature: float  # 0 is greedy
+    top_k: int
+    top_p: float
+    min_p: float
+    keys: tuple[int, ...]  # of the noise, one for each factor
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ from ktruntime.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     import torch
 
+    from ktruntime.model.runner import StepOutput
+
 
 class Engine:
     def __init__(self, pack: Pack, options: EngineOptions) -> None:
@@ -138,7 +140,7 @@ class Engine:
             plan[job] = Segment(tokens, table.filled, table.pages, len(tokens))
         self.model.interrupted = lambda: self._mostly_abandoned(plan)
         try:
-            output = self.model.step(list(plan.values()))
+            output = self._run(plan)
         except StepCancelled:
             return []
         if decoding:
@@ -166,6 +168,15 @@ class Engine:
             if update.finish:
                 self.cancel(update.id)
         return updates
+
+    def _run(self, plan: dict[Job, Segment]) -> "StepOutput":
+        """A card samples by itself, unless some request needs its logits."""
+        segments = list(plan.values())
+        if sample := self.model.sampling_step:
+            draws = [draw for job, segment in plan.items() for draw in job.draws(segment)]
+            if draws and all(draws):
+                return sample(segments, list(filter(None, draws)))
+        return self.model.step(segments)
 
     def _mostly_abandoned(self, plan: dict[Job, Segment]) -> bool:
         """Cancelling a step also discards the others' share of it."""

@@ -10,6 +10,7 @@ from ktruntime.engine.constraint import Constraint
 from ktruntime.engine.request import Finish, Request, Update
 from ktruntime.engine.sampling import Sampler, logprobs
 from ktruntime.engine.scheduler import Sequence
+from ktruntime.step import Draw, Segment
 
 
 class Job:
@@ -39,6 +40,13 @@ class Job:
             return self.sequence.tokens[-1]
         return self._sampler.peek(logits, len(self.sequence.tokens) + ahead)
 
+    def draws(self, segment: Segment) -> list[Draw | None]:
+        """One for each row of the segment's logits; None where the row itself is needed."""
+        request, end = self.request, segment.start + len(segment.tokens)
+        if self._constraint or request.score_prompt or request.logprobs is not None:
+            return [None] * segment.logits
+        return [self._sampler.draw(row + 1) for row in range(end - segment.logits, end)]
+
     def verify(self, rows: np.ndarray, draft: list[int]) -> list[Update]:
         """Decodes as ever, for as long as each token is the one that the next row was fed."""
         updates: list[Update] = []
@@ -49,10 +57,11 @@ class Job:
         return updates
 
     def read(self, rows: np.ndarray, end: int) -> Iterator[Update]:
-        """`rows` are the logits of the positions just before `end`."""
+        """`rows` are the logits of the positions just before `end`, or the tokens drawn there."""
         request, sequence = self.request, self.sequence
         try:
-            if request.score_prompt != "logits" and not math.isfinite(rows.sum()):
+            finite = rows.min() >= 0 if rows.ndim == 1 else math.isfinite(rows.sum())
+            if request.score_prompt != "logits" and not finite:
                 raise KtError(
                     "The model computed logits that are not finite. "
                     "Check the pack with `ktconvert verify`."
@@ -76,7 +85,7 @@ class Job:
     def _next_token(self, logits: np.ndarray) -> Update:
         request, tokens = self.request, self.sequence.tokens
         allowed = self._constraint.masked(logits) if self._constraint else logits
-        token = self._sampler.sample(allowed, len(tokens))
+        token = self._sampler.sample(allowed, len(tokens)) if logits.ndim else int(logits)
         tokens.append(token)
         finish: Finish | None = None
         if token in request.stop_ids:

@@ -13,6 +13,7 @@ from functools import cache
 import numpy as np
 
 from ktruntime.engine.request import Logprobs, Sampling
+from ktruntime.step import NOISE_FACTORS, Draw
 
 GREEDY_BELOW = 1e-5
 
@@ -22,11 +23,15 @@ def _all_ids(vocab: int) -> np.ndarray:
     return np.arange(vocab, dtype=np.uint32)
 
 
+def _noise_keys(seed: int, position: int) -> tuple[int, ...]:
+    digest = hashlib.blake2b(f"{seed:x} {position}".encode(), digest_size=12).digest()
+    return struct.unpack("<3I", digest)
+
+
 def _random_bits(seed: int, position: int, ids: np.ndarray) -> np.ndarray:
     """32 bits for each id: three keyed rounds of a multiply-and-shift hash."""
-    digest = hashlib.blake2b(f"{seed:x} {position}".encode(), digest_size=12).digest()
     bits = ids.astype(np.uint32)
-    for key, factor in zip(struct.unpack("<3I", digest), (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)):
+    for key, factor in zip(_noise_keys(seed, position), NOISE_FACTORS):
         bits += key
         bits *= factor
         bits ^= bits >> 15
@@ -97,6 +102,16 @@ class Sampler:
             return int(logits.argmax())
         ids, scores = candidates(logits, sampling)
         return int(ids[_gumbel_max(scores, _random_bits(self._seed, position, ids))])
+
+    def draw(self, position: int) -> Draw | None:
+        """The same choice as data, unless penalties or biases need the logits on the host."""
+        rules = self._sampling
+        penalized = rules.repetition_penalty != 1 or rules.presence_penalty
+        if penalized or rules.frequency_penalty or rules.logit_bias:
+            return None
+        temperature = 0 if rules.temperature < GREEDY_BELOW else rules.temperature
+        keys = _noise_keys(self._seed, position)
+        return Draw(temperature, int(rules.top_k), rules.top_p, rules.min_p, keys)
 
     def adjusted(self, logits: np.ndarray) -> np.ndarray:
         """The logits after penalties and biases. The model's own are left alone."""

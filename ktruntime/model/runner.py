@@ -13,7 +13,7 @@ from ktformats.parts import Part
 from ktruntime.model.backend import Backend, Batch
 from ktruntime.model.decoder import Decoder
 from ktruntime.model.mtp import MtpDecoder
-from ktruntime.step import PAGE, Segment
+from ktruntime.step import PAGE, Draw, Segment
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Model:
         self.chunk_size = capacity.chunk_size
         # A card's long steps, which take seconds, call this between layers. True cancels them.
         self.interrupted: Callable[[], bool] = lambda: False
+        # Where there is one, a step that gives the drawn tokens in place of their logits.
+        self.sampling_step: Callable[[Sequence[Segment], Sequence[Draw]], StepOutput] | None = None
         self.decoder = Decoder(ops, model, parts, deferred)
         self.mtp = MtpDecoder(self.decoder, mtp) if mtp else None
         ops.finish_loading()

@@ -7,6 +7,7 @@ import ktruntime
 import tiny
 from gpu.hybrid import BOUND, CARD, all_cpu, distance, hybrid, reference
 from gpu.simulated import Simulated
+from ktruntime.engine.sampling import Sampler
 from ktruntime.model.gpu import loading
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.runner import Capacity
@@ -115,4 +116,9 @@ def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monke
         got = engine.logits(IDS)
         assert [len(layer.residents) for layer in engine.model.ops.layers.values()] == [3, 3]
         assert engine.generate(IDS, 2, temperature=0, ignore_eos=True)[0] == got[-1].argmax()
+        seeded = {"temperature": 2, "seed": 7, "ignore_eos": True}
+        with monkeypatch.context() as patch:
+            patch.setattr(Sampler, "sample", None)
+            on_card = engine.generate(IDS[:9], 6, **seeded)
+        assert on_card == engine.generate(IDS[:9], 6, logit_bias={5: 0}, **seeded)  # on the host
     assert distance(got, expected) < BOUND

@@ -17,8 +17,9 @@ from ktruntime.model.decoder import Decoder
 from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.model.gpu.graphs import Graphs
 from ktruntime.model.gpu.placement import improve, write_counts
+from ktruntime.model.gpu.sampling import draw_tokens
 from ktruntime.model.runner import Capacity, Model, StepOutput, last_rows
-from ktruntime.step import Segment, StepCancelled
+from ktruntime.step import Draw, Segment, StepCancelled
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class HybridModel(Model):
         self._earlier_counts, self._steps = counts, 0
         self._reviewed, self._usage = np.zeros_like(counts), np.zeros(counts.shape)
         self._saves = False
+        self.sampling_step = lambda segments, draws: self._run(*self._lay_out(segments), draws)
 
     def _prepare(self) -> None:
         self.graphs, self.mtp_graphs = (
@@ -64,7 +66,9 @@ class HybridModel(Model):
             layer.counts.zero_()
         self._steps, self._saves = 0, True
 
-    def _run(self, total: int, listed_pages: int, outputs: int) -> StepOutput:
+    def _run(
+        self, total: int, listed_pages: int, outputs: int, draws: Sequence[Draw] = ()
+    ) -> StepOutput:
         inputs, device = torch.from_numpy(self._inputs), self.ops.device
         self._steps += 1
         if self._steps % STEPS_BETWEEN_REVIEWS == 0:
@@ -72,10 +76,13 @@ class HybridModel(Model):
         with self.ops.host.running():
             chunks = [self.decoder.embed(ids) for ids in inputs[0, :total].split(self.rows)]
             hidden = self._transform(self.decoder, chunks, listed_pages)
-            logits = [
-                device.download(self.decoder.logits(hidden, device.upload(rows)))
-                for rows in (inputs[3, :outputs].split(self.rows) if outputs else ())
-            ] or [torch.empty(0, self.architecture.vocab)]
+            logits = [] if outputs else [torch.empty(0, self.architecture.vocab)]
+            for first in range(0, outputs, self.rows):
+                some = slice(first, min(first + self.rows, outputs))
+                rows = self.decoder.logits(hidden, device.upload(inputs[3, some]))
+                logits.append(
+                    device.download(draw_tokens(device, rows, draws[some]) if draws else rows)
+                )
         return StepOutput(hidden, logits[0] if len(logits) == 1 else torch.cat(logits))
 
     def predict(self, segments: Sequence[Segment], states: Sequence[Tensor]) -> list[Tensor]:
