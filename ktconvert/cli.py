@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -154,7 +155,9 @@ def main(
         else:
             conversion.run(threads)
             click.echo(report.render(report.describe_pack(Pack(output))))
-            log.info("Wrote %s. Check it with `ktconvert verify %s`.", output, output)
+            check = ["ktconvert", "verify", str(output), "--against", source]
+            check += ["--mtp-from", mtp_from] if mtp_from else []
+            log.info("Wrote %s. Check it with `%s`.", output, shlex.join(check))
 
 
 def _node_count() -> int:
@@ -170,7 +173,8 @@ def _foresee(conversion: "Conversion") -> None:
 
     if fetched := conversion.downloads().peak_bytes():
         click.echo(f"Downloads need {human(fetched)} more.")
-    for check in (conversion.keymap.source.small_files, conversion.check_output):
+    small_files = conversion.keymap.source.small_files
+    for check in (lambda: conversion.calibrator(small_files()), conversion.check_output):
         try:
             check()
         except KtError as error:

@@ -16,7 +16,7 @@ from huggingface_hub import constants
 from tqdm import tqdm
 
 from ktconvert.calibration.calibrator import Calibrator
-from ktconvert.calibration.text import read_calibration_text, token_windows
+from ktconvert.calibration.text import MOST_TOKENS, read_calibration_text, token_windows
 from ktconvert.card import write_card
 from ktconvert.disk import human, require_space
 from ktconvert.downloads import Downloads, hub_repo
@@ -90,7 +90,10 @@ class Conversion:
                     "Give -o another folder."
                 )
         output = Output(self.folder, self._job(), self._force)
-        needs = [(self.folder, self.sizes.total + SMALL_FILES_ALLOWANCE - output.held_bytes())]
+        size = self.sizes.total + SMALL_FILES_ALLOWANCE - output.held_bytes()
+        if text := self.target.calibration:  # two saved states of two float32 vectors a token
+            size += 16 * min(len(text.encode()), MOST_TOKENS) * self.keymap.architecture.hidden
+        needs = [(self.folder, size)]
         advice = "Free some, or give -o a folder on another disk."
         if fetched := self.downloads(frozenset(output.journal.parts)).peak_bytes():
             needs.append((self._staging or Path(constants.HF_HUB_CACHE), fetched))
@@ -102,7 +105,7 @@ class Conversion:
         small_files = self.keymap.source.small_files()
         if CHAT_TEMPLATE not in small_files:
             log.warning("The checkpoint has no chat template, so the pack will have none.")
-        calibrator = self._calibrator(small_files)
+        calibrator = self.calibrator(small_files)
         if not self.folder.is_dir():
             self.check_output()  # a refusal leaves no new folder behind
         with locked(self.folder):
@@ -119,15 +122,22 @@ class Conversion:
         _report_rare_experts(manifest)
         return manifest
 
-    def _calibrator(self, small_files: dict[str, bytes]) -> Calibrator | None:
+    def calibrator(self, small_files: dict[str, bytes]) -> Calibrator | None:
         if self.target.calibration is None:
             return None
-        windows = token_windows(self.target.calibration, small_files[TOKENIZER])
-        calibrator = Calibrator(self.keymap.architecture, windows)
+        model = self.keymap.architecture
+        windows = token_windows(self.target.calibration, small_files[TOKENIZER], model.vocab)
+        calibrator = Calibrator(model, windows)
         log.info("Calibrating on %d tokens.", calibrator.tokens)
-        if not any(map(self.target.calibrated, self.keymap.parts)):
-            why = "have 8 bits" if self.target.to == "amxint8" else "keep the source's 4-bit levels"
+        layers = [mapped for mapped in self.keymap.parts if "router" in mapped.part.tensors]
+        done, total = sum(len(self.target.calibrated(mapped)) for mapped in layers), 3 * len(layers)
+        why = "have 8 bits" if self.target.to == "amxint8" else "keep the source's 4-bit levels"
+        if not done:
             log.warning("The experts %s, so --calibrate only records their routing counts.", why)
+        elif done < total:
+            log.warning(
+                "Only %d of %d expert projections are calibrated; the rest %s.", done, total, why
+            )
         return calibrator
 
     def _job(self) -> dict[str, str]:

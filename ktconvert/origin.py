@@ -2,9 +2,13 @@
 
 import json
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants
+
 from ktconvert.convert import open_keymap
+from ktconvert.disk import require_space
 from ktconvert.downloads import Downloads
 from ktconvert.keymap import KeyMap
 from ktformats.architecture import Architecture
@@ -28,10 +32,16 @@ def require_same_model(pack: Pack, other: dict[str, Any], name: object) -> None:
 
 def open_origin(pack: Pack, source: str, mtp_from: str | None) -> KeyMap:
     """MTP layers that came from another checkpoint are left out, unless that one is given too."""
-    keymap = open_keymap(source, mtp_from)
+    origin = pack.manifest.source
+    pinned = f"{source}@{origin.revision}" if origin.revision and source == origin.name else source
+    keymap = open_keymap(source if Path(source).exists() else pinned, mtp_from)
     require_same_model(pack, outline(keymap.architecture), source)
     if pack.manifest.mtp_source and not mtp_from:
         keymap = replace(keymap, parts=[m for m in keymap.parts if m.part.kind != "mtp"])
     elif odd := pack.parts.keys() ^ {mapped.part.name for mapped in keymap.parts}:
         raise KtError(f"Only one of {pack.folder} and {source} has {min(odd)}. Convert again.")
-    return replace(keymap, parts=list(Downloads(keymap.parts, None).fetched_parts()))
+    downloads = Downloads(keymap.parts, None)
+    if size := downloads.peak_bytes():
+        advice = "The whole source is needed. Set HF_HUB_CACHE to a folder on a larger disk."
+        require_space([(Path(constants.HF_HUB_CACHE), size)], advice)
+    return replace(keymap, parts=list(downloads.fetched_parts()))

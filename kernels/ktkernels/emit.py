@@ -105,11 +105,13 @@ def prefetch(b: Builder, pointer: Value, locality: int) -> None:
     call(b, "llvm.prefetch.p0", VOID, at(b, pointer, 0), I32(0), I32(locality), I32(1))
 
 
-def for_each_count(b: Builder, count: Value, most: int, emit: Callable[[int], None]) -> None:
-    """Emits one specialized copy for each value from 1 to `most`, and jumps to the right one."""
+def for_each_count(
+    b: Builder, count: Value, values: Iterable[int], emit: Callable[[int], None]
+) -> None:
+    """Emits one specialized copy for each of the values, and jumps to the right one."""
     end = b.append_basic_block()
     switch = b.switch(count, end)
-    for value in range(1, most + 1):
+    for value in values:
         switch.add_case(I64(value), case := b.append_basic_block())
         b.position_at_end(case)
         emit(value)

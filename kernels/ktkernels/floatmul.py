@@ -13,7 +13,7 @@ from ktkernels import emit
 from ktkernels.emit import F16, F32, FLOATS, I8, I16, I64, INTS, Builder, Value, at, lanes_of, read
 from ktkernels.native import Kernel, cpu_has, helper
 from ktkernels.pointers import Bytes, Floats, Longs
-from ktkernels.system import call_kernel
+from ktkernels.system import assembly, call_kernel
 from ktkernels.tiles import LINE, PANEL
 from ktkernels.worker import FLOAT_KERNEL
 
@@ -57,6 +57,7 @@ def _emit_block(b: Builder, kind: int, panels: int, rows: int, *values: Value) -
                 b.store(
                     emit.call(b, "llvm.fmuladd.v16f32", FLOATS, line, value, b.load(cell)), cell
                 )
+        assembly(b, "")  # keeps LLVM from overlapping turns, which spills the sums
     for place, target in targets.items():
         emit.write(b, target, b.load(sums[place]))
 
@@ -64,9 +65,11 @@ def _emit_block(b: Builder, kind: int, panels: int, rows: int, *values: Value) -
 def _block(panels: int) -> Any:
     def block(b: Builder, kind: Value, rows: Value, *values: Value) -> None:
         def of_kind(kind: int) -> None:
-            emit.for_each_count(b, rows, ROWS, lambda n: _emit_block(b, kind, panels, n, *values))
+            emit.for_each_count(
+                b, rows, range(1, ROWS + 1), lambda n: _emit_block(b, kind, panels, n, *values)
+            )
 
-        emit.for_each_count(b, kind, INT8, of_kind)
+        emit.for_each_count(b, kind, (FLOAT32, BFLOAT16, FLOAT16, INT8), of_kind)
 
     return emit.operation(types.void)(block)
 

@@ -12,7 +12,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -134,11 +134,14 @@ class Kernel:
         return self._address
 
     def __call__(self, *arguments: Any) -> None:
-        values = [
-            ctypes.c_double(value) if kind is float else ctypes.c_int64(address_of(value))
-            for kind, value in zip(self.kinds, arguments, strict=True)
-        ]
-        ctypes.CFUNCTYPE(None)(self.address)(*values)
+        pairs = zip(self.kinds, arguments, strict=True)
+        self.entry(*(value if kind is float else address_of(value) for kind, value in pairs))
+
+    @cached_property
+    def entry(self) -> Callable[..., None]:
+        """Takes plain numbers, which is quicker."""
+        kinds = (ctypes.c_double if kind is float else ctypes.c_int64 for kind in self.kinds)
+        return ctypes.CFUNCTYPE(None, *kinds)(self.address)
 
     def assembly(self) -> str:
         with _compiling:

@@ -77,6 +77,7 @@ class Pool:
         self._control = self.shared.array((2 * SLEEPERS,), np.int64)
         self._workers = self._describe_workers()
         self.leader = self._cpus[0], self._workers[0], self._control
+        self._addresses = self._workers.ctypes.data, self._control.ctypes.data
         self._scratch: list[np.ndarray] = []
         self._running = threading.Lock()
         _ = _serve.address, _run.address  # a failure to compile belongs in this thread
@@ -108,22 +109,25 @@ class Pool:
     def reserved(self, scratch: int) -> Iterator[None]:
         """Keeps other callers out, and gives each worker that many bytes."""
         with self._running:
-            if not self.close.alive:
-                raise RuntimeError("This engine has been closed.")
-            if not self._scratch or len(self._scratch[0]) < scratch:
-                teams = self._workers[:, fields.TEAM]
-                self._scratch = [self.arenas[team].array((scratch,)) for team in teams]
-                self._workers[:, fields.SCRATCH] = [memory.ctypes.data for memory in self._scratch]
+            self._prepare(scratch)
             yield
 
+    def _prepare(self, scratch: int) -> None:
+        if not self.close.alive:
+            raise RuntimeError("This engine has been closed.")
+        if not self._scratch or len(self._scratch[0]) < scratch:
+            teams = self._workers[:, fields.TEAM]
+            self._scratch = [self.arenas[team].array((scratch,)) for team in teams]
+            self._workers[:, fields.SCRATCH] = [memory.ctypes.data for memory in self._scratch]
+
     def run(self, program: Program, rows: int) -> None:
-        with self.reserved(program.scratch):
-            table = program.table
+        with self._running:
+            self._prepare(program.scratch)
             # The caller is pinned only meanwhile: the threads it starts would inherit the mask.
             mask = os.sched_getaffinity(0)
             os.sched_setaffinity(0, self._cpus[:1])
             try:
-                _run(self._workers[0], self._control, table, table.shape[1], rows)
+                _run.entry(*self._addresses, program.address, len(program.stages), rows)
             finally:
                 os.sched_setaffinity(0, mask)
 

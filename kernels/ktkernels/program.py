@@ -58,6 +58,10 @@ class Program:
         """`[teams, stages, STAGE]`, once recording is over."""
         return np.ascontiguousarray(np.stack(self.stages, 1))
 
+    @cached_property
+    def address(self) -> int:
+        return address_of(self.table)
+
 
 @helper
 def execute(worker: Longs, table: Longs, stages: int, rows: int) -> None:

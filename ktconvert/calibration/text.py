@@ -24,7 +24,7 @@ def read_calibration_text(path: Path) -> str:
     return read_text(path)
 
 
-def token_windows(text: str, tokenizer_json: bytes) -> list[list[int]]:
+def token_windows(text: str, tokenizer_json: bytes, vocab: int) -> list[list[int]]:
     """Sequences of about equal length, each beginning as the tokenizer begins a text."""
     tokenizer = Tokenizer.from_str(tokenizer_json.decode())
     tokenizer.no_truncation()
@@ -35,6 +35,11 @@ def token_windows(text: str, tokenizer_json: bytes) -> list[list[int]]:
         raise KtError(
             f"The calibration text has {len(ids)} tokens, and needs {FEWEST_TOKENS} or more. "
             "Give a longer one, or --calibrate alone for the built-in text."
+        )
+    if (highest := max(opening + ids)) >= vocab:
+        raise KtError(
+            f"The tokenizer gives token id {highest}, and the model has {vocab} tokens. "
+            "Check that tokenizer.json belongs to this checkpoint."
         )
     if len(ids) > MOST_TOKENS or head != text:
         ids = ids[:MOST_TOKENS]

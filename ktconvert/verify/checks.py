@@ -4,12 +4,13 @@ from pathlib import Path
 
 from ktconvert.convert import worker_threads
 from ktconvert.origin import open_origin, outline, require_same_model
+from ktconvert.sources.source import Source
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.layers import LayerCheck
 from ktconvert.verify.reference import Reference
 from ktconvert.verify.tensors import check_files, compare_sketches, compare_tensors
 from ktformats.errors import KtError
-from ktformats.pack import Pack
+from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, Pack
 from ktformats.text import read_text
 from ktkernels.topology import read_topology
 from ktruntime.sample_text import sample_ids
@@ -40,6 +41,7 @@ def verify_pack(
                 reference = Reference(found.source, outline(pack.architecture), windows)
                 if (donor := pack.manifest.mtp_source) and not mtp_from:
                     found.not_checked.append(f"the MTP layers' origin. Add --mtp-from {donor.name}")
+                _compare_small_files(pack, keymap.source, found)
                 compare_tensors(pack, keymap, workers, found, reference)
             elif reference:
                 require_same_model(pack, reference.model, reference_file)
@@ -57,6 +59,17 @@ def verify_pack(
     except KtError as error:
         found.faults.append(str(error))
     return found
+
+
+def _compare_small_files(pack: Pack, source: Source, found: Findings) -> None:
+    """No other check would notice a wrong tokenizer. The config is compared by its meaning."""
+    originals = source.small_files()
+    for name in (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG):
+        if pack.small_file(name) != originals.get(name):
+            found.faults.append(
+                f"{name} is not as in the source. "
+                "Convert again, or check that this is the pack's source."
+            )
 
 
 def _windows(pack: Pack, text: Path | None) -> list[list[int]]:

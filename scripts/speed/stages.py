@@ -45,7 +45,8 @@ class StageProfile:
             program.stages += [stage, self._stamp(stage, kernel.function.__name__)]
         # A replay must end with a barrier.
         program.stages[-1][:, WAITS] = 1
-        vars(program).pop("table", None)
+        for cached in ("table", "address"):
+            vars(program).pop(cached, None)
 
     def _stamp(self, like: np.ndarray, name: str) -> np.ndarray:
         account, stamp = self._accounts.setdefault(name, np.zeros(1, np.int64)), np.zeros_like(like)

@@ -29,7 +29,9 @@ def text(tmp_path):
 
 
 def windows(source, text):
-    return token_windows(text.read_text("utf-8"), (source / "tokenizer.json").read_bytes())
+    return token_windows(
+        text.read_text("utf-8"), (source / "tokenizer.json").read_bytes(), tiny.VOCAB
+    )
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "glm_moe_dsa_shared"])

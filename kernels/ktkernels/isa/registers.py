@@ -5,7 +5,7 @@ are bound by arithmetic: several panels are expanded once, and reused for blocks
 next panels are prefetched.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -14,9 +14,10 @@ from numba.core.cgutils import alloca_once_value, for_range
 
 from ktkernels import emit
 from ktkernels.emit import F32, FLOATS, I32, I64, INTS, Builder, Operation, Value, at, read, spread
-from ktkernels.isa.lines import LINES_PER_GROUP, expand_group, read_group, read_trailer
+from ktkernels.isa.lines import LINES_PER_GROUP, read_group, read_trailer
 from ktkernels.native import Kernel
 from ktkernels.pointers import Bytes, Floats
+from ktkernels.system import assembly
 from ktkernels.tiles import BLOCK, GROUP, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
 from ktkernels.vector import address
 
@@ -34,74 +35,124 @@ class Registers:
     block_tokens: int
 
 
-def _emit_block(
-    b: Builder, isa: Registers, bits: int, panels: int, tokens: int, locality: int, *values: Value
-) -> None:
-    codes, scales, units, x, x_stride, out, out_stride, ahead, pace, end, jump = values
-    unit_size = I64(INT4_UNIT if bits == 4 else INT8_UNIT)
-    rows = [at(b, x, b.mul(x_stride, I64(t))) for t in range(tokens)]
-    starts = [at(b, codes, b.mul(b.mul(units, unit_size), I64(p))) for p in range(panels)]
-    chains = max(1, CHAINS // (panels * tokens))
-    sums = {
-        (p, t): [alloca_once_value(b, INTS([0] * 16)) for _ in range(chains)]
-        for p in range(panels)
-        for t in range(tokens)
-    }
-    cursor, fetches = alloca_once_value(b, ahead), fetches_per_group(bits, panels)
+class Sums:
+    """The accumulators of some panels for some tokens, from zero to their scaled results."""
 
+    def __init__(
+        self, b: Builder, isa: Registers, panels: int, tokens: int, *values: Value
+    ) -> None:
+        self.b, self.isa, self.panels = b, isa, range(panels)
+        self.scales, x, self.x_stride, self.out, self.out_stride = values
+        self.rows = [at(b, x, b.mul(self.x_stride, I64(t))) for t in range(tokens)]
+        chains = range(max(1, CHAINS // (panels * tokens)))
+        self.cells = [
+            [[alloca_once_value(b, INTS([0] * 16)) for _ in chains] for _ in self.panels]
+            for _ in self.rows
+        ]
+
+    def add(self, lines: list[Value], column: Value, turn: int = 0) -> None:
+        b = self.b
+        for row, cells in zip(self.rows, self.cells):
+            quad = spread(b, read(b, at(b, row, column), I32))
+            for line, chains in zip(lines, cells):
+                cell = chains[turn % len(chains)]
+                b.store(self.isa.dot(b, b.load(cell), line, quad), cell)
+        assembly(b, "")  # or LLVM starts later loads early, and spills the sums to make room
+
+    def store(self) -> None:
+        b = self.b
+        for t, (row, cells) in enumerate(zip(self.rows, self.cells)):
+            trailer, x_sum = read_trailer(b, row, self.x_stride)
+            x_scale = spread(b, read(b, trailer, F32))
+            excess = spread(b, b.mul(x_sum, I32(0 if self.isa.centred else 128)))
+            target = b.gep(self.out, [b.mul(self.out_stride, I64(t))])
+            for p, chains in enumerate(cells):
+                total = b.sitofp(b.sub(reduce(b.add, map(b.load, chains)), excess), FLOATS)
+                result = b.fmul(total, read(b, at(b, self.scales, p * LINE), FLOATS))
+                emit.write(b, at(b, target, p * LINE), b.fmul(result, x_scale))
+
+
+def _stream(sums: Sums, bits: int, codes: Value, units: Value, end: Value, jump: Value) -> None:
+    """One panel. At the address `end`, the prefetching moves on by `jump`."""
+    b, unit_size = sums.b, INT4_UNIT if bits == 4 else INT8_UNIT
     with for_range(b, b.mul(units, I64(BLOCK // GROUP))) as loop:
-        unit, group = b.mul(b.lshr(loop.index, I64(2)), unit_size), b.and_(loop.index, I64(3))
-        groups = [read_group(b, bits, at(b, start, unit), group) for start in starts]
-        inputs = [at(b, row, b.mul(loop.index, I64(GROUP))) for row in rows]
-        position = b.load(cursor)
-        b.store(b.add(position, pace), cursor)
-        position = b.select(b.icmp_signed("<", position, end), position, b.add(position, jump))
-        target = b.inttoptr(position, emit.I8.as_pointer())
-        for turn, i in enumerate(groups[0].order):
-            for fetch in range(turn, fetches, LINES_PER_GROUP):
-                # A streamed panel's lines follow each other; a block's are paced over its tokens.
-                offset = I64(fetch * LINE)
-                if locality != 3:
-                    offset = b.lshr(b.mul(pace, I64(fetch * 256 // fetches)), I64(8))
-                emit.prefetch(b, at(b, target, offset), locality)
-            lines = [source.line(i) for source in groups]
-            for t in range(tokens):
-                quad = spread(b, read(b, at(b, inputs[t], 4 * i), I32))
-                for p, line in enumerate(lines):
-                    cell = sums[p, t][turn % chains]
-                    b.store(isa.dot(b, b.load(cell), line, quad), cell)
-
-    for t, row in enumerate(rows):
-        trailer, x_sum = read_trailer(b, row, x_stride)
-        x_scale = spread(b, read(b, trailer, F32))
-        excess = spread(b, b.mul(x_sum, I32(0 if isa.centred else 128)))
-        target = b.gep(out, [b.mul(out_stride, I64(t))])
-        for p in range(panels):
-            total = b.sub(reduce(b.add, map(b.load, sums[p, t])), excess)
-            result = b.fmul(b.sitofp(total, FLOATS), read(b, at(b, scales, p * LINE), FLOATS))
-            emit.write(b, at(b, target, p * LINE), b.fmul(result, x_scale))
+        unit = at(b, codes, b.mul(b.lshr(loop.index, I64(2)), I64(unit_size)))
+        group = read_group(b, bits, unit, b.and_(loop.index, I64(3)))
+        ahead = at(b, codes, b.add(b.mul(loop.index, I64(unit_size // 4)), I64(STREAM_DISTANCE)))
+        ahead = at(
+            b, ahead, b.select(b.icmp_signed("<", b.ptrtoint(ahead, I64), end), I64(0), jump)
+        )
+        for turn, i in enumerate(group.order):
+            if turn * LINE < unit_size // 4:
+                emit.prefetch(b, at(b, ahead, turn * LINE), 3)
+            sums.add([group.line(i)], b.add(b.mul(loop.index, I64(GROUP)), I64(4 * i)), turn)
 
 
-def fetches_per_group(bits: int, panels: int) -> int:
-    return 5 if bits == 4 else LINES_PER_GROUP
+def _prefetch_share(b: Builder, ahead: Value, pace: Value, line: Value) -> None:
+    """Each line of a block prefetches `2 * pace` bytes of the next panels."""
+    fetch = at(b, ahead, b.mul(b.shl(line, I64(1)), pace))
+    for place in (fetch, at(b, fetch, pace)):
+        emit.prefetch(b, place, 2)
 
 
-def _block(isa: Registers, bits: int, panels: int, most_tokens: int, locality: int) -> Operation:
-    def block(b: Builder, tokens: Value, *values: Value) -> None:
-        emit.for_each_count(
-            b,
-            tokens,
-            most_tokens,
-            lambda n: _emit_block(b, isa, bits, panels, n, locality, *values),
+def _block(sums: Sums, lines: Value, units: Value, ahead: Value, pace: Value) -> None:
+    """Several panels of bytes."""
+    b = sums.b
+    starts = [at(b, lines, b.mul(units, I64(INT8_UNIT * p))) for p in sums.panels]
+    with for_range(b, b.mul(units, I64(INT8_UNIT // LINE))) as loop:
+        _prefetch_share(b, ahead, pace, loop.index)
+        offset = b.mul(loop.index, I64(LINE))
+        sums.add(
+            [read(b, at(b, start, offset), INTS) for start in starts], b.shl(loop.index, I64(2))
         )
 
-    return emit.operation(types.void)(block)
+
+def _expanding_block(
+    sums: Sums, lines: Value, units: Value, ahead: Value, pace: Value, codes: Value
+) -> None:
+    """Several panels of INT4, which it leaves in `lines` as bytes for the blocks that follow."""
+    b = sums.b
+    sources = [at(b, codes, b.mul(units, I64(INT4_UNIT * p))) for p in sums.panels]
+    targets = [at(b, lines, b.mul(units, I64(INT8_UNIT * p))) for p in sums.panels]
+    with for_range(b, b.mul(units, I64(BLOCK // GROUP))) as loop:
+        unit, within = b.mul(b.lshr(loop.index, I64(2)), I64(INT4_UNIT)), b.and_(loop.index, I64(3))
+        groups = [read_group(b, 4, at(b, source, unit), within) for source in sources]
+        first = b.mul(loop.index, I64(LINES_PER_GROUP))
+        for turn, i in enumerate(groups[0].order):
+            _prefetch_share(b, ahead, pace, b.add(first, I64(turn)))
+            line, expanded = b.add(first, I64(i)), [group.line(i) for group in groups]
+            for target, weights in zip(targets, expanded):
+                emit.write(b, at(b, target, b.mul(line, I64(LINE))), weights)
+            sums.add(expanded, b.shl(line, I64(2)))
+
+
+def _specialized(
+    isa: Registers, panels: int, counts: Sequence[int], loop: Callable[..., None]
+) -> Operation:
+    """Takes the token count, the five values of `Sums`, and then those of `loop`."""
+
+    def product(b: Builder, tokens: Value, *values: Value) -> None:
+        def for_tokens(count: int) -> None:
+            sums = Sums(b, isa, panels, count, *values[:5])
+            loop(sums, *values[5:])
+            sums.store()
+
+        emit.for_each_count(b, tokens, counts, for_tokens)
+
+    return emit.operation(types.void)(product)
 
 
 def register_kernel(isa: Registers) -> Kernel:
     few, wide, many = isa.stream_tokens, isa.block_panels, isa.block_tokens
-    stream_int4, stream_int8 = (_block(isa, bits, 1, few, locality=3) for bits in (4, 8))
-    block = _block(isa, 8, wide, many, locality=2)
+    stream_int4 = _specialized(
+        isa, 1, range(1, few + 1), lambda sums, *values: _stream(sums, 4, *values)
+    )
+    stream_int8 = _specialized(
+        isa, 1, range(1, few + 1), lambda sums, *values: _stream(sums, 8, *values)
+    )
+    block = _specialized(isa, wide, range(1, many + 1), _block)
+    fewer = 2 * many // 3  # steps and bases take registers too
+    expanding_block = _specialized(isa, wide, [fewer], _expanding_block)
 
     def multiply(
         codes: Bytes,
@@ -119,34 +170,44 @@ def register_kernel(isa: Registers) -> Kernel:
     ) -> None:
         panel_bytes = units * unit_bytes(bits)
         end = address(codes) + panels * panel_bytes
-        jump = address(following) - end
-        blocked, blocks = 0 if tokens <= few else panels // wide * wide, (tokens - 1) // many + 1
+        blocked, done = 0 if tokens <= few else panels // wide * wide, fewer if bits == 4 else 0
+        blocks, lines_per_panel = (tokens - done - 1) // many + 1, units * (INT8_UNIT // LINE)
+        pace = (wide * panel_bytes - 1) // (2 * lines_per_panel * max(1, blocks + (bits == 4))) + 1
 
         for panel in range(0, blocked, wide):
             source = lines = codes + panel * panel_bytes
+            ahead = source + wide * panel_bytes if panel + wide < panels else following
+            own_scales, own_out = scales + PANEL * panel, out + PANEL * panel
             if bits == 4:
-                lines = scratch
-                for unit in range(wide * units):
-                    for group in range(BLOCK // GROUP):
-                        expand_group(lines + unit * INT8_UNIT, source + unit * INT4_UNIT, group)
-            ahead = address(source) + wide * panel_bytes
-            pace = wide * unit_bytes(bits) // (BLOCK // GROUP * blocks)
+                lines, operands = scratch, (own_scales, x, x_stride, own_out, out_stride)
+                expanding_block(done, *operands, lines, units, ahead, pace, source)
+                ahead += 2 * pace * lines_per_panel
+            first = done
             for index in range(blocks):
-                first, last = tokens * index // blocks, tokens * (index + 1) // blocks
-                inputs = scales + PANEL * panel, units, x + first * x_stride, x_stride
-                target = out + (first * out_stride + PANEL * panel)
-                block(last - first, lines, *inputs, target, out_stride, ahead, pace, end, jump)
-                ahead += pace * units * (BLOCK // GROUP)
+                count = (tokens - done + index) // blocks
+                inputs, target = x + first * x_stride, own_out + first * out_stride
+                block(
+                    count,
+                    own_scales,
+                    inputs,
+                    x_stride,
+                    target,
+                    out_stride,
+                    lines,
+                    units,
+                    ahead,
+                    pace,
+                )
+                first, ahead = first + count, ahead + 2 * pace * lines_per_panel
 
         for panel in range(blocked, panels):
-            source = codes + panel * panel_bytes
-            fetch = address(source) + STREAM_DISTANCE, unit_bytes(bits) // 4, end, jump
+            weights = codes + panel * panel_bytes, units, end, address(following) - end
             for first in range(0, tokens, few):
-                inputs = scales + PANEL * panel, units, x + first * x_stride, x_stride
+                rows = scales + PANEL * panel, x + first * x_stride, x_stride
                 count, target = min(few, tokens - first), out + (first * out_stride + PANEL * panel)
                 if bits == 4:
-                    stream_int4(count, source, *inputs, target, out_stride, *fetch)
+                    stream_int4(count, *rows, target, out_stride, *weights)
                 else:
-                    stream_int8(count, source, *inputs, target, out_stride, *fetch)
+                    stream_int8(count, *rows, target, out_stride, *weights)
 
     return Kernel(multiply, isa.name)

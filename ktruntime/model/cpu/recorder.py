@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -36,11 +36,14 @@ class Replay:
     program: Program
     memory: list[np.ndarray]  # the program's buffers, kept mapped
     result: Tensor
+    views: dict[int, Tensor] = field(default_factory=dict)  # torch is slow after a step, uncached
 
     def __call__(self, rows: int) -> Tensor:
-        assert 0 < rows <= len(self.result)
+        if rows not in self.views:
+            assert 0 < rows <= len(self.result)
+            self.views[rows] = self.result[:rows]
         self.pool.run(self.program, rows)
-        return self.result[:rows]
+        return self.views[rows]
 
 
 class Recorder:
