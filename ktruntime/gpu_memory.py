@@ -6,6 +6,7 @@ holds one page of KV cache more than the capacity says.
 """
 
 from ktformats.architecture import Architecture, Gqa
+from ktformats.errors import KtError
 from ktformats.tiles import BLOCK, blocks
 from ktruntime.gpu_options import GpuOptions
 
@@ -19,11 +20,14 @@ WORKSPACE_BYTES = 512 << 20  # cuBLAS, loaded kernels, graphs and the allocator'
 
 def prefill_tokens(architecture: Architecture, chunk_size: int, options: GpuOptions) -> int:
     """The most tokens in one step."""
+    asked = options.gpu_prefill_tokens
+    if asked and (asked < chunk_size or options.gpu_prefill_threshold == 0):
+        raise KtError("--gpu-prefill-tokens needs streaming on, and at least --chunk-size tokens.")
     if options.gpu_prefill_threshold == 0:
         return chunk_size
     fitting = min(MOST_PREFILL_TOKENS, PREFILL_BYTES // _waiting_bytes(architecture, options))
     threshold = 0 if options.gpu_prefill_threshold == "auto" else int(options.gpu_prefill_threshold)
-    return max(chunk_size, options.gpu_prefill_tokens or max(fitting, threshold))
+    return asked or max(chunk_size, fitting, threshold)
 
 
 def ring_bytes(architecture: Architecture) -> int:

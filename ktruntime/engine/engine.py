@@ -37,7 +37,10 @@ class Engine:
         self.model = model = load_model(pack, options)
         self.context = min(model.context, model.pages * PAGE)
         cache = PageCache(model.pages, options.prefix_cache)
-        self.scheduler = Scheduler(cache, model.chunk_size, options.max_running_requests)
+        usual = min(model.chunk_size, options.chunk_size)
+        self.scheduler = Scheduler(cache, usual, options.max_running_requests)
+        if model.threshold:
+            self.scheduler.long_steps = range(model.threshold, model.chunk_size + 1)
         try:
             self.speculator = Speculator(model, self.scheduler, options)
         except KtError:

@@ -30,6 +30,9 @@ class Scheduler:
     def __init__(self, cache: PageCache, chunk_size: int, max_running: int) -> None:
         self.cache = cache
         self.chunk_size = chunk_size
+        self.long_steps = range(
+            0
+        )  # sizes beyond `chunk_size` that pay, because a card streams them
         self.max_running = min(max_running, chunk_size)
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
@@ -101,7 +104,7 @@ class Scheduler:
     def _shares(self) -> dict[Sequence, int]:
         """Every decode gets its token. Short prompts may pass long ones, with half of the rest."""
         shares = {sequence: int(sequence.pending == 1) for sequence in self.running}
-        budget = self.chunk_size - sum(shares.values())
+        budget = self._step_size() - sum(shares.values())
         reserved = budget // 2
         for sequence in self.running:
             if not shares[sequence] and sequence.pending <= budget - reserved:
@@ -112,6 +115,13 @@ class Scheduler:
                 shares[sequence] = min(sequence.pending, budget)
                 budget -= shares[sequence]
         return shares
+
+    def _step_size(self) -> int:
+        """A long step holds up every stream, and would give a scored prompt too many logits."""
+        if not self.long_steps or any(s.logits_from < len(s.tokens) - 1 for s in self.running):
+            return self.chunk_size
+        pays = sum(sequence.pending for sequence in self.running) >= self.long_steps.start
+        return self.long_steps[-1] if pays else self.chunk_size
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
         while not self.cache.grow(sequence.table, tokens):

@@ -48,6 +48,7 @@ class Model:
         self.architecture, self.backend = model, ops
         self.context, self.pages = capacity.context, capacity.pages
         self.chunk_size = capacity.chunk_size
+        self.threshold: int | None = None  # the fewest tokens for which a card streams the experts
         # A card's long steps, which take seconds, call this between layers. True cancels them.
         self.interrupted: Callable[[], bool] = lambda: False
         # Where there is one, a step that gives the drawn tokens in place of their logits.

@@ -14,6 +14,8 @@ from ktruntime.text.tokenizer import Tokenizer
 # Fixed spacing, because a model that may write white space freely may never write anything else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 ANY_TEXT = "/(?s:.*)/"
+ANY_KEY = r"/[\w.-]{1,128}/"
+PLAIN_ENUM_WORDS = frozenset({"type", "enum", "title", "description", "default"})
 GAP = r"/[ \n]{1,2}/?"
 # What a tool's schema may say about its arguments as a whole, when they are written one by one.
 TAGGED_WORDS = frozenset(
@@ -75,18 +77,29 @@ class Grammar:
             schema = tool.parameters or {"additionalProperties": False}
             arguments = self.json({"type": "object"} | schema, tool.strict)
         else:
-            if tool.strict and (others := tool.parameters.keys() - TAGGED_WORDS):
+            if tool.strict and (others := tool.root.keys() - TAGGED_WORDS):
                 raise KtError(
                     f"This model's tool calls cannot enforce {min(others)!r} at the top of the "
                     f"schema of {tool.name}. Move it into a property, or turn `strict` off."
                 )
-            required = tool.parameters.get("required")
+            required = tool.root.get("required")
             arguments = " ".join(
                 self._argument(dialect.tags, tool, key)
                 + ("" if isinstance(required, list) and key in required else "?")
                 for key in tool.properties
             )
+            if tool.parameters and not tool.strict and "properties" not in tool.root:
+                arguments = f"{self._any_argument(dialect.tags)}*"
         return self._rule(f"{arguments} {self._literal(dialect.tail)}")
+
+    def _any_argument(self, tags: Tags) -> str:
+        forms = dict.fromkeys(filter(None, (tags.before, tags.before_json)))
+        heads = (f" {ANY_KEY} ".join(map(self._literal, form.split("KEY"))) for form in forms)
+        return self._rule(f"({' | '.join(heads)}) {self._free_value(tags)}")
+
+    def _free_value(self, tags: Tags) -> str:
+        end = tags.after.rstrip()
+        return f"{self._text_until(end)} {self._literal(tags.after[len(end) :])}"
 
     def _argument(self, tags: Tags, tool: Tool, key: str) -> str:
         parameter, schema = Parameter(tool, key), tool.properties[key]
@@ -94,16 +107,15 @@ class Grammar:
         before_text = self._literal(tags.before.replace("KEY", key))
         before_json = self._literal((tags.before_json or tags.before).replace("KEY", key))
         if parameter.free_text:
-            end = tags.after.rstrip()
-            value = f"{self._text_until(end)} {self._literal(tags.after[len(end) :])}"
+            value = self._free_value(tags)
             null = f" | {before_json} {self._literal('null' + tags.after)}"
             needs_null = tags.before_json and "null" in parameter.types
             return self._rule(f"{before_text} {value}{null if needs_null else ''}")
-        if parameter.types == {"string"} and isinstance(words := schema.get("enum"), list):
+        words = schema.get("enum") if schema.keys() <= PLAIN_ENUM_WORDS else None
+        if isinstance(words, list) and words and all(isinstance(word, str) for word in words):
             choices = " | ".join(self._literal(word + tags.after) for word in words)
             return self._rule(f"{before_text} ({choices})")
-        shared = {name: tool.parameters.get(name, {}) for name in ("$defs", "definitions")}
-        value = self.json(shared | schema, tool.strict)
+        value = self.json(tool.standalone(key), tool.strict)
         return self._rule(f"{before_json} {value} {self._literal(tags.after)}")
 
     def _split(self, text: str) -> list[str]:

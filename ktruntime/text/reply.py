@@ -40,14 +40,14 @@ class Reply:
                 text = self._detokenizer.add(token)
         if self.finish:
             text += self._detokenizer.end()
-        text = self._before_stop(text)
+        text, cut = self._before_stop(text)
         if self._parser:
             was_thinking = self._parser.thinking
             pieces = self._count_calls(self._parser.add(text, last=bool(self.finish)))
             self.reasoning_tokens += was_thinking or self._parser.thinking
         else:
             pieces = [Piece("content", text)] if text else []
-        if self.finish == "stop" and self.calls:
+        if self.finish == "stop" and self.calls and not cut:  # a cut call may be incomplete
             self.finish = "tool_calls"
         self._pieces += pieces
         return pieces
@@ -58,16 +58,16 @@ class Reply:
     def text(self, kind: str) -> str:
         return "".join(piece.text for piece in self._pieces if piece.kind == kind)
 
-    def _before_stop(self, text: str) -> str:
-        """Holds back what may be the beginning of a stop string."""
+    def _before_stop(self, text: str) -> tuple[str, bool]:
+        """Holds back what may be the beginning of a stop string, and says whether one came."""
         text = self._held + text
         at, stop = find_first(text, self._stops)
         if stop:
             self.finish = "stop"
         elif self.finish:
-            return text
+            return text, False
         self._held = text[at:]
-        return text[:at]
+        return text[:at], bool(stop)
 
     def _count_calls(self, pieces: list[Piece]) -> list[Piece]:
         for at, piece in enumerate(pieces):

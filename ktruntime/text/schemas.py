@@ -29,8 +29,30 @@ class Tool:
     definition: dict[str, Any] = field(default_factory=dict)  # as the template gets it
 
     @property
+    def root(self) -> Schema:
+        """The schema of the arguments, behind a reference if that is all there is."""
+        reference = self.parameters.get("$ref")
+        target = _follow(self.parameters, reference) if isinstance(reference, str) else None
+        rest = {key: value for key, value in self.parameters.items() if key != "$ref"}
+        return target | rest if isinstance(target, dict) else self.parameters
+
+    def standalone(self, key: str) -> Schema:
+        """One argument's schema, with its references still leading into the whole."""
+
+        def moved(value: Any, name: str = "") -> Any:
+            if name == "$ref" and isinstance(value, str) and value.startswith("#"):
+                return f"#/$defs/tool{value[1:]}"
+            if isinstance(value, dict) and name != "const":
+                return {inner: moved(item, inner) for inner, item in value.items()}
+            return list(map(moved, value)) if isinstance(value, list) and name != "enum" else value
+
+        schema = self.properties[key] if isinstance(self.properties[key], dict) else {}
+        whole = {name: value for name, value in self.parameters.items() if name != "$id"}
+        return moved(schema) | {"$defs": {"tool": moved(whole)}}
+
+    @property
     def properties(self) -> dict[str, Any]:
-        properties = self.parameters.get("properties")
+        properties = self.root.get("properties")
         return properties if isinstance(properties, dict) else {}
 
 

@@ -9,7 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from ktformats.pack import Pack
+from ktkernels.memory import reserve
 from ktruntime.model import load_model
 from ktruntime.options import ModelOptions
 from speed.common import Row, in_turns
@@ -45,6 +48,15 @@ def disk_rate(folder: Path) -> float:
         return sum(pool.map(read, folder.iterdir())) / (time.perf_counter() - began) / 1e9
 
 
+def fill_rate() -> float:
+    """The other limit: how fast the system hands out pages that were not in use."""
+    pages = reserve(8 << 30).reshape(READERS, -1, 4096)
+    began = time.perf_counter()
+    with ThreadPoolExecutor(READERS) as pool:
+        list(pool.map(lambda some: np.copyto(some[:, 0], 1), pages))
+    return pages.size / (time.perf_counter() - began) / 1e9
+
+
 def load_rate(folder: Path) -> float:
     evict(folder)
     began, pack = time.perf_counter(), Pack(folder)
@@ -67,5 +79,8 @@ def rows(folder: Path, rounds: int) -> Iterator[Row]:
 
     config = one_moe_layer(7168, 2048, 40) | {"num_hidden_layers": 8}
     large = synthetic_pack(folder / "large", config, numa=2)
-    ours, theirs = in_turns(rounds, partial(load_rate, large), partial(disk_rate, large))
-    yield Row("Loading 8 GB, cold", ours, "the disk", theirs, "GB/s", 0.8)
+    ours, disk, memory = in_turns(
+        rounds, partial(load_rate, large), partial(disk_rate, large), fill_rate
+    )
+    yield Row("Loading 8 GB, cold", ours, "the disk", disk, "GB/s", 0.8)
+    yield Row("Loading 8 GB, cold", ours, "touching fresh memory", memory, "GB/s")

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
+import tiny
 from convert.conftest import ktconvert, output, refused  # noqa: F401
 from convert.test_memory import MB, peak_memory, wide_checkpoint
 from convert.tools import contents

@@ -31,7 +31,7 @@ def do(action, value=""):
 class ScriptedModel:
     mtp = None
 
-    sampling_step = None
+    sampling_step = threshold = None
 
     def __init__(self, pack, options):
         time.sleep(float(os.environ.get("SCRIPTED_LOAD_SECONDS", 0)))

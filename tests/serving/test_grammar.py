@@ -87,3 +87,26 @@ def test_a_rule_that_tags_cannot_express_is_refused(tokenizer):
     tool = Tool("f", BOUNDED | {"minProperties": 3}, strict=True)
     with pytest.raises(KtError, match="minProperties"):
         Grammar(tokenizer).calls(BY_NAME["GLM-4.7"], [tool], several=True, optional=False)
+
+
+PAIR = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+WORDS = {"type": "string", "enum": ["x", "yyyy"], "minLength": 3}
+
+
+@pytest.mark.parametrize("name", [name for name, dialect in BY_NAME.items() if dialect.tags])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"$ref": "#/$defs/pair", "$defs": {"pair": PAIR}}, {"a": 1}, {}),
+        ({"anyOf": [PAIR]}, {"a": 1}, None),
+        ({"type": "object"}, {"any": "thing", "n": 2}, None),
+        ({"properties": {"a": PAIR, "b": {"$ref": "#/properties/a"}}}, {"b": {"a": 1}}, {"b": 1}),
+        ({"properties": {"a": {"const": 1, "enum": ["a", 1]}}}, {"a": 1}, {"a": 2}),
+        ({"properties": {"a": WORDS}}, {}, {"a": "x"}),
+    ],
+)
+def test_tagged_arguments_follow_the_whole_schema(tokenizer, name, schema, good, bad):
+    dialect, builder = BY_NAME[name], Grammar(tokenizer)
+    grammar = builder.finish(builder.calls(dialect, [Tool("f", schema)], False, optional=False))
+    assert allows(tokenizer, grammar, dialect.write([("f", good)]))
+    assert bad is None or not allows(tokenizer, grammar, dialect.write([("f", bad)]))

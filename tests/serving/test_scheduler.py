@@ -123,3 +123,14 @@ def test_freed_pages_are_used_before_untouched_ones():
         simulation.add([token] * 100)
         simulation.run()
     assert {page for page, _ in simulation.slots} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("length", "scored", "step"),
+    [(299, False, 32), (300, False, 300), (900, False, 500), (900, True, 32)],
+)
+def test_a_step_is_long_only_where_streaming_pays(length, scored, step):
+    scheduler = Scheduler(PageCache(20), chunk_size=32, max_running=4)
+    scheduler.long_steps = range(300, 501)
+    scheduler.add(Sequence(0, [1] * length, 0 if scored else length - 1))
+    assert [len(segment.tokens) for _, segment in scheduler.schedule()] == [step]

@@ -6,17 +6,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
-import xxhash
 
 from ktformats.pack import Pack
-from ktformats.tensorfile import Entry, read_into
+from ktformats.tensorfile import Entry
+from ktruntime.model.cpu.stream import CHUNK, FileStream
 
 log = logging.getLogger(__name__)
 
-CHUNK = 1 << 20
 READERS = (8, 32)  # at least enough to keep a disk's queue full, and at most
 SECONDS_BETWEEN_REPORTS = 5
 
@@ -76,42 +76,17 @@ class PackReader:
             self._requests.clear()
 
     def _read_file(self, name: str) -> None:
-        path, digest, position = self.pack.folder / name, xxhash.xxh3_128(), 0
-        buffer = np.empty(CHUNK, np.uint8)
-        with path.open("rb", buffering=0) as file:
-            descriptor = file.fileno()
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
-
-            def next_bytes(size: int) -> np.ndarray:
-                nonlocal position, buffer
-                buffer = buffer if size <= len(buffer) else np.empty(size, np.uint8)
-                read_into(descriptor, position, buffer[:size], path)
-                position += size
-                if self.check:
-                    digest.update(buffer[:size].data)
-                if not self.keep_cached and position // (64 * CHUNK) != (position - size) // (
-                    64 * CHUNK
-                ):
-                    os.posix_fadvise(descriptor, 0, position, os.POSIX_FADV_DONTNEED)
-                return buffer[:size]
-
-            def skip_to(offset: int) -> None:
-                nonlocal position
-                while self.check and position < offset:
-                    next_bytes(min(CHUNK, offset - position))
-                position = offset
-
+        path, size = self.pack.folder / name, self.pack.manifest.files[name].size
+        with closing(FileStream(path, size, self.check, self.keep_cached)) as stream:
             for requests in sorted(self._requests[name].values(), key=lambda r: r[0].entry.offset):
                 entry, multiple = requests[0].entry, requests[0].multiple
                 rows, row_bytes = entry.shape[0], entry.size // entry.shape[0]
                 step = multiple * max(1, CHUNK // (multiple * row_bytes))
-                skip_to(entry.offset)
+                stream.skip_to(entry.offset)
                 for first in range(0, rows, step):
-                    data = next_bytes(min(step, rows - first) * row_bytes).reshape(-1, row_bytes)
+                    data = stream.take(min(step, rows - first) * row_bytes).reshape(-1, row_bytes)
                     for request in requests:
                         request.sink(first, data)
-            skip_to(self.pack.manifest.files[name].size)
-            if not self.keep_cached:
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-        if self.check:
-            self.pack.check_digest(name, digest.hexdigest())
+            stream.skip_to(size)
+        if stream.digest:
+            self.pack.check_digest(name, stream.digest.hexdigest())

@@ -46,7 +46,6 @@ class HybridModel(Model):
         super().__init__(ops, pack.architecture, pack.parts, widened, options.deferred_experts, mtp)
         # Without the MTP layer, so that one file of counts serves with and without it.
         self._counted = {n: each for n, each in ops.layers.items() if pack.parts[n] is not mtp}
-        self.threshold: int | None = None  # the fewest tokens that are streamed
         self._earlier_counts, self._steps = counts, 0
         self._reviewed, self._usage = np.zeros_like(counts), np.zeros(counts.shape)
         self._saves = False
