@@ -26,6 +26,6 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     axes.set_xticks(ticks, map(str, ticks))
     axes.xaxis.set_minor_locator(NullLocator())
     axes.axvline(1, color="grey", linewidth=0.5)
-    axes.legend(loc="lower right", fontsize=8)
+    axes.legend(loc="upper right", fontsize=8)
     figure.suptitle(title, fontsize=10)
     figure.savefig(path, dpi=110)

@@ -1,0 +1,27 @@
+"""A stored pack of format 1 must open, whole, in every later release. Never regenerate it."""
+
+import json
+from pathlib import Path
+
+import torch
+
+import ktruntime
+from ktconvert.verify.checks import verify_pack
+from stepping import token_errors
+
+STORED = Path(__file__).with_name("version-1")
+
+
+def test_it_gives_the_logits_of_its_source():
+    oracle = json.loads((STORED / "transformers.json").read_text())
+    expected = torch.tensor(oracle["first_logits"])
+    with ktruntime.load(STORED / "pack") as engine:
+        got = engine.logits(oracle["ids"])[:, : expected.shape[1]]
+    assert token_errors(got, expected).max() < 0.25  # the bound of amxint4
+    assert token_errors(got.roll(1, 0), expected).min() > 0.25
+
+
+def test_all_of_it_verifies():
+    found = verify_pack(STORED / "pack")
+    assert not found.faults
+    assert [layer.part for layer in found.layers] == ["layer-000", "head", "mtp-000"]
