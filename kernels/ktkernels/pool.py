@@ -15,10 +15,10 @@ from ktkernels.memory import Arena
 from ktkernels.native import Kernel, helper
 from ktkernels.pointers import Longs
 from ktkernels.program import Program, execute
-from ktkernels.system import FUTEX_WAIT, FUTEX_WAKE, acquire, atomic_add, futex, pause
+from ktkernels.system import FUTEX_WAKE, acquire, atomic_add, futex
 from ktkernels.topology import Team
 from ktkernels.vector import as_longs
-from ktkernels.worker import SPINS
+from ktkernels.worker import SPINS, rest_while
 
 GENERATION, TABLE, STAGES, ROWS, SLEEPERS = 0, 1, 2, 3, 16
 SPINS_BEFORE_REST = 20_000  # some tenths of a millisecond: longer than the gap between two steps
@@ -28,15 +28,7 @@ SPINS_BEFORE_REST = 20_000  # some tenths of a millisecond: longer than the gap 
 def _serve(worker: Longs, control: Longs) -> None:
     seen = 0
     while True:
-        spins = worker[SPINS]
-        while acquire(control + GENERATION) == seen:
-            spins -= 1
-            if spins > 0:
-                pause()
-            else:
-                atomic_add(control + SLEEPERS, 1)
-                futex(control + GENERATION, FUTEX_WAIT, seen)
-                atomic_add(control + SLEEPERS, -1)
+        rest_while(worker, control + GENERATION, seen, control + SLEEPERS)
         seen += 1
         if control[STAGES] == 0:
             return

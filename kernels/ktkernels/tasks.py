@@ -14,7 +14,6 @@ from ktkernels.pointers import Longs
 from ktkernels.pool import Pool, lead
 from ktkernels.program import Program
 from ktkernels.system import (
-    FUTEX_WAIT,
     FUTEX_WAKE,
     acquire,
     atomic_add,
@@ -24,7 +23,7 @@ from ktkernels.system import (
     yield_cpu,
 )
 from ktkernels.vector import as_longs
-from ktkernels.worker import SPINS
+from ktkernels.worker import rest_while
 
 DEPTH = 8  # the most tasks that may be in flight
 SUBMITTED, DONE, ASLEEP, PATIENCE, RING = 0, 16, 32, 48, 64
@@ -58,15 +57,7 @@ def wait(task: Longs) -> None:
 def _dispatch(worker: Longs, control: Longs, queue: Longs) -> None:
     done = 0
     while True:
-        spins = worker[SPINS]
-        while acquire(queue + SUBMITTED) == done:
-            spins -= 1
-            if spins > 0:
-                pause()
-            else:
-                atomic_add(queue + ASLEEP, 1)
-                futex(queue + SUBMITTED, FUTEX_WAIT, done)
-                atomic_add(queue + ASLEEP, -1)
+        rest_while(worker, queue + SUBMITTED, done, queue + ASLEEP)
         task = as_longs(queue[RING + done % DEPTH])
         if task[STAGES] == 0:
             return

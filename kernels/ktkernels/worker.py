@@ -5,7 +5,7 @@ The records of all workers lie side by side. Nothing here has a cache line that 
 
 from ktkernels.native import helper
 from ktkernels.pointers import Bytes, Longs
-from ktkernels.system import acquire, atomic_add, pause, release, yield_cpu
+from ktkernels.system import FUTEX_WAIT, acquire, atomic_add, futex, pause, release, yield_cpu
 from ktkernels.vector import as_bytes
 
 # Fields that only the owner touches. Each count of barriers follows its group's rank and size.
@@ -73,3 +73,17 @@ def barrier(worker: Longs, group: int) -> None:
             else:
                 yield_cpu()
         flag, distance = flag + SPACING, 2 * distance
+
+
+@helper
+def rest_while(worker: Longs, word: Longs, value: int, sleepers: Longs) -> None:
+    """Spins briefly, then sleeps until the word changes. Whoever changes it wakes any sleepers."""
+    spins = worker[SPINS]
+    while acquire(word) == value:
+        spins -= 1
+        if spins > 0:
+            pause()
+        else:
+            atomic_add(sleepers, 1)
+            futex(word, FUTEX_WAIT, value)
+            atomic_add(sleepers, -1)
