@@ -92,7 +92,7 @@ def test_blocks_are_dealt_as_documented(tiny_pack):
 def test_files_are_checksummed_aligned_safetensors(tiny_pack):
     folder = tiny_pack("kimi_k2")
     files = json.loads((folder / "manifest.json").read_text())["files"]
-    assert {path.name for path in folder.iterdir()} == {*files, "manifest.json"}
+    assert {path.name for path in folder.iterdir()} == {*files, "manifest.json", "README.md"}
     for name, record in files.items():
         data = (folder / name).read_bytes()
         assert record == {"size": len(data), "xxh3_128": xxhash.xxh3_128_hexdigest(data)}
