@@ -47,7 +47,8 @@ def test_removing_a_wait_is_noticed(tiny_pack, monkeypatch, forgotten, hasty, th
     with all_cpu(pack) as model:
         expected = run(model, IDS)
     options = {"gpu_prefill_threshold": threshold, "cuda_graphs": False}
-    with hybrid(pack, 2, device, **options | {"gpu_prefill_tokens": 64}) as model:
+    options |= {"gpu_prefill_tokens": 64} if threshold else {}
+    with hybrid(pack, 2, device, **options) as model:
         assert distance(run(model, IDS), expected) < BOUND
         run(model, IDS[::-1])  # so that what is left in the buffers is not the answer
         device.forgotten = forgotten

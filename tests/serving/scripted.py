@@ -20,18 +20,16 @@ from ktruntime.text.tokenizer import Tokenizer
 
 def say(text):
     """Makes the model answer with this text and then stop."""
-    return f"say {text.encode().hex()}"
+    return f"@@say {text.encode().hex()}@@"
 
 
 def do(action, value=""):
     """`sleep` for `value` seconds in each step, give `nan`, or `crash`."""
-    return f"{action} {value}"
+    return f"@@{action} {value}@@"
 
 
 class ScriptedModel:
-    mtp = None
-
-    sampling_step = threshold = None
+    mtp = sampling_step = threshold = None
 
     def __init__(self, pack, options):
         time.sleep(float(os.environ.get("SCRIPTED_LOAD_SECONDS", 0)))
@@ -54,7 +52,7 @@ class ScriptedModel:
         rows, pause = [], 0.0
         for segment in segments:
             seen = self._cache[list(segment.pages)].ravel()[: segment.start + len(segment.tokens)]
-            orders = dict(re.findall(r"(\w+) ([\w.]*)", self._tokenizer.decode(seen.tolist())))
+            orders = dict(re.findall(r"@@(\w+) ([\w.]*)@@", self._tokenizer.decode(seen.tolist())))
             pause = max(pause, float(orders.get("sleep", 0)))
             if "crash" in orders:
                 os.kill(os.getpid(), signal.SIGBUS)
