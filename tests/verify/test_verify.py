@@ -168,8 +168,14 @@ def test_memory_is_flat_in_experts(big_tmp_path):
     assert many < few + 150 * MB  # holding even the quantized experts would add 450 MB
 
 
-@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
-def test_a_small_file_that_is_not_the_source_s(verify, pair, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}),
+        ("generation_config.json", {"eos_token_id": 7}),
+    ],
+)
+def test_a_small_file_that_is_not_the_source_s(verify, pair, tmp_path, name, change):
     source = shutil.copytree(pair[2], tmp_path / "source")
-    edit_json(source / name, **{"version" if "token" in name else "eos_token_id": 7})
+    edit_json(source / name, **change)
     assert f"{name} is not as in the source" in verify(*pair[:2], source, status=1)["faults"][0]
