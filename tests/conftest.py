@@ -1,16 +1,34 @@
-"""Checkpoints and packs that are built once per run. Copy one before changing it."""
+"""Checkpoints and packs that are built once per run. Copy one before changing it.
 
+With pytest-xdist the workers share one scratch folder, and each has cores of its own.
+"""
+
+import fcntl
+import hashlib
+import logging
 import os
 import shutil
 import tempfile
-from functools import cache
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import HealthCheck, settings
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CORES = sorted(os.sched_getaffinity(0))
+# These are about threads that run at the same time. Elsewhere, use the `every_core` mark.
+EVERY_CORE = (
+    "kernels/",
+    "planning/",
+    "runtime/test_operations",
+    "runtime/test_real_sizes",
+    "runtime/test_repeatable",
+)
 
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = (
+    "1"  # on small tensors, more only spin
+)
 # Triton reads this when it is first imported, which torch may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if os.environ.get("KTPACK_TEST_DEVICE") else "1")
 if not os.environ.get("KTPACK_TEST_DEVICE"):  # a card would be chosen by itself
@@ -27,12 +45,43 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "every_core: may use the cores of other pytest-xdist workers"
+    )
+    if not hasattr(config, "workerinput"):
+        root = os.environ["KTPACK_TEST_SCRATCH"] = tempfile.mkdtemp(prefix="ktpack-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(root))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A pool pins its threads from the first allowed core on, where two workers would collide."""
+    if worker := getattr(item.config, "workerinput", None):
+        number, count = int(worker["workerid"].removeprefix("gw")), worker["workercount"]
+        own = CORES[number % count :: count] or CORES
+        name = item.nodeid.removeprefix("tests/")
+        parallel = name.startswith(EVERY_CORE) or item.get_closest_marker("every_core")
+        os.sched_setaffinity(0, CORES if parallel else own)
+
+
+def built_once(key, build):
+    """A folder that `build` has filled, in this worker or in another."""
+    root = Path(os.environ["KTPACK_TEST_SCRATCH"])
+    folder = root / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    with folder.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            unfinished = Path(tempfile.mkdtemp(dir=root))
+            build(unfinished)
+            unfinished.rename(folder)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def scratch():
     """Makes new folders, which unlike pytest's own are gone when the run ends."""
-    root = tempfile.mkdtemp(prefix="ktpack-tests-")
-    yield lambda: Path(tempfile.mkdtemp(dir=root))
-    shutil.rmtree(root)
+    return lambda: Path(tempfile.mkdtemp(dir=os.environ["KTPACK_TEST_SCRATCH"]))
 
 
 @pytest.fixture
@@ -61,14 +110,13 @@ def checkpoint(scratch):
 
 
 @pytest.fixture(scope="session")
-def converted(scratch):
-    @cache
-    def make(source, to, numa, dense):
+def converted():
+    def make(source, *options):
+        """The options are `to`, `numa` and `dense`."""
         from ktconvert.convert import convert
 
-        output = scratch() / "pack"
-        convert(source, output, to=to, numa=numa, dense=dense)
-        return output
+        key = str(source), options
+        return built_once(key, lambda new: convert(source, new / "pack", *options)) / "pack"
 
     return make
 
@@ -109,3 +157,53 @@ def granite_source():
 @pytest.fixture(scope="session")
 def granite_pack(granite_source, converted):
     return lambda to="amxint4": converted(granite_source, to, 2, "int8")
+
+
+@pytest.fixture
+def ktconvert():
+    """Runs the command in this process. A traceback fails the test."""
+    from ktconvert.cli import main
+    from ktruntime.console import PACKAGES
+
+    loggers = [logging.getLogger(name) for name in PACKAGES]
+    before = [(logger.handlers, logger.level) for logger in loggers]
+
+    def run(*args, status=0):
+        try:
+            result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+        finally:
+            for logger, (handlers, level) in zip(loggers, before):
+                logger.handlers = handlers
+                logger.setLevel(level)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
+
+
+@pytest.fixture
+def output(big_tmp_path):
+    return big_tmp_path / "pack"
+
+
+@pytest.fixture
+def editable(checkpoint, big_tmp_path):
+    """A copy of a tiny checkpoint that the test may change."""
+
+    def make(family="qwen3_moe", **options):
+        return shutil.copytree(checkpoint(family, **options)[0], big_tmp_path / family)
+
+    return make
+
+
+@pytest.fixture
+def refused(ktconvert, output):
+    """Converts, expects a refusal before anything is written, and gives its message."""
+
+    def run(source, *args):
+        result = ktconvert(source, "-o", output, "--to", "amxint4", *args, status=1)
+        assert not output.exists() and not result.stdout
+        assert result.stderr.count("Error: ") == 1
+        return result.stderr
+
+    return run

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import tiny
-from convert.conftest import ktconvert, output, refused  # noqa: F401
 from convert.test_memory import MB, peak_memory, wide_checkpoint
 from convert.tools import contents
 from ktconvert.calibration import BUILT_IN
@@ -18,8 +17,6 @@ from ktconvert.convert import convert
 from ktformats.errors import KtError
 from ktformats.manifest import read_manifest
 from stepping import opened, oracle_logits, run
-
-# ruff: noqa: F811
 
 
 @pytest.fixture

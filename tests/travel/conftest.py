@@ -2,8 +2,6 @@ import shutil
 
 import pytest
 
-from convert.conftest import editable, ktconvert  # noqa: F401
-
 
 @pytest.fixture
 def pack(tiny_pack, big_tmp_path):

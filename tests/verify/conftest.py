@@ -1,1 +1,0 @@
-from convert.conftest import ktconvert  # noqa: F401
