@@ -10,6 +10,7 @@ from ktruntime.settings import POSITIVE, Settings, setting
 
 API_KEY_VARIABLE = "KTRUNTIME_API_KEY"
 SECONDS = click.FloatRange(min=0, min_open=True)
+RANKS = click.IntRange(1, 64)
 DRAFTERS = click.Choice(["auto", "mtp", "ngram", "off"])
 
 
@@ -67,6 +68,19 @@ class ModelOptions(GpuOptions):
     )
     speculative_num_steps: int | None = setting(
         None, POSITIVE, "Tokens to draft in each step.  [default: as many as pay, down to none]"
+    )
+    tensor_parallel_size: int | None = setting(
+        None,
+        RANKS,
+        "Cards, or CPU processes, that share each layer.  [default: all cards, if that helps]",
+        "--tp",
+        "--tp-size",
+    )
+    pipeline_parallel_size: int = setting(
+        1, RANKS, "Stages that each hold some of the layers.", "--pp", "--pp-size"
+    )
+    rank_timeout: float = setting(
+        30, click.FloatRange(1, 86400), "A rank that is silent for this many seconds ends them all."
     )
 
     def __post_init__(self) -> None:

@@ -1,5 +1,7 @@
 """An open pack: its manifest checked against its config and its files."""
 
+from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,12 +29,15 @@ ALLOWED_FORMATS = {
 
 
 class Pack:
-    """Opening checks names and sizes; a file's contents are checked when it is read."""
+    """Opening checks names and sizes; a file's contents are checked when it is read.
 
-    def __init__(self, folder: Path | str) -> None:
+    Unless it must be `whole`, a file has to be there only once it is needed.
+    """
+
+    def __init__(self, folder: Path | str, whole: bool = True) -> None:
         self.folder = Path(folder)
         self.manifest = read_manifest(self.folder)
-        self._check_sizes()
+        self._check_sizes(self.manifest.files if whole else ())
         config = self.small_file(CONFIG)
         if config is None:
             raise self.damaged(f"{MANIFEST} does not list {CONFIG}")
@@ -53,6 +58,21 @@ class Pack:
     def encoding(self, spec: TensorSpec) -> Encoding:
         return self._records[spec.part].encodings[spec.role]
 
+    def files(self, part: str) -> list[str]:
+        return [name for name in self.manifest.files if name.startswith(f"{part}.")]
+
+    def stored_parts(self) -> frozenset[str]:
+        """Those whose files are all in the folder."""
+        found = {path.name for path in self.folder.iterdir()}
+        return frozenset(part for part in self.parts if found.issuperset(self.files(part)))
+
+    def holding(self, parts: Iterable[Part]) -> "Pack":
+        """The pack as one rank sees it."""
+        view = copy(self)
+        view.parts, view._headers = {part.name: part for part in parts}, {}
+        view._check_sizes(name for part in view.parts for name in self.files(part))
+        return view
+
     def small_file(self, name: str) -> bytes | None:
         """The checked contents of a config or tokenizer file, if the pack has it."""
         if name not in self.manifest.files:
@@ -61,6 +81,7 @@ class Pack:
         return (self.folder / name).read_bytes()
 
     def check_file(self, name: str) -> None:
+        self._check_sizes([name])
         self.check_digest(name, describe_file(self.folder / name).xxh3_128)
 
     def check_digest(self, name: str, digest: str) -> None:
@@ -86,9 +107,9 @@ class Pack:
                 raise self.damaged(f"{file} lacks {name} as {dtype} {list(shape)}")
         return entries
 
-    def _check_sizes(self) -> None:
-        for name, record in self.manifest.files.items():
-            path = self.folder / name
+    def _check_sizes(self, names: Iterable[str]) -> None:
+        for name in names:
+            path, record = self.folder / name, self.manifest.files[name]
             if not path.is_file():
                 raise self.damaged(f"{name} is missing")
             if (size := path.stat().st_size) != record.size:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from ktformats.architecture import Architecture, Gqa, Mla
 from ktformats.families import FAMILIES
 from ktformats.families.family import GGUF_NAMES, NAMES, Stacked
-from ktformats.tiles import BLOCK
+from ktformats.tiles import BLOCK, blocks, deal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +33,24 @@ class TensorSpec:
     experts: int  # 0 unless the storage class is "expert"
     name: str | Stacked  # in safetensors; a string may hold `{expert}`
     gguf_name: str  # GGUF always stacks experts
+    # What one of several ranks holds. A dense tensor has a run on each axis, and an expert's
+    # blocks are dealt out to (this one, of so many).
+    window: tuple[range, ...] = ()
+    taker: tuple[int, int] = (0, 1)
+
+    @property
+    def held(self) -> tuple[range, ...]:
+        return self.window or tuple(map(range, self.shape))
+
+    def held_blocks(self, expert: int) -> range:
+        """Of an expert's intermediate dimension. It may be empty."""
+        index, takers = self.taker
+        return deal(blocks(self.shape[self.role == "down"]), takers, expert)[index]
+
+    def from_block_edges(self) -> "TensorSpec":
+        """With its window widened to begin where blocks do, as a matrix is loaded."""
+        window = (range(run.start - run.start % BLOCK, run.stop) for run in self.window)
+        return replace(self, window=tuple(window))
 
     def label(self, expert: int | None = None) -> str:
         which = "" if expert is None else f"expert {expert} "
