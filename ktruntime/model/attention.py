@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ktformats.architecture import Architecture, Gqa, Indexer, Mla, Rope
 from ktformats.parts import Part
-from ktruntime.model.backend import Backend, Batch, CacheShape
+from ktruntime.caches import CacheShape, cache_shapes
+from ktruntime.model.backend import Backend, Batch
 
 # The vendors' modelling files fix these, whatever rms_norm_eps says.
 LATENT_EPS = INDEXER_EPS = 1e-6
@@ -25,17 +26,6 @@ def rope_frequencies(rope: Rope) -> Tensor:
     low, high = max(math.floor(fast), 0), min(math.ceil(slow), rope.dim - 1)
     ramp = ((torch.arange(rope.dim // 2) - low) / ((high - low) or 0.001)).clamp(0, 1)
     return frequencies / yarn.factor * ramp + frequencies * (1 - ramp)
-
-
-def cache_shapes(model: Architecture, part: Part) -> list[CacheShape]:
-    """The caches that a layer needs: for attention, then for its indexer if it has one."""
-    attention = model.attention
-    if isinstance(attention, Gqa):
-        return [CacheShape(attention.kv_heads, attention.head_dim, attention.head_dim)]
-    shapes = [CacheShape(1, attention.kv_rank + attention.rope.dim, attention.kv_rank, latent=True)]
-    if attention.indexer and "index_k" in part.tensors:
-        shapes.append(CacheShape(1, attention.indexer.dim, 0, latent=True))
-    return shapes
 
 
 def layer_vectors(ops: Backend, part: Part, *roles: str) -> dict[str, Tensor]:

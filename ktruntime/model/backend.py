@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ktformats.architecture import Mla, Router
 from ktformats.parts import Part, TensorSpec
+from ktruntime.caches import CacheShape
 
 
 @dataclass
@@ -26,14 +27,6 @@ class Batch:
 class Routing:
     ids: Tensor  # [tokens, top_k]; -1 stands for no expert and costs nothing
     shares: Tensor
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    heads: int
-    key_dim: int
-    value_dim: int
-    latent: bool = False  # the values are the keys' first channels, and are not stored
 
 
 Matrices = Callable[[Tensor], list[Tensor]]  # one input, and an output for each matrix

@@ -14,10 +14,10 @@ from torch.nn import functional
 
 from ktformats.architecture import Mla, Router
 from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights, row_runs
+from ktruntime.caches import CacheShape
 from ktruntime.model.backend import (
     Batch,
     Cache,
-    CacheShape,
     Experts,
     HeadMatrices,
     Lookup,

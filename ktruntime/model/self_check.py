@@ -16,7 +16,7 @@ from ktformats.pack import Pack
 from ktkernels.isa import INSTRUCTION_SETS, KernelSet, choose_kernels
 from ktkernels.pool import Pool
 from ktkernels.topology import Team
-from ktruntime.model.attention import cache_shapes
+from ktruntime.caches import cache_shapes
 from ktruntime.model.backend import Backend, Batch, Experts, Routing
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.cpu.experts import CpuExperts

@@ -10,7 +10,8 @@ import torch
 
 from gpu.hybrid import BOUND, CARD, distance, hybrid, reference, triton_device
 from ktformats.dequantize import PackWeights
-from ktruntime.model.backend import Batch, CacheShape, Routing
+from ktruntime.caches import CacheShape
+from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.gpu.cache import GpuCache
 from ktruntime.model.gpu.card import Card
 from ktruntime.model.gpu.plain import PlainKernels

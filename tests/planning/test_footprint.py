@@ -6,8 +6,7 @@ import tiny
 from ktformats.layout import dense_file
 from ktformats.pack import Pack
 from ktkernels.memory import Arena
-from ktruntime.model.attention import cache_shapes
-from ktruntime.model.cpu.cache import page_bytes
+from ktruntime.caches import cache_shapes, page_bytes
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.planner import make_plan, this_machine

@@ -8,7 +8,8 @@ import torch
 from ktformats.architecture import Router
 from ktkernels.pool import Pool
 from ktkernels.topology import deal_threads, read_topology
-from ktruntime.model.backend import Batch, CacheShape
+from ktruntime.caches import CacheShape
+from ktruntime.model.backend import Batch
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.reference import ReferenceBackend
 from ktruntime.model.runner import Capacity

@@ -14,15 +14,8 @@ from ktkernels import floatmul, rowwise
 from ktkernels.deferral import split_lightest
 from ktkernels.pool import Pool
 from ktkernels.router import route
-from ktruntime.model.backend import (
-    Cache,
-    CacheShape,
-    Experts,
-    HeadMatrices,
-    Lookup,
-    Matrices,
-    Routing,
-)
+from ktruntime.caches import CacheShape
+from ktruntime.model.backend import Cache, Experts, HeadMatrices, Lookup, Matrices, Routing
 from ktruntime.model.cpu.cache import CpuCache
 from ktruntime.model.cpu.experts import CpuExperts
 from ktruntime.model.cpu.matrices import (

@@ -6,21 +6,12 @@ from torch import Tensor
 from ktkernels import attention, floatmul
 from ktkernels.cache import write_cache
 from ktkernels.indexer import select_positions
-from ktruntime.model.backend import Batch, CacheShape
+from ktruntime.caches import CacheShape, page_bytes
+from ktruntime.model.backend import Batch
 from ktruntime.model.cpu.recorder import Recorder, by_head, strided
 from ktruntime.model.runner import Capacity
-from ktruntime.step import PAGE
 
 MOST_SHARED_BYTES = 256 << 20  # for the partial results of a context that is split over workers
-
-
-def page_bytes(shape: CacheShape, bits: int) -> tuple[int, int]:
-    """Of one page's keys, and of its values."""
-    keys, values = (
-        shape.heads * PAGE * ((dim + -dim % 16) * bits // 8 + (4 if bits == 8 else 0))
-        for dim in (shape.key_dim, shape.value_dim)
-    )
-    return keys, 0 if shape.latent else values
 
 
 class CpuCache:

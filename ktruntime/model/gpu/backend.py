@@ -12,7 +12,8 @@ from ktformats.dequantize import TORCH_TYPES
 from ktformats.layout import dense_file, pieces
 from ktformats.parts import Part, TensorSpec
 from ktformats.tiles import BLOCK, PANEL, blocks
-from ktruntime.model.backend import Cache, CacheShape, Experts, HeadMatrices, Lookup, Matrices
+from ktruntime.caches import CacheShape
+from ktruntime.model.backend import Cache, Experts, HeadMatrices, Lookup, Matrices
 from ktruntime.model.cpu.reader import PackReader
 from ktruntime.model.gpu.cache import GpuCache
 from ktruntime.model.gpu.card import Card

@@ -10,8 +10,8 @@ from torch import Tensor
 from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
 from ktformats.parts import Part, TensorSpec
-from ktruntime.model.attention import cache_shapes
-from ktruntime.model.backend import Batch, CacheShape, Routing
+from ktruntime.caches import CacheShape, cache_shapes
+from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.model.gpu.cache import GpuCache
 from ktruntime.model.gpu.plain import PlainKernels

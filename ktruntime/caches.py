@@ -1,0 +1,43 @@
+"""The caches that a layer needs, and their sizes. The planner shares this, so it has no torch."""
+
+from dataclasses import dataclass
+
+from ktformats.architecture import Architecture, Gqa
+from ktformats.parts import Part
+from ktruntime.step import PAGE
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    heads: int
+    key_dim: int
+    value_dim: int
+    latent: bool = False  # the values are the keys' first channels, and are not stored
+
+
+def query_heads(model: Architecture, part: Part) -> int:
+    """Those that this rank has of a layer."""
+    attention = model.attention
+    width = attention.head_dim if isinstance(attention, Gqa) else attention.value_dim
+    return len(part.tensors["o"].held[1]) // width
+
+
+def cache_shapes(model: Architecture, part: Part) -> list[CacheShape]:
+    """For attention, then for the layer's indexer if it has one."""
+    attention = model.attention
+    if isinstance(attention, Gqa):
+        width = attention.head_dim
+        return [CacheShape(len(part.tensors["k"].held[0]) // width, width, width)]
+    shapes = [CacheShape(1, attention.kv_rank + attention.rope.dim, attention.kv_rank, latent=True)]
+    if attention.indexer and "index_k" in part.tensors:
+        shapes.append(CacheShape(1, attention.indexer.dim, 0, latent=True))
+    return shapes
+
+
+def page_bytes(shape: CacheShape, bits: int) -> tuple[int, int]:
+    """Of one page's keys on the CPU, and of its values."""
+    keys, values = (
+        shape.heads * PAGE * ((dim + -dim % 16) * bits // 8 + (4 if bits == 8 else 0))
+        for dim in (shape.key_dim, shape.value_dim)
+    )
+    return keys, 0 if shape.latent else values
