@@ -15,12 +15,12 @@ import click
 from ktformats.errors import KtError
 from ktformats.pack import Pack
 from ktformats.text import decode_text
+from ktruntime.engine.defaults import default_sampling, with_overrides
 from ktruntime.engine.engine import Engine
 from ktruntime.engine.request import Request
 from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions
 from ktruntime.settings import take
 from ktruntime.text.chat import Chat, Conversation
-from ktruntime.text.defaults import default_sampling, with_overrides
 from ktruntime.text.reply import Reply
 from ktruntime.text.template import Message
 from ktruntime.text.tokenizer import Tokenizer
@@ -52,12 +52,12 @@ class Speaker:
     def speak(self, engine: Engine, ids: list[int], reply: Reply) -> None:
         """Prints the answer as it comes. After Ctrl-C, `reply.finish` is None."""
         request = Request(ids, self._max_tokens, self._sampling, self.tokenizer.stop_ids)
-        began, first, reasoning = time.monotonic(), None, False
+        began, first, cached, reasoning = time.monotonic(), None, 0, False
         with _deferred_interrupt() as interrupts, closing(engine.stream(request)) as steps:
             for updates in steps:
                 for update in updates:
-                    first = first or time.monotonic()
-                    for kind, text, _ in reply.add(update):
+                    first, cached = first or time.monotonic(), update.cached
+                    for kind, text, _ in reply.add(update.token, update.finish):
                         if reasoning and kind == "content":
                             click.echo("\n", err=True)
                         reasoning = kind == "reasoning"
@@ -66,7 +66,7 @@ class Speaker:
                 if interrupts:
                     break
         click.echo()
-        line = f"{len(ids)} prompt tokens ({reply.cached} cached)"
+        line = f"{len(ids)} prompt tokens ({cached} cached)"
         if first:
             line += f" in {first - began:.2f} s; {reply.tokens} generated"
             if reply.tokens > 1:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from ktformats.errors import KtError
 from ktformats.pack import TOKENIZER, Pack
 from ktruntime.engine.constraint import Constraint
+from ktruntime.engine.defaults import default_sampling, with_overrides
 from ktruntime.engine.job import Job
 from ktruntime.engine.pages import PageCache
 from ktruntime.engine.request import Request, Update
@@ -19,7 +20,7 @@ from ktruntime.engine.scheduler import Scheduler
 from ktruntime.options import EngineOptions
 from ktruntime.speculation.speculator import Speculator
 from ktruntime.step import PAGE, Segment, StepCancelled
-from ktruntime.text.defaults import configured_stop_ids, default_sampling, with_overrides
+from ktruntime.text.config import configured_stop_ids
 from ktruntime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:

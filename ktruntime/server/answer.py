@@ -61,7 +61,7 @@ class Writer(ABC):
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(one.reply.cached for one in counted)},
+            "prompt_tokens_details": {"cached_tokens": sum(one.cached for one in counted)},
             "completion_tokens_details": {"reasoning_tokens": reasoning},
         }
 
@@ -123,7 +123,8 @@ class Answer(Response):
                 self._first_token = self._first_token or time.monotonic()
                 if update.token is not None and update.logprobs:
                     choice.scored.append((update.token, update.logprobs))
-                pieces = choice.reply.add(update)
+                choice.cached = update.cached
+                pieces = choice.reply.add(update.token, update.finish)
                 if choice.reply.finish:
                     self._outcome = choice.reply.finish
                     self._link.cancel(update.id)  # the engine knows nothing of stop strings

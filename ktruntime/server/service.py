@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ktformats.pack import Pack
+from ktruntime.engine.defaults import default_sampling, with_overrides
 from ktruntime.engine.request import Logprobs, Request, Sampling, check_ids
 from ktruntime.options import ChatOptions, ServerOptions
 from ktruntime.server.errors import ApiError
@@ -17,7 +18,6 @@ from ktruntime.server.protocol import (
     TokenizeBody,
 )
 from ktruntime.text.chat import Chat, Conversation
-from ktruntime.text.defaults import default_sampling, with_overrides
 from ktruntime.text.reply import Reply
 from ktruntime.text.tokenizer import Tokenizer
 
@@ -34,6 +34,7 @@ class Choice:
     reply: Reply
     counts_prompt: bool  # in the usage, a prompt counts once however many answers it gets
     echo: str = ""
+    cached: int = 0  # prompt tokens that came from the prefix cache
     prompt_scores: list[Logprobs] = field(default_factory=list)  # from the second token on
     scored: list[Scored] = field(default_factory=list)  # with logprobs, not yet sent
 

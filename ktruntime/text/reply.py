@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from ktruntime.engine.request import Update
 from ktruntime.text.calls import Piece
 from ktruntime.text.parser import AnswerParser
 from ktruntime.text.scanner import find_first
@@ -23,20 +22,20 @@ class Reply:
     ) -> None:
         """Special tokens are dropped, except those in `markup`, which the parser has to see."""
         self.finish: str | None = None  # as OpenAI's finish_reason
-        self.tokens = self.reasoning_tokens = self.cached = self.calls = 0
+        self.tokens = self.reasoning_tokens = self.calls = 0
         self._pieces: list[Piece] = []
         self._special, self._markup = tokenizer.special, markup
         self._detokenizer = Detokenizer(tokenizer, continues)
         self._stops, self._held = [stop for stop in stops if stop], ""
         self._parser, self._one_call = parser, one_call
 
-    def add(self, update: Update) -> list[Piece]:
-        self.cached, self.finish = update.cached, update.finish
-        text = ""
-        if (token := update.token) is not None:
+    def add(self, token: int | None, finish: str | None) -> list[Piece]:
+        """With the engine's `finish` of "stop", the token is a stop id."""
+        self.finish, text = finish, ""
+        if token is not None:
             self.tokens += 1
             hidden = token in self._special and self._special[token] not in self._markup
-            if update.finish != "stop" and not hidden:
+            if finish != "stop" and not hidden:
                 text = self._detokenizer.add(token)
         if self.finish:
             text += self._detokenizer.end()

@@ -11,7 +11,7 @@ from tokenizers.decoders import DecodeStream
 from ktformats.errors import KtError
 from ktformats.pack import TOKENIZER, TOKENIZER_CONFIG, Pack
 from ktformats.text import decode_text
-from ktruntime.text.defaults import configured_stop_ids, read_config
+from ktruntime.text.config import configured_stop_ids, read_config
 
 # These end a turn wherever a vocabulary has them, though some configs leave them out.
 TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "[EOS]", "<|user|>", "<|observation|>", "[e~[")

@@ -1,27 +1,13 @@
-"""What a pack's config files say about generating."""
+"""Sampling values: the pack's, unless a request gives its own."""
 
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
 from ktformats.errors import KtError
-from ktformats.families import text_config
-from ktformats.pack import CONFIG, GENERATION_CONFIG, Pack
-from ktformats.text import decode_json
+from ktformats.pack import GENERATION_CONFIG, Pack
 from ktruntime.engine.request import RANGES, Sampling
-
-
-def read_config(pack: Pack, name: str) -> dict[str, Any]:
-    data = pack.small_file(name)
-    return {} if data is None else decode_json(data, pack.folder / name)
-
-
-def configured_stop_ids(pack: Pack) -> frozenset[int]:
-    config, ids = read_config(pack, CONFIG), set()
-    for values in (config, text_config(config), read_config(pack, GENERATION_CONFIG)):
-        listed = values.get("eos_token_id")
-        ids |= set(listed) if isinstance(listed, list) else {listed}
-    return frozenset(id for id in ids if isinstance(id, int) and 0 <= id < pack.architecture.vocab)
+from ktruntime.text.config import read_config
 
 
 def default_sampling(pack: Pack) -> Sampling:
