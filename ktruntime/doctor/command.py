@@ -8,10 +8,11 @@ import click
 
 from ktruntime.console import user_errors
 from ktruntime.doctor.finding import render
+from ktruntime.hub import PackLocation
 
 
 @click.command()
-@click.argument("pack", type=click.Path(path_type=Path), required=False)
+@click.argument("pack", type=PackLocation(), required=False)
 @click.option("--json", "wants_json", is_flag=True, help="Print JSON, which `plan` can read.")
 def doctor(pack: Path | None, wants_json: bool) -> None:
     """Checks this machine, and PACK on it. Exits with 1 if `serve` would not start."""

@@ -18,8 +18,8 @@ from ktruntime.doctor.gpus import examine_gpus
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.hardware import ROOT, Hardware, gigabytes, read_hardware
-from ktruntime.planning.planner import make_plan
 from ktruntime.planning.speed import measure_bandwidth
+from ktruntime.speculation.planning import plan_with_drafts
 
 READERS = 8
 
@@ -32,7 +32,9 @@ def examine(folder: Path | None) -> tuple[Hardware, list[Finding]]:
         hardware = replace(hardware, bandwidth=dict(_node_bandwidths(hardware)))
         findings += host.nodes(hardware, ROOT)
     findings += [*host.memory(hardware, ROOT), *host.container(hardware, ROOT), *gpu_findings]
-    return hardware, findings + (list(examine_pack(folder, hardware)) if folder else [])
+    if folder:
+        findings += _examine_pack(folder, hardware)
+    return hardware, findings
 
 
 def _node_bandwidths(hardware: Hardware) -> Iterator[tuple[int, float]]:
@@ -44,23 +46,25 @@ def _node_bandwidths(hardware: Hardware) -> Iterator[tuple[int, float]]:
             yield node.id, rate
 
 
-def examine_pack(folder: Path, hardware: Hardware) -> Iterator[Finding]:
+def _examine_pack(folder: Path, hardware: Hardware) -> Iterator[Finding]:
     """Stops at the first thing that would stop `serve`."""
     from ktruntime.model.self_check import checked_kernels  # imports torch
 
-    name = "Pack"
+    name, options = "Pack", ModelOptions()
     try:
         pack = Pack(folder)
         size = _check_files(pack)
         yield Finding(name, f"{len(pack.manifest.files)} files, {gigabytes(size)}, all intact")
 
         name = "Fit"
-        plan = make_plan(Footprint.of_pack(pack), hardware, ModelOptions())
+        plan = plan_with_drafts(Footprint.of_pack(pack), hardware, options)
         device = plan.card.device if plan.card else "the CPU"
-        yield Finding(name, f"on {device}, with a context of {plan.context:,} tokens")
+        mtp = " and the MTP layer" if plan.footprint.drafts else ""
+        yield Finding(name, f"on {device}, with a context of {plan.context:,} tokens{mtp}")
 
         name = "Self-check"
-        best, passed = choose_kernels().name, checked_kernels(pack, plan.teams, 16).name
+        best = choose_kernels().name
+        passed = checked_kernels(pack, plan.teams, options.kv_bits).name
         value = f"the {passed} kernels match the reference"
         fix = f"The faster {best} kernels do not. Test this machine's memory, and report this."
         yield judged(name, value, passed != best, fix)

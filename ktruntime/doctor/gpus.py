@@ -48,7 +48,8 @@ def _cards(gpus: tuple[Gpu, ...], root: Path) -> Iterator[Finding]:
 
 def _triton(needed: bool) -> Finding:
     """Triton builds its launchers with the system's C compiler, against Python's headers."""
-    compiler = next(filter(None, map(shutil.which, _compilers())), None)
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    compiler = next(filter(None, map(shutil.which, compilers)), None)
     try:
         version = metadata.version("triton")
     except metadata.PackageNotFoundError:
@@ -64,7 +65,3 @@ def _triton(needed: bool) -> Finding:
     if not needed:
         return Finding("Triton", f"{lack}, which matters only with a GPU")
     return Finding("Triton", f"{lack}, so the GPU runs slower plain-torch code", "warning", fix)
-
-
-def _compilers() -> list[str]:
-    return [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]

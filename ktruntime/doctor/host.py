@@ -10,16 +10,13 @@ from ktkernels.errors import KernelError
 from ktkernels.isa import AMX, choose_kernels
 from ktkernels.memory import HUGE_PAGE, bind, reserve
 from ktkernels.native import cpu_has, cpu_name
-from ktkernels.topology import cgroup_folders, parse_list, read_fields, read_or_empty
+from ktkernels.topology import Node, cgroup_folders, parse_list, read_fields, read_or_empty
 from ktruntime.doctor.finding import Finding, judged
+from ktruntime.doctor.residency import read_amounts
 from ktruntime.planning.hardware import GB, NODES, Hardware, gigabytes
 
 CPUS = "sys/devices/system/cpu"
 SLOW_NODE, CROWDED_NODE = 0.7, 0.25  # of the median bandwidth, and of the most free memory
-
-
-def _kilobytes(fields: dict[str, str], name: str) -> int:
-    return 1024 * int(fields.get(name, "0").split()[0])
 
 
 def cpu(hardware: Hardware, root: Path) -> Iterator[Finding]:
@@ -27,41 +24,51 @@ def cpu(hardware: Hardware, root: Path) -> Iterator[Finding]:
     online = len(parse_list(read_or_empty(root / CPUS / "online")))
     cores = sum(len(node.cores) for node in hardware.topology.nodes)
     yield Finding("CPU", f"{name}: {cores} physical cores allowed, of {online} logical CPUs")
+    yield _instruction_set()
+    if not cpu_has("amx-tile", "amx-int8"):
+        yield Finding("AMX", "not offered by this CPU")
+    elif AMX.missing():
+        fix = "Use Linux 5.16 or later, and allow arch_prctl in the container's seccomp profile."
+        yield Finding("AMX", "not permitted", "warning", fix)
+    else:
+        yield Finding("AMX", "permitted")
+
+
+def _instruction_set() -> Finding:
+    name = "Instruction set"
     try:
         kernels = choose_kernels().name
     except KernelError as error:
-        yield Finding("Instruction set", str(error), "error", "Unset KTKERNELS_ISA.")
-    else:
-        if os.environ.get("KTKERNELS_ISA"):
-            fix = "Unset KTKERNELS_ISA to get the fastest kernels."
-            yield Finding("Instruction set", f"{kernels}, forced", "warning", fix)
-        else:
-            fix = "These kernels are slow. In a virtual machine, pass the host's CPU type through."
-            yield judged("Instruction set", kernels, kernels == "portable", fix)
-    if not cpu_has("amx-tile", "amx-int8"):
-        yield Finding("AMX", "not offered by this CPU")
-    else:
-        fix = "Use Linux 5.16 or later, and allow arch_prctl in the container's seccomp profile."
-        yield judged("AMX", "not permitted" if (lack := AMX.missing()) else "permitted", lack, fix)
+        return Finding(name, str(error), "error", "Unset KTKERNELS_ISA.")
+    if os.environ.get("KTKERNELS_ISA"):
+        fix = "Unset KTKERNELS_ISA to get the fastest kernels."
+        return Finding(name, f"{kernels}, forced", "warning", fix)
+    fix = "These kernels are slow. In a virtual machine, pass the host's CPU type through."
+    return judged(name, kernels, kernels == "portable", fix)
 
 
 def nodes(hardware: Hardware, root: Path) -> Iterator[Finding]:
-    usual = median(hardware.bandwidth.values() or [0])
-    for node in hardware.topology.nodes:
-        name, free, rate = (
-            f"Node {node.id}",
-            hardware.free[node.id],
-            hardware.bandwidth.get(node.id),
-        )
-        speed = f"reads {rate / GB:,.0f} GB/s" if rate else "too full to measure"
-        value = f"{len(node.cores)} cores, {gigabytes(free)} free, {speed}"
-        if not rate or free < CROWDED_NODE * max(hardware.free.values()):
-            fix = "Nodes hold equal shares of a model. Stop what fills this one; see `numastat -m`."
-            yield Finding(name, value, "warning", fix)
-        else:
-            fix = "It is slower than the others. Fill all its memory channels, and keep it idle."
-            yield judged(name, value, rate < SLOW_NODE * usual, fix)
+    yield from (_used_node(node, hardware) for node in hardware.topology.nodes)
+    yield from _node_layout(hardware, root)
+    if len(hardware.free) > 1:
+        error = bind(reserve(HUGE_PAGE), (min(hardware.free),))
+        value = f"refused ({os.strerror(error)})" if error else "allowed"
+        yield judged("Memory binding", value, error, "In Docker, add --cap-add SYS_NICE.")
 
+
+def _used_node(node: Node, hardware: Hardware) -> Finding:
+    free, rate = hardware.free[node.id], hardware.bandwidth.get(node.id)
+    speed = f"reads {rate / GB:,.0f} GB/s" if rate else "too full to measure"
+    name, value = f"Node {node.id}", f"{len(node.cores)} cores, {gigabytes(free)} free, {speed}"
+    if not rate or free < CROWDED_NODE * max(hardware.free.values()):
+        fix = "Nodes hold equal shares of a model. Stop what fills this one; see `numastat -m`."
+        return Finding(name, value, "warning", fix)
+    fix = "It is slower than the others. Fill all its memory channels, and keep it idle."
+    return judged(name, value, rate < SLOW_NODE * median(hardware.bandwidth.values()), fix)
+
+
+def _node_layout(hardware: Hardware, root: Path) -> Iterator[Finding]:
+    """The nodes that get no pool, and whether a socket is split into several."""
     online = parse_list(read_or_empty(root / NODES / "online"))
     with_memory = parse_list(read_or_empty(root / NODES / "has_memory"))
     cpus = {n: parse_list(read_or_empty(root / NODES / f"node{n}/cpulist")) for n in sorted(online)}
@@ -76,15 +83,10 @@ def nodes(hardware: Hardware, root: Path) -> Iterator[Finding]:
     split = f"on: {len(firsts)} nodes on {len(sockets)} socket(s), each with its own pool"
     yield Finding("Sub-NUMA", split if len(firsts) > len(sockets) else "off")
 
-    if len(hardware.free) > 1:
-        error = bind(reserve(HUGE_PAGE), (min(hardware.free),))
-        value = f"refused ({os.strerror(error)})" if error else "allowed"
-        yield judged("Memory binding", value, error, "In Docker, add --cap-add SYS_NICE.")
-
 
 def memory(hardware: Hardware, root: Path) -> Iterator[Finding]:
-    fields = read_fields(root / "proc/meminfo")
-    total = gigabytes(_kilobytes(fields, "MemTotal"))
+    amounts = read_amounts(root / "proc/meminfo")
+    total = gigabytes(amounts["MemTotal"])
     yield Finding("Memory", f"{gigabytes(hardware.available)} available, of {total}")
 
     switch = "sys/kernel/mm/transparent_hugepage/enabled"
@@ -95,12 +97,12 @@ def memory(hardware: Hardware, root: Path) -> Iterator[Finding]:
     else:
         fix = "Use a kernel that has CONFIG_TRANSPARENT_HUGEPAGE."
         yield Finding("Huge pages", "this kernel has no transparent ones", "warning", fix)
-    if unused := _kilobytes(fields, "HugePages_Free") // 1024 * _kilobytes(fields, "Hugepagesize"):
+    if unused := amounts["HugePages_Free"] * amounts["Hugepagesize"]:
         fix = "ktpack cannot use these. Unless another program will: sysctl vm.nr_hugepages=0"
         yield Finding("Reserved pages", f"{gigabytes(unused)} lie unused", "warning", fix)
 
-    swap = _kilobytes(fields, "SwapTotal")
-    used = swap - _kilobytes(fields, "SwapFree")
+    swap = amounts["SwapTotal"]
+    used = swap - amounts["SwapFree"]
     value = f"{gigabytes(used)} of {gigabytes(swap)} in use" if swap else "none"
     fix = "Weights in swap are very slow. Free some memory, then run `swapoff -a`."
     yield judged("Swap", value, used > GB, fix)
@@ -115,7 +117,7 @@ def container(hardware: Hardware, root: Path) -> Iterator[Finding]:
     fix = "Raise it (--cpus in Docker), or give the container whole cores (--cpuset-cpus)."
     yield judged("CPU quota", value, topology.threads < cores, fix)
 
-    total = _kilobytes(read_fields(root / "proc/meminfo"), "MemTotal")
+    total = read_amounts(root / "proc/meminfo")["MemTotal"]
     stated = (
         read_or_empty(folder / name)
         for folder in cgroup_folders("memory", root)

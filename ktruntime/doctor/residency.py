@@ -5,12 +5,18 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from ktkernels.topology import read_fields, read_or_empty
+from ktkernels.topology import read_or_empty
 from ktruntime.planning.hardware import ROOT, gigabytes
 
 log = logging.getLogger(__name__)
 
 LEAST_SHARE = 0.9  # of a node's weights; any fewer there means that many reads cross nodes
+
+
+def read_amounts(path: Path) -> Counter[str]:
+    """The numbers in a file such as /proc/meminfo, with sizes in bytes. What it lacks is 0."""
+    lines = re.findall(r"(?m)^(\w+):\s+(\d+)( kB)?$", read_or_empty(path))
+    return Counter({name: int(number) * (1024 if unit else 1) for name, number, unit in lines})
 
 
 def pages_by_node(root: Path = ROOT) -> Counter[int]:
@@ -25,11 +31,8 @@ def pages_by_node(root: Path = ROOT) -> Counter[int]:
 
 def log_residency(planned: dict[int, int], root: Path = ROOT) -> None:
     """`planned` has the bytes of weights for each node that memory was bound to."""
-    totals = read_fields(root / "proc/self/smaps_rollup")
-    own, huge, swapped = (
-        1024 * int(totals.get(name, "0").split()[0])
-        for name in ("Anonymous", "AnonHugePages", "Swap")
-    )
+    totals = read_amounts(root / "proc/self/smaps_rollup")
+    own, huge, swapped = totals["Anonymous"], totals["AnonHugePages"], totals["Swap"]
     resident = pages_by_node(root)
     places = [f"{gigabytes(size)} on node {node}" for node, size in sorted(resident.items())]
     if own:

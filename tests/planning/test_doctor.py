@@ -8,10 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from ktkernels.topology import Team
+from ktruntime.doctor import examine as doctor
 from ktruntime.doctor import host
 from ktruntime.doctor.gpus import examine_gpus
+from ktruntime.model import loading
 from ktruntime.planning.cards import UnusableCardError, find_gpus
 from ktruntime.planning.speed import measure_bandwidth
+from stepping import opened
 from sysfs import GB, machine
 
 
@@ -58,6 +61,18 @@ def test_each_fault_gets_a_warning_with_its_fix(tmp_path, monkeypatch):
 def test_bandwidth_is_not_measured_in_memory_that_is_not_there(tmp_path):
     hardware = machine(tmp_path, [(4, 64), (4, 1)]).hardware()
     assert measure_bandwidth(hardware, [Team(1, (4, 5, 6, 7))]) is None
+
+
+def test_the_fit_is_the_one_that_serving_gets(tiny_pack, tmp_path, monkeypatch):
+    """Memory is short, so the MTP layer's share of the cache shortens the context."""
+    pack = tiny_pack("glm4_moe", mtp=True, max_position_embeddings=2**20)
+    hardware = machine(tmp_path, [(1, 1)]).hardware()
+    monkeypatch.setattr(doctor, "read_hardware", lambda _: hardware)
+    monkeypatch.setattr(loading, "this_machine", lambda _: hardware)
+    with opened(pack) as model, opened(pack, speculate="off") as plain:
+        assert model.context < plain.context
+    (fit,) = (finding for finding in doctor.examine(pack)[1] if finding.name == "Fit")
+    assert fit.value == f"on the CPU, with a context of {model.context:,} tokens and the MTP layer"
 
 
 def test_amx_without_permission_is_a_warning(tmp_path, monkeypatch):
