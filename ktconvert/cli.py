@@ -13,6 +13,7 @@ from ktconvert.sharing import SHARING_COMMANDS
 from ktconvert.verify.command import verify
 from ktformats.errors import KtError
 from ktruntime.console import log_to_stderr, user_errors
+from ktruntime.doctor.system import require_linux
 
 if TYPE_CHECKING:
     from ktconvert.convert import Conversion
@@ -63,6 +64,8 @@ class Main(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         log_to_stderr()
+        with user_errors():
+            require_linux()
         return super().invoke(ctx) if ctx.command is self else ctx.command.invoke(ctx)
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ktruntime.doctor.system import require_linux
+
 if TYPE_CHECKING:
     from ktruntime.engine.engine import Engine
 
@@ -11,6 +13,7 @@ __all__ = ["load"]
 
 def load(pack: Path | str, **options: Any) -> "Engine":
     """Loads a pack. The options are named as the flags of `ktruntime serve`, with underscores."""
+    require_linux()
     from ktformats.pack import Pack
     from ktruntime.engine.engine import Engine
     from ktruntime.hub import locate

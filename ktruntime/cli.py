@@ -8,6 +8,7 @@ import click
 from ktruntime.bench import bench
 from ktruntime.console import log_to_stderr, user_errors
 from ktruntime.doctor.command import doctor
+from ktruntime.doctor.system import require_linux
 from ktruntime.hub import PackLocation
 from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions, ServerOptions
 from ktruntime.planning.command import plan
@@ -21,6 +22,8 @@ pack_argument = click.argument("pack", type=PackLocation())
 def main() -> None:
     """Runs the packs that ktconvert writes."""
     log_to_stderr()
+    with user_errors():
+        require_linux()
 
 
 main.add_command(plan)
