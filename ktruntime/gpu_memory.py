@@ -5,9 +5,12 @@ host, and so do all routed experts, including those that also have a slot on the
 holds one page of KV cache more than the capacity says.
 """
 
+from collections.abc import Iterable
+
 from ktformats.architecture import Architecture, Gqa
 from ktformats.errors import KtError
 from ktformats.tiles import BLOCK, blocks
+from ktruntime.caches import CacheShape
 from ktruntime.gpu_options import GpuOptions
 
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 64)
@@ -30,14 +33,16 @@ def prefill_tokens(architecture: Architecture, chunk_size: int, options: GpuOpti
     return asked or max(chunk_size, fitting, threshold)
 
 
-def ring_bytes(architecture: Architecture) -> int:
-    """Two halves, neither larger than a layer's experts at 8 bits."""
-    hidden, width = (BLOCK * blocks(n) for n in (architecture.hidden, architecture.expert_width))
+def ring_bytes(architecture: Architecture, size: int = 1) -> int:
+    """Two halves, neither larger than a layer's slices at 8 bits, on one of `size` ranks."""
+    hidden, width = BLOCK * blocks(architecture.hidden), _slice_width(architecture, size)
     expert = 3 * hidden * width + 4 * (hidden + 2 * width)
     return min(RING_BYTES, 2 * architecture.router.experts * expert)
 
 
-def gpu_buffer_bytes(architecture: Architecture, chunk_size: int, options: GpuOptions) -> int:
+def gpu_buffer_bytes(
+    architecture: Architecture, chunk_size: int, options: GpuOptions, size: int = 1
+) -> int:
     """An estimate of the ring, the graphs and a step's activations, without CUDA's own context."""
     model, attention = architecture, architecture.attention
     if isinstance(attention, Gqa):
@@ -52,21 +57,20 @@ def gpu_buffer_bytes(architecture: Architecture, chunk_size: int, options: GpuOp
     if options.gpu_prefill_threshold == 0:
         return total
     streamed = prefill_tokens(model, chunk_size, options)
-    inner = 4 * min(streamed, STREAMED_AT_ONCE) * model.router.top_k * model.expert_width
-    return total + ring_bytes(model) + inner + streamed * _waiting_bytes(model, options)
+    inner = 4 * min(streamed, STREAMED_AT_ONCE) * model.router.top_k * _slice_width(model, size)
+    return total + ring_bytes(model, size) + inner + streamed * _waiting_bytes(model, options)
 
 
-def gpu_cache_bytes_per_token(architecture: Architecture, kv_bits: int) -> int:
-    def entry(width: int) -> int:
-        return width * kv_bits // 8 + (4 if kv_bits == 8 else 0)
+def gpu_cache_bytes_per_token(shapes: Iterable[CacheShape], kv_bits: int) -> int:
+    return sum(
+        shape.heads * (width * kv_bits // 8 + (4 if kv_bits == 8 else 0))
+        for shape in shapes
+        for width in ([shape.key_dim] if shape.latent else [shape.key_dim, shape.value_dim])
+    )
 
-    attention, layers = architecture.attention, architecture.layers
-    if isinstance(attention, Gqa):
-        return layers * 2 * attention.kv_heads * entry(attention.head_dim)
-    total = layers * entry(attention.kv_rank + attention.rope.dim)
-    if indexer := attention.indexer:
-        total += len(set(range(layers)) - indexer.shared_layers) * entry(indexer.dim)
-    return total
+
+def _slice_width(model: Architecture, size: int) -> int:
+    return BLOCK * -(-blocks(model.expert_width) // size)
 
 
 def _waiting_bytes(model: Architecture, options: GpuOptions) -> int:

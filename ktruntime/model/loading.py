@@ -14,15 +14,15 @@ from ktruntime.model.runner import Capacity, Model
 from ktruntime.model.self_check import checked_kernels
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.planner import this_machine
+from ktruntime.planning.members import this_member
+from ktruntime.planning.ranks import plan_ranks
 from ktruntime.planning.report import decisions, node_bytes
-from ktruntime.speculation.planning import plan_with_drafts
 
 log = logging.getLogger(__name__)
 
 
 def load_model(pack: Pack, options: ModelOptions) -> Model:
-    plan = plan_with_drafts(Footprint.of_pack(pack), this_machine(options), options)
+    (plan,) = plan_ranks(Footprint.of_pack(pack), [this_member(options)])
     capacity = Capacity(plan.context, plan.pages, options.chunk_size)
     mtp = pack.parts[part_name("mtp", 0)] if plan.footprint.drafts else None
     shape = pack.architecture, pack.parts, capacity, options.deferred_experts, mtp

@@ -1,15 +1,22 @@
 """Finds NVIDIA cards. Where there is none, that takes a look at /dev and no import of torch."""
 
+import logging
 import os
 import re
+import subprocess
 from collections.abc import Container
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ktformats.errors import KtError
 from ktkernels.topology import read_or_empty
 from ktruntime.planning.hardware import ROOT, Gpu
 
+log = logging.getLogger(__name__)
+
 AMPERE = 8
+CONTEXT_BYTES = 512 << 20  # about what CUDA takes on a card for each process
 LEAST_DRIVER = {12: 525, 13: 580}  # by major version of CUDA
 CUDA_12_TORCH = "2.9.*"  # later releases default to CUDA 13
 WSL_DRIVER = "usr/lib/wsl/lib/libcuda.so.1"
@@ -62,8 +69,42 @@ def find_gpus(measured: Container[int] | None = None, root: Path = ROOT) -> tupl
                 ) from None
         # The clock is in kHz, the bus in bits, and each tick makes two transfers.
         peak = 250 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0)
-        gpus.append(Gpu(card.name, free, peak or None))
+        gpus.append(Gpu(card.name, free, peak or None, _node(card, root)))
     return tuple(gpus)
+
+
+def survey_gpus(root: Path = ROOT) -> tuple[Gpu, ...]:
+    """Every visible card with what a rank would find free there, without using any of them."""
+    gpus = find_gpus((), root)
+    if len(gpus) < 2:
+        return gpus
+    import torch
+
+    # nvidia-smi ignores CUDA_VISIBLE_DEVICES and has its own order, so cards are matched by UUID.
+    listed, surveyed = _free_by_uuid(), []
+    for index, gpu in enumerate(gpus):
+        card = torch.cuda.get_device_properties(index)
+        free = listed.get(f"GPU-{card.uuid}", gpu.free) - CONTEXT_BYTES
+        surveyed.append(replace(gpu, free=max(0, free) if card.major >= AMPERE else 0))
+    return tuple(surveyed)
+
+
+def _free_by_uuid() -> dict[str, int]:
+    query = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
+    try:
+        table = subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("All cards are taken to be idle, since nvidia-smi did not answer: %s", error)
+        return {}
+    return {uuid: int(mib) << 20 for uuid, mib in re.findall(r"(?m)^(\S+), (\d+)$", table)}
+
+
+def _node(card: Any, root: Path) -> int | None:
+    if not hasattr(card, "pci_bus_id"):  # an older torch
+        return None
+    address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+    node = read_or_empty(root / "sys/bus/pci/devices" / address / "numa_node")
+    return int(node) if node.isdigit() else None
 
 
 def _unusable(torch: str, cuda: str | None, driver: str | None) -> UnusableCardError:

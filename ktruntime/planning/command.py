@@ -45,15 +45,16 @@ def plan(
 
     SOURCE is a checkpoint's folder, its config.json or its Hub id.
     """
-    from ktruntime.planning import planner, report, speed
+    from ktruntime.planning import report, speed
     from ktruntime.planning.hardware import load_hardware
+    from ktruntime.planning.members import Member, this_member
+    from ktruntime.planning.ranks import plan_ranks
     from ktruntime.planning.source import read_footprint
-    from ktruntime.speculation.planning import plan_with_drafts
 
     with user_errors():
         options, footprint = take(ModelOptions, values), read_footprint(model, to, dense)
-        machine = load_hardware(hardware) if hardware else planner.this_machine(options)
-        made = plan_with_drafts(footprint, machine, options)
+        machine = load_hardware(hardware) if hardware else this_member(options).hardware
+        (made,) = plan_ranks(footprint, [Member("", machine, options)])
         if hardware:
             bandwidth = speed.stated_bandwidth(made)
         else:

@@ -1,48 +1,50 @@
 """How many bytes a model's weights, cache and buffers take, from its shapes and formats."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 
 from ktformats.architecture import Architecture, Gqa
 from ktformats.manifest import Encoding, Format
 from ktformats.pack import Pack
-from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts
-from ktformats.tiles import BLOCK, PANEL, UNIT_BYTES, blocks
-from ktruntime.step import PAGE
+from ktformats.parts import MTP_FALLBACKS, PROJECTIONS, Part, TensorSpec, model_parts
+from ktformats.share import Share
+from ktformats.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
+from ktruntime.caches import CacheShape, cache_shapes, page_bytes
 
 ATTENTION_SPAN = 256  # positions in one partial result of the CPU's attention
 MOST_PARTIAL_BYTES = 256 << 20
 WORKER_SCRATCH = 2 << 20
-Tensors = tuple[tuple[TensorSpec, Encoding], ...]
+ON_HOST = "embedding", "mtp_embedding"  # even with a card
 
 
-def tensor_bytes(spec: TensorSpec, encoding: Encoding) -> int:
-    """Of one expert, where there are several."""
+def tensor_bytes(shape: tuple[int, ...], encoding: Encoding) -> int:
     if not encoding.quantized:
-        return prod(spec.shape) * encoding.bits // 8
-    rows = blocks(spec.shape[0]) * BLOCK
-    return rows // PANEL * blocks(spec.shape[1]) * UNIT_BYTES[encoding.bits] + 4 * rows
+        return prod(shape) * encoding.bits // 8
+    rows = blocks(shape[0]) * BLOCK
+    return rows // PANEL * blocks(shape[1]) * UNIT_BYTES[encoding.bits] + 4 * rows
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """Of a whole model, or of one rank's share."""
+
     model: Architecture
-    tensors: Tensors  # those that are served
-    mtp: Tensors = ()  # those that drafting would add: the first MTP layer's
-    drafts: bool = False  # whether they have been added
+    parts: list[Part]  # those that are served
+    mtp: Part | None  # what drafting would add
+    encodings: Mapping[tuple[str, str], Encoding]  # by part and role
+    share: Share = field(default_factory=Share)
     from_config: bool = False
 
     @classmethod
     def _of_parts(
         cls, model: Architecture, parts: list[Part], encoding: Callable[[TensorSpec], Encoding]
     ) -> "Footprint":
-        def tensors(parts: list[Part]) -> Tensors:
-            return tuple((spec, encoding(spec)) for p in parts for spec in p.tensors.values())
-
-        mtp = [part for part in parts if part.kind == "mtp"]
-        return cls(model, tensors([p for p in parts if p.kind != "mtp"]), tensors(mtp[:1]))
+        mtp = next((part for part in parts if part.kind == "mtp"), None)
+        encodings = {(s.part, s.role): encoding(s) for s in _specs(parts)}
+        return cls(model, [part for part in parts if part.kind != "mtp"], mtp, encodings)
 
     @classmethod
     def of_pack(cls, pack: Pack) -> "Footprint":
@@ -51,48 +53,56 @@ class Footprint:
     @classmethod
     def of_config(cls, model: Architecture, experts: Format, dense: Format) -> "Footprint":
         """A config does not say how wide the exact matrices are; releases have them in BF16."""
-        bf16 = Encoding(format="bf16")
-        exact = cls._of_parts(model, model_parts(model), lambda _: bf16)
-        mtp = tuple(pair for pair in exact.mtp if pair[0].role not in MTP_FALLBACKS)
-        exact = replace(exact, mtp=mtp, from_config=True)
+        parts, bf16 = model_parts(model), Encoding(format="bf16")
+        for part in parts:
+            for role in MTP_FALLBACKS:
+                part.tensors.pop(role, None)
+        exact = replace(cls._of_parts(model, parts, lambda _: bf16), from_config=True)
         return exact.recoded(vector="f32", expert=experts, dense=dense)
 
     def with_mtp(self) -> "Footprint":
         """The MTP layer is one more layer, with its cache, and a second set of buffers."""
-        model = replace(self.model, layers=self.model.layers + 1)
-        return replace(self, model=model, tensors=self.tensors + self.mtp, mtp=(), drafts=True)
+        return replace(self, parts=[*self.parts, self.mtp], mtp=None) if self.mtp else self
+
+    def held_by(self, share: Share) -> "Footprint":
+        return replace(self, parts=share.parts(self.model, self.parts), mtp=None, share=share)
 
     def recoded(self, **formats: Format) -> "Footprint":
         """The same model with other formats, by storage class."""
         new = {storage: Encoding(format=format) for storage, format in formats.items()}
-        tensors, mtp = (
-            tuple((spec, new.get(spec.storage, old)) for spec, old in each)
-            for each in (self.tensors, self.mtp)
-        )
-        return replace(self, tensors=tensors, mtp=mtp)
+        specs = _specs(self.with_mtp().parts)
+        changed = {(s.part, s.role): new[s.storage] for s in specs if s.storage in new}
+        return replace(self, encodings={**self.encodings, **changed})
 
     def formats(self, storage: str) -> list[str]:
-        return sorted({coding.format for spec, coding in self.tensors if spec.storage == storage})
+        specs = (spec for spec in _specs(self.parts) if spec.storage == storage)
+        return sorted({self.encodings[spec.part, spec.role].format for spec in specs})
+
+    @property
+    def drafts(self) -> bool:
+        return any(part.kind == "mtp" for part in self.parts)
+
+    @property
+    def layers(self) -> list[Part]:
+        return [part for part in self.parts if part.kind in ("layer", "mtp")]
 
     @cached_property
     def embedding(self) -> int:
-        roles = "embedding", "mtp_embedding"
-        return sum(tensor_bytes(*pair) for pair in self.tensors if pair[0].role in roles)
+        return sum(self._bytes(spec) for spec in _specs(self.parts) if spec.role in ON_HOST)
 
     @cached_property
     def dense(self) -> int:
         """All that every token reads."""
-        whole = sum(tensor_bytes(*pair) for pair in self.tensors if not pair[0].experts)
+        whole = sum(self._bytes(spec) for spec in _specs(self.parts) if not spec.experts)
         return whole - self.embedding
+
+    def host_weights(self, with_card: bool) -> int:
+        return self.embedding + self.experts() + (0 if with_card else self.dense)
 
     @cached_property
     def expert_sizes(self) -> list[int]:
-        """The bytes of one expert, for each layer that has experts."""
-        sizes: dict[str, int] = {}
-        for spec, encoding in self.tensors:
-            if spec.experts:
-                sizes[spec.part] = sizes.get(spec.part, 0) + tensor_bytes(spec, encoding)
-        return list(sizes.values())
+        """The bytes of the widest slice of an expert, for each layer that has experts."""
+        return self._slice_sizes(self._widest)
 
     @property
     def expert_count(self) -> int:
@@ -101,40 +111,72 @@ class Footprint:
     @property
     def experts_per_token(self) -> int:
         """In bytes."""
-        return sum(self.expert_sizes) * self.model.router.top_k
+        return self.experts() * self.model.router.top_k // self.model.router.experts
 
     def experts(self, teams: int = 1) -> int:
-        """In bytes. Each team that has a slice of an expert has all the scales of `down`."""
-        copies = min(teams, blocks(self.model.expert_width)) - 1
-        scales = self.expert_count * copies * 4 * blocks(self.model.hidden) * BLOCK
-        return sum(self.expert_sizes) * self.model.router.experts + scales
+        """In bytes. Each team that has a piece of a slice has all the scales of `down`."""
+        scales = len(self.expert_sizes) * 4 * blocks(self.model.hidden) * BLOCK
+        return sum(
+            count * (sum(self._slice_sizes(width)) + (min(teams, width) - 1) * scales)
+            for width, count in self._slices.items()
+            if width
+        )
+
+    @cached_property
+    def caches(self) -> list[CacheShape]:
+        return [shape for part in self.layers for shape in cache_shapes(self.model, part)]
 
     def page(self, bits: int) -> int:
         """One page of the CPU's KV cache, over all layers."""
-        attention, layers = self.model.attention, self.model.layers
-
-        def rows(widths: Iterable[int]) -> int:
-            return sum((w + -w % 16) * bits // 8 + (4 if bits == 8 else 0) for w in widths)
-
-        if isinstance(attention, Gqa):
-            return PAGE * layers * attention.kv_heads * rows([attention.head_dim] * 2)
-        index_keys = [spec.shape[0] for spec, _ in self.tensors if spec.role == "index_k"]
-        return PAGE * rows([attention.kv_rank + attention.rope.dim] * layers + index_keys)
+        return sum(sum(page_bytes(shape, bits)) for shape in self.caches)
 
     def expert_buffers(self, tokens: int, teams: int, threads: int) -> int:
         """A generous estimate, as is the next."""
         model = self.model
-        inner = 3 * model.router.top_k * (model.expert_width + 2 * BLOCK * teams)
+        width = min(model.expert_width, BLOCK * self._widest)
+        inner = 3 * model.router.top_k * (width + 2 * BLOCK * teams)
         each = 4 * tokens * (inner + (8 + teams) * model.hidden)
         return (1 + self.drafts) * each + threads * WORKER_SCRATCH
 
     def dense_buffers(self, tokens: int, context: int, threads: int) -> int:
-        model, attention = self.model, self.model.attention
+        model, attention, share = self.model, self.model.attention, self.share
+        heads = len(share.heads(model)[0])
         width = attention.head_dim if isinstance(attention, Gqa) else attention.kv_rank
-        widths = 8 * attention.heads * width + 3 * (model.dense_width + model.shared_width)
-        spans = min(tokens, 4 * threads) * attention.heads * -(-context // ATTENTION_SPAN)
+        mlps = len(share.run(model.dense_width)) + len(share.run(model.shared_width))
+        logits = 0 if share.stage else len(share.run(model.vocab))
+        logits += model.vocab if share.leads and share.size > 1 else 0  # where they are gathered
+        spans = min(tokens, 4 * threads) * heads * -(-context // ATTENTION_SPAN)
         partials = min(4 * spans * (width + 32), MOST_PARTIAL_BYTES)
         tables = tokens * (context // 16)
         if not isinstance(attention, Gqa) and attention.indexer:
             tables += context * (tokens // 4 + 4 * threads)
-        return (1 + self.drafts) * (4 * tokens * (model.vocab + widths) + partials + tables)
+        activations = 4 * tokens * (logits + 8 * heads * width + 3 * mlps)
+        return (1 + self.drafts) * (activations + partials + tables)
+
+    def _bytes(self, spec: TensorSpec) -> int:
+        held = (spec if spec.storage == "vector" else spec.from_block_edges()).held
+        return tensor_bytes(tuple(map(len, held)), self.encodings[spec.part, spec.role])
+
+    @property
+    def _widest(self) -> int:
+        return -(-blocks(self.model.expert_width) // self.share.size)
+
+    @cached_property
+    def _slices(self) -> Counter[int]:
+        """How many of a layer's experts have a slice of each width here, in blocks."""
+        count, share = blocks(self.model.expert_width), self.share
+        experts = range(self.model.router.experts)
+        return Counter(len(deal(count, share.size, expert)[share.rank]) for expert in experts)
+
+    def _slice_sizes(self, width: int) -> list[int]:
+        up = BLOCK * width, self.model.hidden
+        shapes = dict(zip(PROJECTIONS, (up, up, up[::-1])))
+        return [
+            sum(tensor_bytes(shapes[role], self.encodings[part.name, role]) for role in shapes)
+            for part in self.parts
+            if "down" in part.tensors
+        ]
+
+
+def _specs(parts: list[Part]) -> Iterator[TensorSpec]:
+    return (spec for part in parts for spec in part.tensors.values())

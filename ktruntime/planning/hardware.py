@@ -33,6 +33,7 @@ class Gpu:
     name: str
     free: int
     bandwidth: float | None = None  # bytes per second
+    node: int | None = None  # the NUMA node that it is attached to
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class NodeRecord(Record):
 
 class GpuRecord(Record):
     name: str = "GPU"
+    node: Annotated[int, Field(ge=0)] | None = None
     free_gb: Amount
     bandwidth_gb_s: Rate | None = None
 
@@ -120,8 +122,8 @@ def parse_hardware(values: dict[str, Any], name: object) -> Hardware:
         sum(free.values()) if stated is None else int(stated * GB),
         free,
         tuple(
-            Gpu(gpu.name, int(gpu.free_gb * GB), gpu.bandwidth_gb_s and gpu.bandwidth_gb_s * GB)
-            for gpu in described.gpus
+            Gpu(g.name, int(g.free_gb * GB), g.bandwidth_gb_s and g.bandwidth_gb_s * GB, g.node)
+            for g in described.gpus
         ),
         {i: node.bandwidth_gb_s * GB for i, node in records.items() if node.bandwidth_gb_s},
     )
@@ -145,7 +147,12 @@ def describe_hardware(hardware: Hardware) -> dict[str, Any]:
         for node in hardware.topology.nodes
     ]
     gpus = [
-        GpuRecord(name=g.name, free_gb=scaled(g.free) or 0, bandwidth_gb_s=scaled(g.bandwidth))
+        GpuRecord(
+            name=g.name,
+            node=g.node,
+            free_gb=scaled(g.free) or 0,
+            bandwidth_gb_s=scaled(g.bandwidth),
+        )
         for g in hardware.gpus
     ]
     available, quota = scaled(hardware.available) or 0, hardware.topology.quota

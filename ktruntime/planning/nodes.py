@@ -4,6 +4,7 @@ Every pool gets an equal slice of each expert. So the node with the least free m
 model's size, and the one with the fewest cores limits its speed.
 """
 
+from collections import Counter
 from dataclasses import replace
 
 from ktformats.errors import KtError
@@ -19,29 +20,37 @@ def room(hardware: Hardware, node: int) -> int:
     return hardware.free[node] - NODE_RESERVE
 
 
+def choose_nodes(
+    hardware: Hardware, options: ModelOptions, size: int, most: int, notes: list[str]
+) -> list[Node]:
+    nodes = _named(hardware, options) or _fitting(hardware, size, most, notes)
+    return sorted(nodes, key=lambda node: node.id)
+
+
 def choose_teams(
     hardware: Hardware, options: ModelOptions, size: int, spare_cores: int, notes: list[str]
 ) -> list[Team]:
     """Teams that can hold `size` bytes between them. `notes` gains the reasons."""
     topology = hardware.topology
     most = min(options.threads or topology.threads, options.pools or len(topology.nodes))
-    nodes = _named(hardware, options) or _fitting(hardware, size, most, notes)
-    chosen = replace(topology, nodes=tuple(sorted(nodes, key=lambda node: node.id)))
+    nodes = choose_nodes(hardware, options, size, most, notes)
+    chosen = replace(topology, nodes=tuple(nodes))
     cores = sum(len(node.cores) for node in nodes)
     idle = sum(len(node.cores) for node in topology.nodes) - cores
     threads = options.threads or max(1, min(cores, topology.threads - spare_cores))
     if spare_cores and not options.threads and threads < cores:
-        notes.append("Two cores are left for driving the GPU and for HTTP.")
+        http = ", and one for HTTP" if spare_cores > 1 else ""
+        notes.append(f"A core is left for driving the GPU{http}.")
     if not options.threads and topology.threads < cores + idle:
-        notes.append(f"The container's quota of {topology.quota:g} CPUs limits the threads.")
+        notes.append(f"A quota of {topology.quota:g} CPUs, set by the container, limits threads.")
     if idle and options.pools == len(nodes) and options.numa_nodes is None:
         notes.append(f"--pools {options.pools} leaves {idle} cores on other nodes idle.")
     teams = deal_threads(chosen, threads, options.pools, options.oversubscribe)
-    if len(topology.nodes) == 1:
+    if len(hardware.free) == 1:
         return teams
     if len(nodes) == 1:
         teams = [replace(team, node=nodes[0].id) for team in teams]
-    for node, count in shares(teams).items():
+    for node, count in teams_by_node(teams).items():
         if (load := size * count // len(teams)) > room(hardware, node):
             notes.append(
                 f"Memory is not bound to nodes, which costs speed: node {node} has "
@@ -53,10 +62,9 @@ def choose_teams(
     return teams
 
 
-def shares(teams: list[Team]) -> dict[int, int]:
-    """How many teams are bound to each node."""
-    nodes = [team.node for team in teams if team.node is not None]
-    return {node: nodes.count(node) for node in nodes}
+def teams_by_node(teams: list[Team]) -> dict[int, int]:
+    """How many are bound to each."""
+    return Counter(team.node for team in teams if team.node is not None)
 
 
 def _named(hardware: Hardware, options: ModelOptions) -> list[Node]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from ktformats.families import FAMILIES
 from ktruntime.planning.hardware import GB, gigabytes
-from ktruntime.planning.nodes import shares
-from ktruntime.planning.planner import Budget, Plan
+from ktruntime.planning.nodes import teams_by_node
+from ktruntime.planning.plan import Budget, Plan
 from ktruntime.planning.speed import Reads, reads_per_token, tokens_per_second
 from ktruntime.step import PAGE
 
@@ -15,7 +15,9 @@ Lines = list[tuple[str, str]]
 
 def node_bytes(plan: Plan, size: int) -> dict[int, int]:
     """How `size` bytes are divided over the nodes that memory is bound to."""
-    return {node: size * count // len(plan.teams) for node, count in shares(plan.teams).items()}
+    return {
+        node: size * count // len(plan.teams) for node, count in teams_by_node(plan.teams).items()
+    }
 
 
 def decisions(plan: Plan) -> Lines:
@@ -49,7 +51,7 @@ def render(plan: Plan, bandwidth: float | None) -> str:
     footprint, reads = plan.footprint, reads_per_token(plan)
     model = footprint.model
     experts, dense = ("/".join(footprint.formats(kind)) for kind in ("expert", "dense"))
-    shape = f"{model.layers} layers of {model.router.experts} experts"
+    shape = f"{len(footprint.layers)} layers of {model.router.experts} experts"
     title = f"{FAMILIES[model.family].title}: {shape}, {experts} experts, {dense} dense layers"
     sources = f"dense {gigabytes(reads.dense)}, CPU experts {gigabytes(reads.cpu_experts)}"
     if plan.card:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ktkernels.topology import Team
 from ktruntime.planning.hardware import Hardware
-from ktruntime.planning.nodes import room, shares
-from ktruntime.planning.planner import Plan
+from ktruntime.planning.nodes import room, teams_by_node
+from ktruntime.planning.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def tokens_per_second(plan: Plan, reads: Reads, bandwidth: float | None) -> floa
 
 def stated_bandwidth(plan: Plan) -> float | None:
     """The nodes read equal shares, so all wait for the slowest."""
-    nodes = shares(plan.teams) or plan.hardware.free
+    nodes = teams_by_node(plan.teams) or plan.hardware.free
     return len(nodes) * min(plan.hardware.bandwidth.get(node, 0) for node in nodes) or None
 
 

@@ -11,7 +11,7 @@ from ktruntime.engine.sampling import Sampler
 from ktruntime.model.gpu import loading
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.runner import Capacity
-from ktruntime.planning import planner
+from ktruntime.planning import members
 from ktruntime.planning.hardware import Gpu
 from stepping import random_ids, run
 
@@ -108,7 +108,7 @@ def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monke
     with ktruntime.load(pack, device="cpu", **options) as engine:
         expected = engine.logits(IDS)
     if not CARD:
-        monkeypatch.setattr(planner, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
+        monkeypatch.setattr(members, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
         monkeypatch.setattr(loading, "CudaDevice", lambda name: Simulated())
         monkeypatch.setattr(loading, "best_kernels", PlainKernels)
     options |= {"device": CARD or "auto", "gpu_experts": 3, **STREAMING}

@@ -14,6 +14,7 @@ from ktruntime import gpu_memory
 from ktruntime.model.gpu.host import HostExperts, whole_pages
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.gpu.streaming import Rates
+from ktruntime.planning.footprint import Footprint
 from ktruntime.step import PAGE, Segment, StepCancelled
 from stepping import random_ids, run, token_errors
 
@@ -112,7 +113,7 @@ def test_the_planner_knows_the_size_of_the_cache(tiny_pack, family, bits):
         owners += [each.indexer for each in owners if getattr(each, "indexer", None)]
         paged = {id(p): p for each in owners for p in (each.cache.keys, each.cache.values)}.values()
         size = sum(t.nbytes for p in paged for t in (p.entries, p.scales) if t is not None)
-    per_token = gpu_memory.gpu_cache_bytes_per_token(Pack(pack).architecture, bits)
+    per_token = gpu_memory.gpu_cache_bytes_per_token(Footprint.of_pack(Pack(pack)).caches, bits)
     assert size == per_token * (model.pages + 1) * PAGE
 
 

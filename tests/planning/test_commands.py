@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from ktformats.errors import KtError
 from ktruntime import cli
 from ktruntime.options import EngineOptions
-from ktruntime.planning import planner
+from ktruntime.planning import members
 from ktruntime.planning.cards import UnusableCardError
 from ktruntime.server import launch
 from stepping import opened
@@ -134,7 +134,7 @@ def test_an_unusable_card_stops_loading_unless_the_cpu_is_asked_for(pack, monkey
     def broken(_):
         raise UnusableCardError("torch lacks CUDA.", "Install it.")
 
-    monkeypatch.setattr(planner, "find_gpus", broken)
+    monkeypatch.setattr(members, "find_gpus", broken)
     with pytest.raises(KtError, match="--device cpu"), opened(pack):
         pass
     with opened(pack, device="cpu") as model:

@@ -9,7 +9,8 @@ from ktkernels.memory import Arena
 from ktruntime.caches import cache_shapes, page_bytes
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.planner import make_plan, this_machine
+from ktruntime.planning.members import this_member
+from ktruntime.planning.ranks import plan_ranks
 from ktruntime.planning.source import read_footprint
 from stepping import opened, random_ids, run
 
@@ -49,7 +50,7 @@ def test_a_config_foretells_the_bytes_of_its_pack(checkpoint, tiny_pack, family)
 def test_a_full_context_runs_in_the_memory_announced(tiny_pack, monkeypatch, family, settings):
     folder, settings = tiny_pack(family), settings | {"kv_tokens": 1088}
     options = ModelOptions(**settings)
-    announced = make_plan(Footprint.of_pack(Pack(folder)), this_machine(options), options).host
+    announced = plan_ranks(Footprint.of_pack(Pack(folder)), [this_member(options)])[0].host
     taken, array = [], Arena.array
 
     def counting(arena, *arguments):

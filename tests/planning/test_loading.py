@@ -24,6 +24,7 @@ from ktkernels.topology import Node, Topology
 from ktruntime.doctor.residency import log_residency, pages_by_node
 from ktruntime.model import loading, self_check
 from ktruntime.model.cpu.cache import CpuCache
+from ktruntime.planning import members
 from ktruntime.planning.hardware import Gpu, Hardware
 from stepping import opened, random_ids, run, token_errors
 from sysfs import GB, machine
@@ -154,7 +155,7 @@ def test_refused_memory_policy_gives_one_warning_and_the_same_logits(pack, monke
     topology = Topology((Node(0, (cpus[0],)), Node(1, (cpus[-1],))))
     expected = logits(pack, threads=2, pools=2, oversubscribe=True)
     hardware = Hardware(topology, 8 * GB, {0: 4 * GB, 1: 4 * GB})
-    monkeypatch.setattr(loading, "this_machine", lambda _: hardware)
+    monkeypatch.setattr(members, "read_hardware", lambda _: hardware)
     monkeypatch.setattr(memory, "bind", lambda *_: errno.EPERM)
     memory._warn_once.cache_clear()
     assert torch.equal(logits(pack), expected)
@@ -228,9 +229,12 @@ def test_with_a_card_the_hybrid_engine_gets_the_planned_numbers(pack, monkeypatc
 
     cpus = tuple(sorted(os.sched_getaffinity(0)))[:1] * 4
     hardware = Hardware(Topology((Node(0, cpus),)), 8 * GB, {0: 8 * GB}, (Gpu("A", 8 * GB),) * 2)
-    monkeypatch.setattr(loading, "this_machine", lambda _: hardware)
+    monkeypatch.setattr(members, "read_hardware", lambda _: hardware)
     monkeypatch.setattr("ktruntime.model.gpu.load_hybrid", load_hybrid)
-    for options in ({}, {"device": "cuda:1", "gpu_experts": 3, "kv_tokens": 640}):
+    for options in (
+        {"tensor_parallel_size": 1},
+        {"device": "cuda:1", "gpu_experts": 3, "kv_tokens": 640},
+    ):
         with opened(pack, **options):
             pass
     assert calls == [(1024, 2, "cuda:0", 16), (10, 2, "cuda:1", 6)]

@@ -7,7 +7,8 @@ import pytest
 from ktformats.errors import KtError
 from ktruntime.options import ModelOptions
 from ktruntime.planning.hardware import Gpu
-from ktruntime.planning.planner import make_plan
+from ktruntime.planning.members import Member
+from ktruntime.planning.ranks import plan_ranks
 from ktruntime.planning.report import as_json, render
 from ktruntime.planning.source import read_footprint
 from sysfs import GB, machine
@@ -19,7 +20,7 @@ L20, RTX_4090 = Gpu("L20", 47 * GB, 864 * GB), Gpu("RTX 4090", 24 * GB, 1008 * G
 def plan(shared_models):
     def make(model, hardware, to=None, dense=None, **options):
         footprint = read_footprint(str(shared_models / model), to, dense)
-        made = make_plan(footprint, hardware, ModelOptions(**options))
+        (made,) = plan_ranks(footprint, [Member("", hardware, ModelOptions(**options))])
         shown = as_json(made, 200 * GB)
         for place in (*shown["memory"].values(), *shown["nodes"]):
             assert place["total"] <= place["free"]
@@ -35,7 +36,7 @@ def pools(plan):
 def test_glm_5_1_on_eight_l20_and_two_xeon_6430(plan, tmp_path):
     hardware = machine(tmp_path, [(32, 500)] * 2, sockets=2, smt=2).hardware([L20] * 8)
     chosen = plan("GLM-5.1", hardware)
-    assert chosen["device"] == "cuda:0" and "One of the 8 cards" in chosen["text"]
+    assert chosen["device"] == "cuda:0"
     assert pools(chosen) == [(0, 31), (1, 31)]
     assert chosen["context"] > 150_000
     # 78 layers keep a latent of 576 and an index key of 128, in two bytes each.

@@ -17,10 +17,10 @@ from ktruntime.engine.request import Request, Sampling
 from ktruntime.engine.scheduler import Scheduler, Sequence
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.planner import this_machine
+from ktruntime.planning.members import Member, this_member
+from ktruntime.planning.ranks import plan_ranks
 from ktruntime.speculation.costs import StepCosts
 from ktruntime.speculation.ngram import Lookup
-from ktruntime.speculation.planning import plan_with_drafts
 from ktruntime.step import PAGE, StepCancelled
 from serving.test_sampling import chi_square_p, softmax
 from speculation.answers import answers
@@ -119,15 +119,19 @@ def test_an_mtp_layer_that_does_not_fit(tiny_pack, caplog):
         ModelOptions(device="cpu", threads=1, kv_tokens=1024, speculate=s)
         for s in ("auto", "mtp", "off")
     )
-    machine = this_machine(auto)
-    with_it, without = (plan_with_drafts(footprint, machine, each).host for each in (auto, off))
+    machine = this_member(auto).hardware
+
+    def planned(hardware, options):
+        return plan_ranks(footprint, [Member("", hardware, options)])[0]
+
+    with_it, without = (planned(machine, each).host for each in (auto, off))
     assert (with_it.experts * 2, with_it.cache * 3) == (without.experts * 3, without.cache * 4)
     assert not caplog.text
     small = replace(machine, available=(with_it.total + without.total) // 2)
-    assert not plan_with_drafts(footprint, small, auto).footprint.drafts
+    assert not planned(small, auto).footprint.drafts
     assert "MTP layer does not fit" in caplog.text
     with pytest.raises(KtError, match="Not enough memory"):
-        plan_with_drafts(footprint, small, mtp)
+        planned(small, mtp)
 
 
 @pytest.mark.parametrize(

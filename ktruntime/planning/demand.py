@@ -1,0 +1,22 @@
+"""How much KV cache a run must have, and how much it can use."""
+
+from ktformats.architecture import Architecture
+from ktruntime.options import ModelOptions
+from ktruntime.step import PAGE
+
+AMPLE_TOKENS = 1 << 16  # so that a model with a short context still serves many requests
+USABLE_TOKENS = 4096  # a smaller cache on the card has to be asked for
+
+
+def wanted_context(model: Architecture, options: ModelOptions) -> int:
+    return options.context or model.context
+
+
+def least_pages(model: Architecture, options: ModelOptions, on_card: bool) -> int:
+    unasked = min(model.context, USABLE_TOKENS) if on_card else 1
+    return -(-(options.kv_tokens or options.context or unasked) // PAGE)
+
+
+def ample_pages(model: Architecture, options: ModelOptions, on_card: bool) -> int:
+    contexts = wanted_context(model, options) * (1 if on_card else 2)
+    return -(-(options.kv_tokens or max(contexts, AMPLE_TOKENS)) // PAGE)

@@ -1,0 +1,91 @@
+"""Fills a rank's part of the host, or refuses with the numbers."""
+
+from dataclasses import replace
+from math import inf
+
+from ktformats.errors import KtError
+from ktkernels.topology import Team
+from ktruntime.gpu_memory import ring_bytes
+from ktruntime.options import ModelOptions
+from ktruntime.planning.demand import AMPLE_TOKENS, ample_pages, least_pages, wanted_context
+from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.hardware import Hardware, gigabytes
+from ktruntime.planning.nodes import choose_teams, room, teams_by_node
+from ktruntime.planning.plan import Budget
+from ktruntime.step import PAGE
+
+CACHE_SHARE = 0.5  # of the host's memory that is left, unless the user asks for more
+
+
+def host_buffers(
+    footprint: Footprint, options: ModelOptions, with_card: bool, teams: int, threads: int
+) -> int:
+    context, tokens = wanted_context(footprint.model, options), options.chunk_size
+    buffers = footprint.expert_buffers(tokens, teams, threads)
+    buffers += footprint.dense_buffers(tokens, min(context, options.kv_tokens or context), threads)
+    if with_card and options.gpu_prefill_threshold != 0:
+        buffers += ring_bytes(footprint.model, footprint.share.size)
+    return buffers
+
+
+def fill_host(
+    footprint: Footprint,
+    hardware: Hardware,
+    options: ModelOptions,
+    with_card: bool,
+    most_pages: int,
+    notes: list[str],
+) -> tuple[list[Team], Budget, int]:
+    """Experts on the card stay on the host as well, so that others can take their slots."""
+    model, topology, page = footprint.model, hardware.topology, footprint.page(options.kv_bits)
+    least = least_pages(model, options, False)
+    ample = min(most_pages, ample_pages(model, options, False))
+
+    def budget(teams: int, threads: int, options: ModelOptions = options) -> Budget:
+        buffers = host_buffers(footprint, options, with_card, teams, threads)
+        if options.backend == "reference":  # it holds no weights
+            return Budget(hardware.available, 0, 0, buffers)
+        dense = footprint.embedding + (0 if with_card else footprint.dense)
+        return Budget(hardware.available, dense, footprint.experts(teams), buffers)
+
+    def with_cache(host: Budget, wanted: int, bound: float = inf) -> Budget:
+        spare = min((host.free - host.total) * CACHE_SHARE, bound - host.total)
+        pages = max(least, min(ample, wanted, int(spare) // page))
+        return host if with_card else replace(host, cache=page * pages)
+
+    # A node is worth more than a long context, so nodes need room only for a modest cache.
+    modest = with_cache(
+        budget(options.pools or len(topology.nodes), topology.threads),
+        -(-min(wanted_context(model, options), AMPLE_TOKENS) // PAGE),
+    )
+    spare_cores = 1 + footprint.share.leads if with_card else 0
+    teams = choose_teams(hardware, options, modest.total, spare_cores, notes)
+    shape = len(teams), sum(len(team.cpus) for team in teams)
+    limits = (room(hardware, node) * len(teams) // n for node, n in teams_by_node(teams).items())
+    host = with_cache(budget(*shape), ample, min(limits, default=inf))
+    if host.total > host.free:
+        lean = budget(*shape, replace(options, chunk_size=min(PAGE, options.chunk_size)))
+        raise _refusal(footprint, host, lean, 0 if with_card else page, len(teams))
+    return teams, host, host.cache // page
+
+
+def _refusal(footprint: Footprint, host: Budget, lean: Budget, page: int, teams: int) -> KtError:
+    spare = host.free - (host.total - host.cache)
+    int4 = footprint.recoded(expert="int4")
+    saved = host.experts - int4.experts(teams)
+    if page and spare >= page:
+        way = f"Only {spare // page * PAGE:,} tokens of cache fit: lower --context or --kv-tokens"
+    elif lean.total + page <= host.free:
+        way = f"The weights fit: lower --chunk-size, to {PAGE} if need be"
+    elif spare + saved >= page:
+        way = f"Converted with --to amxint4, it needs {gigabytes(host.total - saved)} and fits"
+    elif footprint.share.size * footprint.share.stages > 1:
+        way = "Free some memory, or add a host and raise --pipeline-parallel-size"
+    else:
+        billions = max(0, host.free - lean.buffers) / 1e9 * 8 / 4.5
+        way = (
+            f"As amxint4 its weights take {gigabytes(int4.host_weights(False))}. Free some memory, "
+            "spread it over several hosts with --pipeline-parallel-size, or choose a model of "
+            f"under {billions:,.0f} billion parameters"
+        )
+    return host.refusal("on the host", way)

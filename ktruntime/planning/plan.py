@@ -1,0 +1,63 @@
+"""What is decided for one rank."""
+
+from dataclasses import dataclass
+
+from ktformats.errors import KtError
+from ktformats.share import Share
+from ktkernels.topology import Team
+from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.hardware import Gpu, Hardware, gigabytes
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The bytes on one device."""
+
+    free: int
+    dense: int
+    experts: int
+    buffers: int
+    cache: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.experts + self.buffers + self.cache
+
+    def __str__(self) -> str:
+        names = "dense weights", "experts", "buffers", "KV cache"
+        sizes = self.dense, self.experts, self.buffers, self.cache
+        return ", ".join(f"{name} {gigabytes(size)}" for name, size in zip(names, sizes) if size)
+
+    def refusal(self, where: str, way_out: str) -> KtError:
+        return KtError(
+            f"Not enough memory {where}: {gigabytes(self.free)} is free, and "
+            f"{gigabytes(self.total)} is needed ({self}). {way_out}."
+        )
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    gpu: Gpu
+    budget: Budget
+    experts: int  # slots, over all of the stage's layers
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self.index}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    footprint: Footprint
+    hardware: Hardware  # this rank's part of its host
+    teams: list[Team]
+    host: Budget
+    card: Card | None
+    context: int
+    pages: int
+    notes: list[str]  # why it is not what one might expect
+
+    @property
+    def share(self) -> Share:
+        return self.footprint.share

@@ -1,0 +1,173 @@
+"""Plans a whole group: whether it drafts, who holds what, and the sizes that all must share."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
+
+from ktformats.errors import KtError
+from ktformats.parts import Part
+from ktformats.share import Share
+from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.hosts import divide_host, grouped
+from ktruntime.planning.members import Member
+from ktruntime.planning.plan import Plan
+from ktruntime.planning.planner import check_options, make_plan
+from ktruntime.planning.stages import divide_layers
+
+log = logging.getLogger(__name__)
+
+
+def plan_ranks(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
+    """One for each member. They come stage by stage, and the first leads."""
+    stages, speculate = _stages(footprint, members), members[0].options.speculate
+    if speculate == "mtp":
+        if not footprint.mtp:
+            raise KtError(
+                "--speculate mtp needs an MTP layer, and this model has none. Use --speculate "
+                "auto, or convert with --mtp-from if the original has one."
+            )
+        return _with_mtp(footprint, stages)
+    plain = _divided(footprint, stages)
+    if speculate != "auto" or not footprint.mtp:
+        return plain
+    if footprint.from_config:  # many configs declare a layer whose weights were never released
+        return _noted(plain, "The config declares an MTP layer; --speculate mtp counts it.")
+    try:
+        return _with_mtp(footprint, stages)
+    except KtError as error:
+        stored = not any(_absent(member, [footprint.mtp]) for member in stages[0])
+        why = "does not fit" if stored else "is not on disk"
+        log.warning("The MTP layer %s, so only prompt lookup drafts. With it: %s", why, error)
+        return plain
+
+
+def file_patterns(parts: Sequence[Part]) -> str:
+    """As a shell expands them."""
+    patterns = []
+    for _, group in groupby(enumerate(parts), lambda pair: (pair[1].kind, pair[1].index - pair[0])):
+        first, *rest = (part for _, part in group)
+        name = f"{first.kind}-{{{first.index:03}..{rest[-1].index:03}}}" if rest else first.name
+        patterns.append(f"{name}.*")
+    return " ".join(patterns)
+
+
+def _stages(footprint: Footprint, members: Sequence[Member]) -> list[list[Member]]:
+    options = members[0].options
+    count = options.pipeline_parallel_size
+    size = options.tensor_parallel_size or max(1, len(members) // count)
+    if size * count != len(members):
+        raise KtError(
+            f"--tensor-parallel-size {size} and --pipeline-parallel-size {count} need "
+            f"{size * count} rank(s), but there are {len(members)}."
+        )
+    for rank, member in enumerate(members):
+        with _blaming(rank, len(members)):
+            check_options(footprint, member)
+            own = member.options
+            if (own.context, own.kv_tokens) != (options.context, options.kv_tokens):
+                raise KtError("Give it the same --context and --kv-tokens as rank 0.")
+            if (member.card is None) != (members[rank - rank % size].card is None):
+                raise KtError(
+                    "Either all the ranks of a stage have a card, or none. See `ktruntime "
+                    "doctor` on each host, or give them all --device cpu."
+                )
+    return [list(members[start : start + size]) for start in range(0, len(members), size)]
+
+
+@contextmanager
+def _blaming(rank: int, ranks: int) -> Iterator[None]:
+    try:
+        yield
+    except KtError as error:
+        if ranks == 1:
+            raise
+        raise KtError(f"Rank {rank}: {error}") from None
+
+
+def _with_mtp(footprint: Footprint, stages: list[list[Member]]) -> list[Plan]:
+    note = "The MTP layer drafts tokens, and counts as a layer; --speculate ngram leaves it out."
+    return _noted(_divided(footprint.with_mtp(), stages), note)
+
+
+def _noted(plans: list[Plan], note: str) -> list[Plan]:
+    return [replace(plans[0], notes=[*plans[0].notes, note]), *plans[1:]]
+
+
+def _divided(footprint: Footprint, stages: list[list[Member]]) -> list[Plan]:
+    if len(stages) == 1:
+        return _fitted(footprint, stages, [None])
+    *preferred, last = divide_layers(footprint, stages)
+    for division in preferred:
+        try:
+            return _fitted(footprint, stages, division)
+        except KtError:
+            continue
+    return _fitted(footprint, stages, last)
+
+
+def _fitted(
+    footprint: Footprint, stages: list[list[Member]], division: Sequence[range | None]
+) -> list[Plan]:
+    size, members = len(stages[0]), [member for stage in stages for member in stage]
+    held = [
+        footprint.held_by(Share(rank, size, stage, len(stages), layers))
+        for stage, layers in enumerate(division)
+        for rank in range(size)
+    ]
+    for rank, (member, own) in enumerate(zip(members, held)):
+        if absent := _absent(member, own.parts):
+            whose = f"Stage {own.share.stage} (rank {rank})" if len(members) > 1 else "The pack"
+            raise KtError(
+                f"{whose} lacks some of the files {file_patterns(absent)}. Copy them to its "
+                "folder; `ktruntime plan` lists the files that each stage needs."
+            )
+
+    hosts, notes = grouped(members, lambda member: member.host), [list[str]() for _ in members]
+    for ranks in hosts:
+        weights = [held[rank].host_weights(members[rank].card is not None) for rank in ranks]
+        with _blaming(ranks[0], len(members)):
+            placed = divide_host([members[rank] for rank in ranks], weights, notes[ranks[0]])
+        for rank, member in zip(ranks, placed):
+            members[rank] = member
+
+    plans = []
+    for rank, (member, own) in enumerate(zip(members, held)):
+        with _blaming(rank, len(members)):
+            plans.append(make_plan(own, member))
+    # A card whose cache has to shrink to that of the others gains room for experts.
+    pages = min(plan.pages for plan in plans)
+    plans = [
+        plan if plan.pages == pages else make_plan(plan.footprint, member, pages)
+        for plan, member in zip(plans, members)
+    ]
+    for ranks in hosts:
+        for rank, plan in zip(ranks, _bound_alike([plans[rank] for rank in ranks])):
+            plans[rank] = replace(plan, notes=notes[rank] + plan.notes)
+    runs = (plans[start : start + size] for start in range(0, len(plans), size))
+    return [plan for stage in runs for plan in _with_equal_slots(stage)]
+
+
+def _absent(member: Member, parts: list[Part]) -> list[Part]:
+    return [] if member.stored is None else [p for p in parts if p.name not in member.stored]
+
+
+def _bound_alike(plans: list[Plan]) -> list[Plan]:
+    """A rank whose memory is not bound could fill the node to which another's is."""
+    if all(any(team.node is not None for team in plan.teams) for plan in plans):
+        return plans
+    return [replace(p, teams=[replace(team, node=None) for team in p.teams]) for p in plans]
+
+
+def _with_equal_slots(stage: list[Plan]) -> list[Plan]:
+    """An expert is on all the cards of its stage, or on none."""
+    cards = [plan.card for plan in stage if plan.card]
+    if not cards:
+        return stage
+    least = min(cards, key=lambda card: card.experts)
+    budgets = [replace(card.budget, experts=least.budget.experts) for card in cards]
+    return [
+        replace(plan, card=replace(card, budget=budget, experts=least.experts))
+        for plan, card, budget in zip(stage, cards, budgets)
+    ]
