@@ -1,12 +1,14 @@
 """A pack as one file: a tar of its folder, manifest first, in one zstandard frame."""
 
 import logging
+import math
 import os
 import re
 import sys
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -14,18 +16,22 @@ import xxhash
 from tqdm import tqdm
 
 from ktconvert.disk import require_space
-from ktconvert.staging import staged
+from ktconvert.staging import STAGING, staged
+from ktconvert.tar import CHUNK, END, TarReader, framing
 from ktformats.errors import KtError
 from ktformats.manifest import MANIFEST, read_manifest
 from ktformats.pack import Pack
+from ktformats.text import refuse_lfs_pointer, refuse_oversized
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-CHUNK = 1 << 20
 PLAIN_NAME = re.compile(r"\w[\w. -]*")
+BEST_RATIO = 100  # weights hardly compress, so an archive that claims more is cut short or a bomb
+MOST_EXTRAS, LARGEST_EXTRAS = 1000, 1 << 30  # of the files that the manifest does not list
+TOO_MANY = f"besides the pack it has over {MOST_EXTRAS:,} files, or over {LARGEST_EXTRAS >> 30} GiB"
 ADVICE = "Free some, or give -o a place on another disk."
 
 log = logging.getLogger(__name__)
@@ -36,6 +42,8 @@ def archive(folder: Path, output: Path, level: int, threads: int) -> None:
     if os.path.lexists(output):
         raise KtError(f"{output} exists, and is never overwritten. Give -o a new file.")
     sizes = {name: (folder / name).stat().st_size for name in _names(folder)}
+    if _too_many([sizes[name] for name in sizes.keys() - {MANIFEST, *pack.manifest.files}]):
+        raise KtError(f"{folder} cannot be archived: {TOO_MANY}. Move those elsewhere.")
     total = sum(sizes.values())
     require_space([(output, total)], ADVICE)
     option = zstd.CompressionParameter
@@ -46,21 +54,22 @@ def archive(folder: Path, output: Path, level: int, threads: int) -> None:
         _progress(total) as bar,
     ):
         for name, size in sizes.items():
-            header = tarfile.TarInfo(name)  # no owner and no time: equal packs give equal bytes
-            header.size = size
-            stream.write(header.tobuf())
+            header, padding = framing(name, size)
+            stream.write(header)
             with (folder / name).open("rb") as member:
-                digest = _copy(member, stream, bar)
+                digest = _copy(iter(partial(member.read, CHUNK), b""), stream, bar)
             if name in pack.manifest.files:
                 pack.check_digest(name, digest)
-            stream.write(bytes(-size % tarfile.BLOCKSIZE))
-        stream.write(bytes(2 * tarfile.BLOCKSIZE))
+            stream.write(padding)
+        stream.write(END)
 
 
 def extract(path: Path, folder: Path) -> None:
-    with zstd.ZstdFile(path) as stream, staged(folder) as staging:
+    with path.open("rb") as file, zstd.ZstdFile(file) as stream, staged(folder) as staging:
+        refuse_lfs_pointer(file.peek(), path)
+        most = LARGEST_EXTRAS + BEST_RATIO * path.stat().st_size if path.is_file() else math.inf
         try:
-            _unpack(stream, staging)
+            _unpack(TarReader(stream), staging, most)
         except (zstd.ZstdError, tarfile.TarError, EOFError) as error:
             raise KtError(
                 f"{path} is damaged, or is not the archive of a pack ({error}). "
@@ -68,31 +77,43 @@ def extract(path: Path, folder: Path) -> None:
             ) from None
 
 
-def _unpack(stream: zstd.ZstdFile, folder: Path) -> None:
-    digests: dict[str, str] = {}
-    with tarfile.open(fileobj=stream, mode="r:") as tar, _progress(None) as bar:
-        for header in tar:
-            name = header.name
-            if not (header.isreg() and PLAIN_NAME.fullmatch(name)) or name in digests:
+def _unpack(tar: TarReader, folder: Path, most_bytes: float) -> None:
+    listed: dict[str, int] = {}
+    extras, digests = list[int](), dict[str, str]()
+    with _progress(None) as bar:
+        for name, size in tar.headers():
+            if not _is_plain(name) or name in digests:
                 raise tarfile.TarError(f"{name!r} is not a plain file of its own in the folder")
-            if not digests and name != MANIFEST:
-                raise tarfile.TarError(f"it does not begin with {MANIFEST}")
-            require_space([(folder, header.size)], ADVICE)
-            member = tar.extractfile(header)
-            assert member is not None
-            with (folder / name).open("xb") as file:
-                digests[name] = _copy(member, file, bar)
             if name == MANIFEST:
                 with _as_archive_fault(folder):
-                    total = sum(record.size for record in read_manifest(folder).files.values())
-                require_space([(folder, total)], ADVICE)
-                bar.reset(total)
-    while stream.read(CHUNK):  # the frame's checksum is at its end
-        pass
+                    refuse_oversized(size, name)
+            elif not digests:
+                raise tarfile.TarError(f"it does not begin with {MANIFEST}")
+            elif name not in listed:
+                extras.append(size)
+                if _too_many(extras):
+                    raise tarfile.TarError(TOO_MANY)
+            elif size != listed[name]:
+                raise tarfile.TarError(f"{name} has {size:,} bytes instead of {listed[name]:,}")
+            require_space([(folder, size)], ADVICE)
+            with (folder / name).open("xb") as file:
+                digests[name] = _copy(tar.contents(size), file, bar)
+            if name == MANIFEST:
+                listed = _listed_sizes(folder, most_bytes)
+                bar.reset(sum(listed.values()))
     with _as_archive_fault(folder):
         pack = Pack(folder)
-        for name in pack.manifest.files:
+        for name in listed:
             pack.check_digest(name, digests[name])
+
+
+def _listed_sizes(folder: Path, most_bytes: float) -> dict[str, int]:
+    with _as_archive_fault(folder):
+        sizes = {name: record.size for name, record in read_manifest(folder).files.items()}
+    if (total := sum(sizes.values())) > most_bytes:
+        raise tarfile.TarError(f"it is far too small for the {total:,} bytes that it lists")
+    require_space([(folder, total)], ADVICE)
+    return sizes
 
 
 @contextmanager
@@ -109,16 +130,24 @@ def _names(folder: Path) -> list[str]:
     """Files that the manifest does not list, such as the model card and a licence, go too."""
     names = [MANIFEST]
     for path in sorted(folder.iterdir()):
-        if not (path.is_file() and PLAIN_NAME.fullmatch(path.name)):
+        if not (path.is_file() and _is_plain(path.name)):
             log.warning("Leaving out %s: only files with plain names are archived.", path)
         elif path.name != MANIFEST:
             names.append(path.name)
     return names
 
 
-def _copy(source: IO[bytes], target: IO[bytes] | zstd.ZstdFile, bar: tqdm) -> str:
+def _is_plain(name: str) -> bool:
+    return bool(PLAIN_NAME.fullmatch(name)) and len(name.encode()) <= 255 and name != STAGING
+
+
+def _too_many(extras: list[int]) -> bool:
+    return len(extras) > MOST_EXTRAS or sum(extras) > LARGEST_EXTRAS
+
+
+def _copy(chunks: Iterable[bytes], target: IO[bytes] | zstd.ZstdFile, bar: tqdm) -> str:
     digest = xxhash.xxh3_128()
-    while data := source.read(CHUNK):
+    for data in chunks:
         digest.update(data)
         target.write(data)
         bar.update(len(data))
@@ -132,12 +161,12 @@ def _progress(total: int | None) -> tqdm:
 @contextmanager
 def _new_file(path: Path) -> Iterator[IO[bytes]]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
+        with unfinished.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.rename(path)
+        unfinished.rename(path)
     finally:
-        partial.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)

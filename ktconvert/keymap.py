@@ -10,6 +10,9 @@ from ktformats.errors import KtError
 from ktformats.families import FAMILIES, read_architecture
 from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts
 
+ADVICE = "Check that the download is complete and that the config belongs to these weights."
+MOST_MISSING = 250_000  # more than any release has; beyond it, the tensors are not even listed
+
 
 @dataclass(frozen=True)
 class MappedPart:
@@ -116,6 +119,11 @@ def _expected(source: Source, parts: list[Part]) -> dict[str, tuple[int, ...]]:
     for part in parts:
         for spec in part.tensors.values():
             shapes.update(source.expected(spec))
+        if len(shapes) > len(source.found) + MOST_MISSING:
+            raise KtError(
+                f"{source.origin.name} has {len(source.found):,} tensors, and its config implies "
+                f"{len(shapes):,} or more. {ADVICE}"
+            )
     return shapes
 
 
@@ -134,6 +142,5 @@ def _check(
     if unexpected or not expected.items() <= source.found.items():
         raise KtError(
             f"The tensors of {source.origin.name} are not those that its config implies.\n"
-            f"{describe_mismatch(expected, source.found, unexpected)}\n"
-            "Check that the download is complete and that the config belongs to these weights."
+            f"{describe_mismatch(expected, source.found, unexpected)}\n{ADVICE}"
         )

@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from ktconvert.sources.source import Shapes
 
 MOST_LINES = 12  # of each kind of fault
+MOST_CANDIDATES = 200  # patterns to compare a name with; a real checkpoint has a few dozen
 NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -34,10 +35,11 @@ def describe_mismatch(expected: Shapes, found: Shapes, unexpected: list[str]) ->
 
 def _nearest(kind: str, names: Iterable[str]) -> Callable[[str], str]:
     groups = by_pattern(names)
+    patterns = list(groups)[:MOST_CANDIDATES]
 
     def remark(name: str) -> str:
         # Comparing with every name would take minutes, so find the pattern first.
-        for pattern in get_close_matches(NUMBER.sub("*", name), groups, n=1):
+        for pattern in get_close_matches(NUMBER.sub("*", name), patterns, n=1):
             numbers = NUMBER.findall(name)
             alike = (other for other in groups[pattern] if NUMBER.findall(other) == numbers)
             return f"nearest {kind}: {next(alike, groups[pattern][0])}"

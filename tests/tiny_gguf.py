@@ -9,9 +9,10 @@ from collections import defaultdict
 import gguf
 import numpy as np
 import pytest
+import torch
 from gguf import MODEL_ARCH, TokenType
+from safetensors.torch import load_file
 
-import tiny
 from ktformats.families import read_architecture
 from ktformats.parts import model_parts
 
@@ -85,7 +86,7 @@ def write(folder, path, *, types="F32", split=0, kv_b="pair", fused=False, mtp="
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_chat_template(_json(folder, "tokenizer_config")["chat_template"])
-    tensors = _renamed(tiny.read_tensors(folder), names)
+    tensors = _renamed(_arrays(folder, half=types == "F16"), names)
     _reorder(tensors, config, kv_b)
     if fused:
         _fuse(tensors)
@@ -182,10 +183,17 @@ def _add_settings(writer, config, kv_b, mtp):
         writer.add_array(f"{writer.arch}.attention.indexer.types", full)
 
 
+def _arrays(folder, half):
+    """Large matrices go straight to F16, since a real model takes long to widen and narrow."""
+    for file in sorted(folder.glob("*.safetensors")):
+        for name, tensor in load_file(file).items():
+            large = half and tensor.numel() > 1 << 18
+            yield name, tensor.to(torch.float16 if large else torch.float32, copy=True).numpy()
+
+
 def _renamed(stored, architecture):
     tensors, experts = {}, defaultdict(dict)
-    for name in list(stored):
-        values = stored.pop(name).float().numpy()
+    for name, values in stored:
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(.*)", name):
             stem = match[1].replace("model.", "").replace("block_sparse_moe", "feed_forward")
             stack = (

@@ -3,3 +3,7 @@
 
 class KtError(Exception):
     """Bad input or a failed check. The message names the cause and the way out."""
+
+
+def damaged(name: object, problem: str) -> KtError:
+    return KtError(f"{name} is damaged: {problem}. Download or copy it again.")

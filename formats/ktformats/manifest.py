@@ -2,20 +2,30 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import xxhash
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    ValidationError,
+)
 
 from ktformats.errors import KtError
+from ktformats.limits import MOST_LAYERS, MOST_MTP_LAYERS
 from ktformats.parts import Kind
-from ktformats.text import read_json
+from ktformats.text import read_json, refuse_broken_link
 
 MANIFEST = "manifest.json"
 VERSION = 1
 MOST_SHARDS = 64
 
-FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$")]
+FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
+Count = Annotated[int, Field(ge=0, lt=1 << 63)]
+Error = Annotated[float, Field(ge=0, le=1e9)]
 Format = Literal["int4", "int8", "bf16", "f16", "f32"]
 
 
@@ -38,15 +48,15 @@ class Encoding(Record):
 
 class PartRecord(Record):
     kind: Kind
-    index: int
+    index: Count
     encodings: dict[str, Encoding]  # by role
-    errors: dict[str, float] = {}  # by role: relative RMS distance from the source
+    errors: dict[str, Error] = {}  # by role: relative RMS distance from the source
     calibrated: list[str] | None = None  # the roles that were rounded to suit a text
-    routing: list[int] | None = None  # by expert: how many of that text's tokens chose it
+    routing: list[Count] | None = None  # by expert: how many of that text's tokens chose it
 
 
 class FileRecord(Record):
-    size: int
+    size: Count
     xxh3_128: str
 
 
@@ -56,13 +66,27 @@ class Origin(Record):
     format: str
 
 
+def _without_folders(origin: Origin) -> Origin:
+    """Packs get published, so a manifest keeps only the last name of a local path."""
+    path = Path(os.fsencode(origin.name).decode(errors="replace"))
+    if not path.is_absolute():
+        return origin
+    # The Hub cache's folders are `models--OWNER--NAME/snapshots/COMMIT`.
+    cached = path.parent.name == "snapshots" and path.parents[1].name.startswith("models--")
+    name = path.parents[1].name.rpartition("--")[2] if cached else path.name
+    return origin.model_copy(update={"name": name})
+
+
+RecordedOrigin = Annotated[Origin, AfterValidator(_without_folders)]
+
+
 class Manifest(Record):
     format: Literal["ktpack"]
-    version: int
+    version: Annotated[int, Field(ge=1, le=VERSION)]
     shards: Annotated[int, Field(ge=1, le=MOST_SHARDS)]
-    source: Origin
-    mtp_source: Origin | None = None
-    parts: list[PartRecord]
+    source: RecordedOrigin
+    mtp_source: RecordedOrigin | None = None
+    parts: Annotated[list[PartRecord], Field(max_length=2 + MOST_LAYERS + MOST_MTP_LAYERS)]
     files: dict[FileName, FileRecord]
 
 
@@ -93,12 +117,13 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not folder.is_dir():
         raise KtError(f"{folder} is not a folder. Give the pack that ktconvert wrote.")
+    refuse_broken_link(path)
     if not path.is_file():
         raise KtError(
             f"{folder} has no {MANIFEST}, so it is not a finished pack. Convert a checkpoint with "
             "ktconvert first; after an interruption, run the same ktconvert command again."
         )
-    values: dict[str, Any] = read_json(path)
+    values = read_json(path)
     version = values.get("version")
     if isinstance(version, int) and version > VERSION:
         raise KtError(
@@ -108,8 +133,8 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         return Manifest.model_validate(values)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False, include_input=False)[0]
         where = ".".join(map(str, first["loc"]))
         raise KtError(
-            f"{path} is damaged ({where}: {first['msg']}). Copy or convert the pack again."
+            f"{path} is damaged ({where:.200}: {first['msg']}). Copy or convert the pack again."
         ) from None

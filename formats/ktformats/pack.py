@@ -1,5 +1,8 @@
 """An open pack: its manifest checked against its config and its files."""
 
+import math
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from collections import defaultdict
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
@@ -11,7 +14,7 @@ from ktformats.layout import declarations
 from ktformats.manifest import MANIFEST, Encoding, PartRecord, describe_file, read_manifest
 from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts, part_name
 from ktformats.tensorfile import Entry, read_header
-from ktformats.text import decode_json
+from ktformats.text import decode_json, refuse_broken_link, refuse_lfs_pointer, refuse_oversized
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -41,7 +44,12 @@ class Pack:
         config = self.small_file(CONFIG)
         if config is None:
             raise self.damaged(f"{MANIFEST} does not list {CONFIG}")
+        self._files: dict[str, list[str]] = defaultdict(list)
+        for name in self.manifest.files:
+            self._files[name.partition(".")[0]].append(name)
         records = {part_name(record.kind, record.index): record for record in self.manifest.parts}
+        if len(records) < len(self.manifest.parts):
+            raise self.damaged(f"{MANIFEST} lists a part twice")
         mtp_layers = sum(record.kind == "mtp" for record in records.values())
         declared = read_architecture(decode_json(config, self.folder / CONFIG))
         self.architecture = replace(declared, mtp_layers=mtp_layers)
@@ -59,7 +67,7 @@ class Pack:
         return self._records[spec.part].encodings[spec.role]
 
     def files(self, part: str) -> list[str]:
-        return [name for name in self.manifest.files if name.startswith(f"{part}.")]
+        return self._files.get(part, [])
 
     def stored_parts(self) -> frozenset[str]:
         """Those whose files are all in the folder."""
@@ -77,6 +85,7 @@ class Pack:
         """The checked contents of a config or tokenizer file, if the pack has it."""
         if name not in self.manifest.files:
             return None
+        refuse_oversized(self.manifest.files[name].size, self.folder / name)
         self.check_file(name)
         return (self.folder / name).read_bytes()
 
@@ -111,9 +120,12 @@ class Pack:
         for name in names:
             path, record = self.folder / name, self.manifest.files[name]
             if not path.is_file():
+                refuse_broken_link(path)
                 raise self.damaged(f"{name} is missing")
             if (size := path.stat().st_size) != record.size:
-                raise self.damaged(f"{name} has {size:,} bytes instead of {record.size:,}")
+                raise self.damaged(
+                    f"{name} has {size:,} bytes instead of {record.size:,}{_likely_cause(path)}"
+                )
 
     def _stored(self, part: Part, record: PartRecord) -> Part:
         """The part without the optional tensors that this pack leaves out."""
@@ -126,4 +138,17 @@ class Pack:
         if record.encodings.get("gate") != record.encodings.get("up"):
             raise self.damaged(f"gate and up are encoded differently in {part.name}")
         tensors = {role: spec for role, spec in part.tensors.items() if role in record.encodings}
+        weights = sum(math.prod(spec.shape) * (spec.experts or 1) for spec in tensors.values())
+        if weights > 2 * sum(self.manifest.files[name].size for name in self.files(part.name)):
+            raise self.damaged(f"the files of {part.name} cannot hold what {CONFIG} implies")
         return replace(part, tensors=tensors)
+
+
+def _likely_cause(path: Path) -> str:
+    """Of a wrong size, where the file's first bytes tell."""
+    with path.open("rb") as file:
+        refuse_lfs_pointer(head := file.read(4096), path)
+    marked = head.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE))
+    if path.suffix != ".safetensors" and (marked or b"\r\n" in head):
+        return ", because an editor or Git's autocrlf has changed its line endings or encoding"
+    return ""

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ktformats.errors import KtError
+from ktformats.errors import KtError, damaged
 from ktformats.text import decode_json, refuse_lfs_pointer
 
 ALIGNMENT = 64
 LARGEST_HEADER = 100_000_000  # the safetensors format's own limit
+MOST_AXES, LONGEST_NAME = 8, 512
 ITEM_BYTES = {
     **dict.fromkeys(("BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"), 1),
     **dict.fromkeys(("U16", "I16", "F16", "BF16"), 2),
@@ -34,24 +35,14 @@ class Entry:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
-def damaged(name: object, problem: str) -> KtError:
-    return KtError(f"{name} is damaged: {problem}. Download or copy it again.")
-
-
 def read_bytes(path: Path, offset: int, size: int) -> np.ndarray:
-    data = np.empty(size, np.uint8)
+    data, done = np.empty(size, np.uint8), 0
     with path.open("rb", buffering=0) as file:
-        read_into(file.fileno(), offset, data, path)
+        while done < size:
+            if not (count := os.preadv(file.fileno(), [data[done:].data], offset + done)):
+                raise damaged(path, f"it ends at byte {offset + done:,}")
+            done += count
     return data
-
-
-def read_into(descriptor: int, offset: int, target: np.ndarray, name: object) -> None:
-    done = 0
-    while done < len(target):
-        count = os.preadv(descriptor, [target[done:].data], offset + done)
-        if not count:
-            raise damaged(name, f"it ends at byte {offset + done:,}")
-        done += count
 
 
 def parse_header(read: Callable[[int, int], bytes], size: int, name: object) -> dict[str, Entry]:
@@ -65,18 +56,25 @@ def parse_header(read: Callable[[int, int], bytes], size: int, name: object) -> 
     header = decode_json(read(8, start - 8), f"The header of {name}")
     header.pop("__metadata__", None)
     entries = {key: _entry(key, fields, start, name) for key, fields in header.items()}
-    expected = max((entry.offset + entry.size for entry in entries.values()), default=start)
-    if expected != size:
-        raise damaged(name, f"it has {size:,} bytes, and its header says {expected:,}")
+    end = start
+    for offset, length, key in sorted((e.offset, e.size, key) for key, e in entries.items()):
+        if offset != end:
+            raise damaged(name, f"{key} overlaps another tensor, or follows a gap")
+        end += length
+    if end != size:
+        raise damaged(name, f"it has {size:,} bytes, and its header says {end:,}")
     return entries
 
 
 def _entry(key: str, fields: Any, start: int, name: object) -> Entry:
+    if len(key) > LONGEST_NAME:
+        raise damaged(name, f"a tensor's name has {len(key):,} characters")
     try:
         dtype, shape, (begin, end) = fields["dtype"], tuple(fields["shape"]), fields["data_offsets"]
         if dtype not in ITEM_BYTES:
-            raise KtError(f"{name}: {key} has the type {dtype}, which cannot be read.")
-        if all(type(number) is int and number >= 0 for number in (*shape, begin, end)):
+            raise KtError(f"{name}: {key} has the type {dtype!s:.40}, which cannot be read.")
+        numbers = *shape, begin, end
+        if len(shape) <= MOST_AXES and all(type(n) is int and 0 <= n < 1 << 63 for n in numbers):
             entry = Entry(dtype, shape, start + begin)
             if entry.size == end - begin:
                 return entry

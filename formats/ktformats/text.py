@@ -1,17 +1,38 @@
-"""Reads the text files that users hand us, however their editor saved them."""
+"""Reads the text files that users hand us, however their editor or download saved them."""
 
 import json
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from ktformats.errors import KtError
+from ktformats.limits import LARGEST_LISTING, LARGEST_SETTINGS
 
 LFS_POINTER = b"version https://git-lfs"
+LISTINGS = ("tokenizer.json", ".index.json")
 
 
 def refuse_lfs_pointer(head: bytes, name: object) -> None:
     if head.startswith(LFS_POINTER):
         raise KtError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+
+
+def refuse_broken_link(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise KtError(
+            f"{path} is a link to {path.readlink()}, which does not exist. Copy a folder out of "
+            "the Hub cache with `cp -rL`, or download it again."
+        )
+
+
+def refuse_oversized(size: int, name: object) -> None:
+    limit = LARGEST_LISTING if str(name).endswith(LISTINGS) else LARGEST_SETTINGS
+    if size > limit:
+        raise KtError(
+            f"{name} has {size:,} bytes, and such a file may have {limit:,}. "
+            "Restore the original file."
+        )
 
 
 def decode_text(data: bytes, name: object) -> str:
@@ -20,14 +41,18 @@ def decode_text(data: bytes, name: object) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise KtError(f"{name} is not text (byte {error.start}). Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise KtError(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    # Unmarked UTF-16 that does not begin with a Latin letter can pass for UTF-8, but for these.
+    if "\0" in text:
+        raise KtError(f"{name} is not UTF-8 text (it has zero bytes). Save it as UTF-8.")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def decode_json(data: bytes, name: object) -> dict[str, Any]:
+    """Unlike `json`, this parser refuses deep nesting and strings that UTF-8 cannot hold."""
     try:
-        value = json.loads(decode_text(data, name))
-    except (ValueError, RecursionError) as error:
+        value = from_json(decode_text(data, name))
+    except ValueError as error:
         raise KtError(f"{name} is not valid JSON ({error}). Restore the original file.") from None
     if not isinstance(value, dict):
         raise KtError(f"{name} must hold a JSON object. Restore the original file.")
@@ -39,4 +64,5 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    refuse_oversized(path.stat().st_size, path)
     return decode_json(path.read_bytes(), path)

@@ -8,6 +8,7 @@ from typing import Any
 from ktformats.errors import KtError
 
 Merges = list[tuple[str, str]]
+MOST_MERGE_WORK = 1 << 27  # the sum of the squares of the tokens' lengths
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ RULES = {
 
 def merges_by_rank(ranks: Mapping[str, float]) -> Merges:
     """For vocabularies that list no merges: neighbours join if that makes a token, lowest first."""
+    if sum(len(token) ** 2 for token in ranks) > MOST_MERGE_WORK:
+        raise _damaged(f"its tokens are too long, at up to {max(map(len, ranks)):,} bytes")
     pairs = [
         (rank, -cut, -len(token), token[:cut], token[cut:])
         for token, rank in ranks.items()
@@ -104,8 +107,9 @@ def bpe_json(
     }
     unknown = next((t for pair in merges for t in (*pair, "".join(pair)) if t not in vocab), None)
     if unknown is not None:
-        raise KtError(
-            f"The tokenizer is damaged: a merge needs {unknown!r}, which is not a token. "
-            "Download the model again."
-        )
+        raise _damaged(f"a merge needs {unknown!r:.60}, which is not a token")
     return json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _damaged(problem: str) -> KtError:
+    return KtError(f"The tokenizer is damaged: {problem}. Download the model again.")

@@ -8,20 +8,28 @@ from ktconvert.sources.source import Source
 from ktformats.errors import KtError
 from ktformats.layout import dense_file
 from ktformats.pack import CONFIG
+from ktformats.text import refuse_broken_link
 from ktruntime.hub import HUB_ID
+
+NESTED = (f"*/{CONFIG}", "*/*.gguf", f"snapshots/*/{CONFIG}", "snapshots/*/*.gguf")
 
 
 def open_source(location: str | Path) -> Source:
     """A folder, a GGUF file, or a Hub id with an optional `@revision`. Reads headers only."""
     path = Path(location)
+    refuse_broken_link(path)
     if path.is_dir():
         folder = Folder(path)
-        return _open_gguf(path) if _is_gguf(folder) else _open_safetensors(folder)
+        if _is_gguf(folder):
+            return _open_gguf(path)
+        if CONFIG not in folder.sizes:
+            _point_to_subfolders(path)
+        return _open_safetensors(folder)
     if path.is_file():
         if path.suffix in (".safetensors", ".json"):
             raise KtError(f"{path} is one file of a checkpoint. Give the folder that holds it.")
         return _open_gguf(path)
-    hub_id = HUB_ID.fullmatch(location) if isinstance(location, str) else None
+    hub_id = HUB_ID.fullmatch(location.rstrip("/")) if isinstance(location, str) else None
     if not hub_id or path.suffix == ".gguf":
         raise KtError(
             f"{location} does not exist. Give a checkpoint folder, a GGUF file or a Hub id "
@@ -39,12 +47,20 @@ def open_source(location: str | Path) -> Source:
 
 
 def _is_gguf(files: Files) -> bool:
-    suffixes = {Path(file).suffix for file in files.sizes}
+    suffixes = {Path(file).suffix.lower() for file in files.sizes}
     return ".gguf" in suffixes and not (".safetensors" in suffixes and CONFIG in files.sizes)
 
 
+def _point_to_subfolders(path: Path) -> None:
+    """The Hub cache has a folder for each commit, and GGUF uploads one for each size."""
+    if inner := sorted({str(file.parent) for pattern in NESTED for file in path.glob(pattern)}):
+        raise KtError(
+            f"{path} is not a checkpoint itself. Give a folder inside it: {', '.join(inner[:5])}."
+        )
+
+
 def _open_gguf(path: Path) -> Source:
-    from ktconvert.sources.gguf import open_gguf
+    from ktconvert.sources.gguf import open_gguf  # only these need the gguf package
 
     return open_gguf(path)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktconvert.sources.files import Files
+from ktconvert.sources.files import Files, json_of
 from ktconvert.sources.schemes import Int4, Plain, find_scheme, read_fp8_block
 from ktconvert.sources.shards import Shards
 from ktconvert.sources.small_files import collect_small_files
@@ -18,7 +18,6 @@ from ktformats.families.family import Stacked
 from ktformats.manifest import Origin
 from ktformats.pack import CONFIG
 from ktformats.parts import ALL_ROWS, TensorSpec
-from ktformats.text import decode_json
 
 TEXT_PREFIX = "language_model."
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
@@ -28,7 +27,7 @@ class SafetensorsSource:
     def __init__(self, files: Files) -> None:
         self.files = files
         self.origin = Origin(name=files.name, revision=files.revision, format="safetensors")
-        self.config = decode_json(files.contents(CONFIG), f"{files.name}/{CONFIG}")
+        self.config = json_of(files, CONFIG)
         read_architecture(self.config)  # refuses an unknown model before any header is fetched
         quantization = Config(self.config | text_config(self.config)).section("quantization_config")
         self._block = read_fp8_block(quantization)

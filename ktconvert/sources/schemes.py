@@ -10,6 +10,7 @@ from torch import Tensor
 from ktconvert.sources.shards import Shards
 from ktformats.config import Config, require
 from ktformats.errors import KtError
+from ktformats.limits import WIDEST
 
 FLOATS = ("BF16", "F16", "F32")
 SCALES = (*FLOATS, "F8_E8M0")
@@ -113,7 +114,7 @@ def read_fp8_block(values: dict[str, Any]) -> tuple[int, int] | None:
     method = config.values.get("quant_method", "fp8")
     if method not in ("fp8", "compressed-tensors"):
         raise KtError(
-            f"The checkpoint is quantized with {method}, which cannot be read. "
+            f"The checkpoint is quantized with {method!s:.40}, which cannot be read. "
             "Convert the model's BF16, FP8 or GGUF release instead."
         )
     block = config.items("weight_block_size")
@@ -129,6 +130,6 @@ def read_fp8_block(values: dict[str, Any]) -> tuple[int, int] | None:
     require(not values.get("transform_config"), "transformed weights are not implemented")
     if not block:
         return None
-    valid = len(block) == 2 and all(type(size) is int and size > 0 for size in block)
-    require(valid, f"the FP8 block size must be two whole numbers, not {block}")
+    valid = len(block) == 2 and all(type(size) is int and 0 < size <= WIDEST for size in block)
+    require(valid, f"the FP8 block size must be two numbers from 1 to {WIDEST}, not {block!r:.40}")
     return block[0], block[1]

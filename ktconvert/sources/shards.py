@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from ktconvert.sources.files import Files
+from ktconvert.sources.files import Files, json_of
 from ktformats.errors import KtError
 from ktformats.tensorfile import ITEM_BYTES, Entry, parse_header
-from ktformats.text import decode_json
 
 INDEX = "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth")
@@ -47,10 +46,11 @@ class Shards:
     def _index(self) -> dict[str, str]:
         if INDEX not in self.files.sizes:
             return {}
-        where = f"{self.files.name}/{INDEX}"
-        index = decode_json(self.files.contents(INDEX), where).get("weight_map")
+        index = json_of(self.files, INDEX).get("weight_map")
         if not isinstance(index, dict) or not all(isinstance(f, str) for f in index.values()):
-            raise KtError(f"{where} has no valid weight_map. Restore the original file.")
+            raise KtError(
+                f"{self.files.name}/{INDEX} has no valid weight_map. Restore the original file."
+            )
         return index
 
     def _shard_names(self, listed: set[str]) -> list[str]:
@@ -60,7 +60,7 @@ class Shards:
         if absent := sorted(listed - sizes.keys()):
             more = f" and {len(absent) - 3} more" if len(absent) > 3 else ""
             raise KtError(
-                f"{where} lacks {', '.join(absent[:3])}{more}, which {INDEX} lists. "
+                f"{where} lacks {', '.join(absent[:3]):.500}{more}, which {INDEX} lists. "
                 "Finish the download."
             )
         if listed and (unlisted := present - listed):

@@ -89,7 +89,7 @@ def test_mtp_from_takes_just_that_layer(checkpoint, tiny_pack, ktconvert, output
     ktconvert(source, "-o", output, "--to", "amxint8", "--numa", "2", "--mtp-from", donor)
     assert not TABLES & mtp_roles(output, model)
     manifest, plain = Pack(output).manifest, Pack(tiny_pack("deepseek_v3")).manifest
-    assert manifest.mtp_source.name == str(donor.resolve())
+    assert manifest.mtp_source.name == donor.name
     assert all(manifest.files[n] == f for n, f in plain.files.items() if n != "config.json")
 
 

@@ -7,6 +7,8 @@ import pytest
 import tiny
 from ktformats.errors import KtError
 from ktformats.families import FAMILIES, read_architecture
+from ktformats.limits import WIDEST
+from ktformats.parts import model_parts
 
 # Release: (layers, dense layers, experts, expert width, softmax scale)
 RELEASES = {
@@ -46,3 +48,37 @@ def test_no_config_value_causes_a_traceback(family):
             except KtError:
                 refusals += 1
     assert refusals > 5 * len(values)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("mixtral", {"num_key_value_heads": 3}, "4 heads do not divide over 3"),
+        ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok .* from 1 to 8, not 9"),
+        ("mixtral", {"head_dim": 33}, "rope dimension must be even"),
+        ("mixtral", {"head_dim": 1 << 15}, "head_dim is 131072, .* at most 65536 wide"),
+        ("mixtral", {"intermediate_size": 65537}, "intermediate_size .* to 65536"),
+        ("mixtral", {"rope_theta": 1 + 1e-15}, "rope_theta must be 2 or more"),
+        ("minimax_m2", {"rotary_dim": 98}, "rope dimension exceeds head_dim"),
+        ("granitemoe", {"logits_scaling": 1e-320}, "logits_scaling must be a number from 1e-15"),
+        ("deepseek_v3", {"n_group": 3, "topk_group": 3}, "8 experts do not make 3 groups"),
+        ("deepseek_v3", {"n_group": 8, "topk_group": 8}, "8 experts do not make 8 groups"),
+        ("deepseek_v3", {"topk_group": 1}, "too few experts"),
+        ("deepseek_v3", {"topk_group": 5}, "topk_group .* from 1 to 4"),
+        ("deepseek_v3", {"v_head_dim": 1 << 15}, "v_head_dim is 131072"),
+        ("deepseek_v3", {"qk_nope_head_dim": 1 << 15}, "size of a query is 131136"),
+        ("deepseek_v3", {"n_shared_experts": 1000}, "moe_intermediate_size is 320000"),
+        ("deepseek_v32", {"index_head_dim": 8}, "exceeds index_head_dim"),
+        ("deepseek_v32", {"index_n_heads": 4096}, "index_head_dim is 131072"),
+        ("glm_moe_dsa", {"indexer_types": ["shared"] * 3}, "no selection to share"),
+    ],
+)
+def test_what_the_kernels_cannot_take_is_refused(family, changes, message):
+    with pytest.raises(KtError, match=message):
+        read_architecture(tiny.config(family, **changes))
+
+
+def test_the_widest_row_cannot_overflow_its_sum():
+    widest = tiny.config("glm4_moe", hidden_size=WIDEST, num_nextn_predict_layers=1)
+    specs = [s for part in model_parts(read_architecture(widest)) for s in part.tensors.values()]
+    assert 2**30 < 128 * 127 * max(spec.shape[-1] for spec in specs) < 2**31

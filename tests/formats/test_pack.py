@@ -56,6 +56,9 @@ def test_a_damaged_file(folder, name, damage, expected):
     ("change", "expected"),
     [
         (lambda m: m.update(version=2, parts="new"), "format 2.*Upgrade"),
+        (lambda m: m.update(version="2"), "damaged .version"),
+        (lambda m: m["parts"].append(m["parts"][1]), "lists a part twice"),
+        (lambda m: m["parts"][2]["errors"].update(q=1e308), "damaged .parts.2.errors.q"),
         (lambda m: m.update(format="other"), "damaged .format"),
         (lambda m: m.update(shards=1), "lacks 0.gate.codes"),
         (lambda m: m["parts"].pop(1), "disagree about layer-000"),

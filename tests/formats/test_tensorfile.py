@@ -68,6 +68,16 @@ def test_a_malformed_entry(fields):
         parse(file(fields))
 
 
+def test_tensors_that_share_bytes_are_refused_as_by_the_library():
+    entry = {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}
+    text = json.dumps({"a": entry, "b": entry}).encode()
+    data = len(text).to_bytes(8, "little") + text + bytes(4)
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.deserialize(data)
+    with pytest.raises(KtError, match="b overlaps another tensor"):
+        parse(data)
+
+
 @given(st.integers(1, 120), st.integers(1, 16))
 def test_dealing_covers_every_block_and_evens_out(blocks, takers):
     deals = [deal(blocks, takers, expert) for expert in range(takers)]

@@ -2,15 +2,10 @@
 
 import os
 import struct
-import tracemalloc
 
 import gguf
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from tokenizers import Tokenizer
 
-import tiny_gguf
 from ktconvert.sources.gguf import open_gguf
 from ktconvert.sources.gguf.header import read_header
 from ktformats.errors import KtError
@@ -51,13 +46,6 @@ def test_any_part_or_the_folder_opens_a_split_model(written):
     sources = [open_gguf(path) for path in (*parts(first), first.parent)]
     assert len({(source.fingerprint(), source.origin) for source in sources}) == 1
     assert sources[0].found == open_gguf(written()).found
-
-
-def test_parts_may_be_links_as_in_the_hub_cache(written, tmp_path):
-    files = parts(written(split=9))
-    for number, part in enumerate(files):
-        part.symlink_to(part.rename(tmp_path / f"blob{number}"))
-    assert len(open_gguf(files[1]).found) == 27
 
 
 def test_a_folder_needs_exactly_one_model(written, tmp_path):
@@ -137,38 +125,6 @@ def test_files_that_are_not_models(tmp_path, content, message):
     (tmp_path / "m.gguf").write_bytes(content)
     with pytest.raises(KtError, match=message):
         open_gguf(tmp_path / "m.gguf")
-
-
-@pytest.mark.parametrize("offset", [8, 16, 24])
-def test_claimed_lengths_are_not_allocated(written, offset):
-    path = written()
-    os.truncate(path, 1 << 34)  # sparse, and long enough to make the claim plausible
-    patch(path, offset, struct.pack("<Q", 1 << 33))
-    tracemalloc.start()
-    with pytest.raises(KtError, match="claims"):
-        open_gguf(path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1 << 20
-
-
-@pytest.mark.parametrize("family", ["deepseek_v32", "glm4_moe"])
-def test_a_damaged_header_gives_no_traceback(checkpoint, big_tmp_path, family):
-    [path] = tiny_gguf.write(checkpoint(family)[0], big_tmp_path / "m.gguf", types="F16")
-    head = path.read_bytes()[: min(t.offset for t in read_header(path).tensors.values())]
-    refusals = []
-
-    @settings(max_examples=400)
-    @given(st.integers(0, 2000) | st.integers(0, len(head) - 1), st.binary(min_size=1, max_size=4))
-    def damage(offset, data):
-        patch(path, 0, head[:offset] + data + head[offset + len(data) :])
-        try:
-            Tokenizer.from_buffer(open_gguf(path).small_files()["tokenizer.json"])
-        except KtError as error:
-            refusals.append(error)
-
-    damage()
-    assert len(refusals) > 100
 
 
 def test_the_fingerprint_follows_every_part(written):

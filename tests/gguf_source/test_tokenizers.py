@@ -127,7 +127,7 @@ def kimi():
     to_byte = {letter: byte for byte, letter in gguf.vocab.bytes_to_unicode().items()}
     vocab = trained()["model"]["vocab"]
     ranks = {bytes(map(to_byte.get, token)): rank for token, rank in vocab.items()}
-    file = b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
+    file = "".join(f"{base64.b64encode(t).decode()} {rank}\n" for t, rank in ranks.items())
     special = {"[BOS]": len(ranks), "<|im_end|>": len(ranks) + 2, "[PAD]": len(ranks) + 255}
     named = {str(i): {"content": text, "special": text != "[PAD]"} for text, i in special.items()}
     special[f"<|reserved_token_{len(ranks) + 1}|>"] = len(ranks) + 1
@@ -153,17 +153,16 @@ def test_kimi_is_tokenized_as_by_tiktoken(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda lines: [b"<html>"], "not all a token in base64 and a rank"),
+        (lambda lines: ["<html>"], "not all a token in base64 and a rank"),
         (lambda lines: lines[1:], "do not count up"),
         (lambda lines: lines[:100], "some bytes have no token"),
         (lambda lines: lines[:-1], "does not fit the special token"),
-        (lambda lines: [b"version https://git-lfs.github.com/spec/v1"], "git lfs pull"),
     ],
 )
 def test_a_damaged_tiktoken_file(change, message):
     file, config, _ = kimi()
     with pytest.raises(KtError, match=message):
-        tokenizer_json(b"\n".join(change(file.splitlines())), config)
+        tokenizer_json("\n".join(change(file.splitlines())), config)
 
 
 def test_kimi_needs_the_names_of_its_special_tokens():

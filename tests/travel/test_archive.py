@@ -1,13 +1,16 @@
 import io
+import os
 import shutil
 import subprocess
 import tarfile
 
 import pytest
 
+from bad_files.mutations import tar_of
 from convert.tools import contents
 from ktconvert.archive import zstd
 from ktconvert.staging import STAGING
+from ktconvert.tar import TarReader, framing
 from pack_edits import flip_byte
 
 SHARD = "layer-001.experts-0.safetensors"
@@ -15,7 +18,8 @@ SHARD = "layer-001.experts-0.safetensors"
 
 @pytest.fixture
 def archived(ktconvert, pack):
-    (pack / "LICENSE").write_text("Some terms.")
+    for name in ("LICENSE", "许可 协议.txt", "long" * 40):
+        (pack / name).write_text("Some terms.")
     ktconvert("archive", pack, "-o", file := pack.with_name("pack.tar.zst"), "--threads", 2)
     return file
 
@@ -27,21 +31,14 @@ def refused(ktconvert, big_tmp_path):
         before = set(big_tmp_path.rglob("*"))
         message = ktconvert("extract", file, "-o", big_tmp_path / "out", status=1).stderr
         assert set(big_tmp_path.rglob("*")) == before
-        assert "Nothing was extracted" in message and STAGING not in message
+        assert "Nothing was extracted" in message and f"/{STAGING}" not in message
         return message
 
     return extract
 
 
 def made_by_tarfile(files, *headers):
-    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w") as tar:
-        for name in sorted(files, key=lambda name: name != "manifest.json"):
-            header = tarfile.TarInfo(name)
-            header.size = len(files[name])
-            tar.addfile(header, io.BytesIO(files[name]))
-        for header in headers:
-            tar.addfile(header)
-    return zstd.compress(data.getvalue())
+    return zstd.compress(tar_of(files, *headers))
 
 
 def test_a_round_trip_is_byte_identical(ktconvert, pack, archived, big_tmp_path):
@@ -82,13 +79,26 @@ def test_a_sound_stream_of_a_damaged_pack(ktconvert, pack, refused, big_tmp_path
 
 
 def test_only_plain_files_inside_the_folder(pack, refused, big_tmp_path):
-    names = ("../../outside", str(big_tmp_path / "outside"), "a/b", "..", "config.json")
+    names = ("../../outside", str(big_tmp_path / "outside"), "a/b", "..", "config.json", STAGING)
     headers = [tarfile.TarInfo(name) for name in names]
     for kind in (tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.DIRTYPE, tarfile.FIFOTYPE):
         headers.append(link := tarfile.TarInfo("link"))
         link.type, link.linkname = kind, str(pack / "config.json")
     for header in headers:
         assert "is not a plain file" in refused(made_by_tarfile(contents(pack), header))
+
+
+def test_a_file_of_over_8_gib_keeps_its_size():
+    header, _ = framing("large", size := 10**10)
+    assert tarfile.TarFile(fileobj=io.BytesIO(header)).next().size == size
+    assert next(TarReader(io.BytesIO(header)).headers()) == ("large", size)
+
+
+def test_what_could_not_be_extracted_is_not_archived(ktconvert, pack, big_tmp_path):
+    (pack / "notes").touch()
+    os.truncate(pack / "notes", 2 << 30)
+    assert "over 1 GiB" in ktconvert("archive", pack, "-o", big_tmp_path / "a", status=1).stderr
+    assert list(big_tmp_path.iterdir()) == [pack]
 
 
 def test_a_damaged_pack_is_not_archived(ktconvert, pack, big_tmp_path):

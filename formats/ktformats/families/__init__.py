@@ -35,7 +35,7 @@ def read_architecture(values: dict[str, Any]) -> Architecture:
     model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise KtError(
-            f"Unknown architecture: config.json has model_type {model_type!r}. "
+            f"Unknown architecture: config.json has model_type {model_type!r:.60}. "
             f"Supported: {', '.join(sorted(FAMILIES))}."
         )
     return FAMILIES[model_type].read(Config(values))

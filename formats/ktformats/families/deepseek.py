@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from ktformats.architecture import Architecture, Indexer
-from ktformats.config import Config, read_mla, read_shared_expert_decoder, require
+from ktformats.config import Config, require, require_width
+from ktformats.families.common import read_mla, read_shared_expert_decoder
 from ktformats.families.family import Family
+from ktformats.limits import LONGEST_CONTEXT
 
 
 def read_v3(config: Config) -> Architecture:
@@ -18,10 +20,11 @@ def read_sparse(
     indexer = Indexer(
         heads=config.count("index_n_heads"),
         dim=config.count("index_head_dim"),
-        top_k=config.count("index_topk"),
+        top_k=config.count("index_topk", most=LONGEST_CONTEXT),
         interleaved=interleaved,
         shared_layers=shared_layers,
     )
+    require_width(indexer.heads * indexer.dim, "index_n_heads * index_head_dim")
     require(attention.rope.dim <= indexer.dim, "qk_rope_head_dim exceeds index_head_dim")
     return read_shared_expert_decoder(config, replace(attention, indexer=indexer))
 

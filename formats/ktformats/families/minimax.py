@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 from ktformats.architecture import Architecture
-from ktformats.config import Config, read_decoder, read_gqa, read_router
+from ktformats.config import Config
+from ktformats.families.common import read_decoder, read_gqa, read_router
 from ktformats.families.family import Family
 from ktformats.families.mixtral import MIXTRAL
+from ktformats.limits import MOST_MTP_LAYERS
 
 
 def read(config: Config) -> Architecture:
@@ -14,7 +16,7 @@ def read(config: Config) -> Architecture:
     config.expect("shared_intermediate_size", 0)
     attention = replace(read_gqa(config), qk_norm="all heads")
     model = read_decoder(config, attention, replace(read_router(config), scoring="sigmoid"))
-    declared = config.count("num_mtp_modules", default=0, least=0, most=16)
+    declared = config.count("num_mtp_modules", default=0, least=0, most=MOST_MTP_LAYERS)
     return replace(model, mtp_layers=declared if config.flag("use_mtp") else 0)
 
 

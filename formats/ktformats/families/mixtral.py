@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from ktformats.architecture import Architecture
-from ktformats.config import Config, read_decoder, read_gqa, read_router
+from ktformats.config import Config
+from ktformats.families.common import read_decoder, read_gqa, read_router
 from ktformats.families.family import Family
+from ktformats.limits import LONGEST_CONTEXT
 
 
 def read(config: Config) -> Architecture:
     model = read_decoder(config, read_gqa(config), read_router(config))
     # Within its window, sliding attention is full attention.
-    window = config.count("sliding_window", default=model.context)
+    window = config.count("sliding_window", default=model.context, most=LONGEST_CONTEXT)
     return replace(model, context=min(model.context, window))
 
 

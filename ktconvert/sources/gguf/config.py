@@ -7,8 +7,8 @@ from typing import Any
 
 from ktconvert.sources.gguf.metadata import Metadata
 from ktconvert.sources.source import Shapes
-from ktformats.config import MOST_LAYERS
 from ktformats.errors import KtError
+from ktformats.limits import MOST_LAYERS
 
 log = logging.getLogger(__name__)
 Values = dict[str, Any]
@@ -73,7 +73,7 @@ def rope_scaling(facts: Facts) -> Values | None:
     if kind == "none":
         return None
     if kind != "yarn":
-        raise KtError(f"{facts.keys.name}: {kind} rope scaling is not implemented, only YaRN.")
+        raise KtError(f"{facts.keys.name}: {kind:.40} rope scaling is not implemented, only YaRN.")
     values: Values = {
         "type": kind,
         "factor": facts.number("rope.scaling.factor"),
@@ -237,7 +237,7 @@ def find_dialect(metadata: Metadata) -> Dialect:
     name = metadata.get("general.architecture", str)
     if name not in DIALECTS:
         raise KtError(
-            f"Unknown architecture: {metadata.name} has general.architecture {name!r}. "
+            f"Unknown architecture: {metadata.name} has general.architecture {name!r:.60}. "
             f"Supported: {', '.join(DIALECTS)}."
         )
     return DIALECTS[name]
@@ -249,12 +249,11 @@ def rebuild_config(metadata: Metadata, shapes: Shapes) -> Values:
         raise metadata.error("its weights are rotated (prism.hadamard), which cannot be undone")
     keys = metadata.under(metadata.get("general.architecture", str))
     facts = Facts(keys, shapes, metadata.get("tokenizer.ggml.pre", str, ""))
-    values = {
+    config: Values = {
         "architectures": [f"{dialect.model_class}ForCausalLM"],
         "model_type": dialect.model_type,
     }
-    config: Values = {**values, **decoder(facts)}
-    for section in dialect.sections:
+    for section in (decoder, *dialect.sections):
         config |= section(facts)
     if facts.assumed:
         listed = ", ".join(f"{name} = {value}" for name, value in facts.assumed.items())

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ktconvert.sources.gguf.header import Header, read_header
 from ktformats.errors import KtError
+from ktformats.text import refuse_broken_link
 
 PART_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
-def part_paths(path: Path) -> list[Path]:
+def _part_paths(path: Path) -> list[Path]:
     """All parts of the model that `path` belongs to, going by its name."""
     if not (match := PART_NAME.fullmatch(path.name)):
         return [path]
@@ -27,12 +28,14 @@ def read_parts(path: Path) -> list[Header]:
     given = read_header(path) if path.is_file() else None
     if given and given.metadata.get("split.count", 0) in (0, 1):
         return [given]
-    paths = part_paths(path)
+    paths = _part_paths(path)
     if given and len(paths) == 1:
         raise KtError(
-            f"{path} is one of {given.metadata['split.count']} parts, but was renamed. Keep the "
-            "parts in one folder, under names like NAME-00001-of-00003.gguf."
+            f"{path} is one of {given.metadata['split.count']!s:.20} parts, but was renamed. "
+            "Keep the parts in one folder, under names like NAME-00001-of-00003.gguf."
         )
+    for part in paths:
+        refuse_broken_link(part)
     if missing := [part.name for part in paths if not part.is_file()]:
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise KtError(
@@ -47,11 +50,12 @@ def read_parts(path: Path) -> list[Header]:
 def _only_model(folder: Path) -> Path:
     files = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".gguf"]
     # Vision projectors and macOS's `._` files lie beside models.
-    models = {part_paths(p)[0]: p for p in files if not p.name.startswith(("mmproj", "."))}
+    files = [path for path in files if not path.name.startswith(("mmproj", "."))]
+    models = {PART_NAME.sub(r"\1-00001-of-\3\4", path.name): path for path in files}
     if not models:
         raise KtError(f"{folder} has no GGUF model. Give the file, or the folder that holds it.")
     if len(models) > 1:
-        names = ", ".join(path.name for path in models)
+        names = ", ".join(models)
         raise KtError(f"{folder} has several GGUF models ({names}). Give one of the files.")
     return next(iter(models.values()))
 
@@ -67,5 +71,5 @@ def _check_together(headers: list[Header]) -> None:
     if not len(names) == len(set(names)) == total:
         raise KtError(
             f"The parts of {headers[0].path} hold {len(set(names))} different tensors in "
-            f"{len(names)} entries, and should hold {total}. {advice}"
+            f"{len(names)} entries, and should hold {total!s:.20}. {advice}"
         )

@@ -12,12 +12,13 @@ from typing import Any, BinaryIO
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from ktconvert.sources.gguf.blocks import readable_type
-from ktformats.errors import KtError
-from ktformats.tensorfile import damaged
+from ktformats.errors import KtError, damaged
+from ktformats.limits import LARGEST_LISTING, LARGEST_VOCAB
+from ktformats.tensorfile import LONGEST_NAME
 from ktformats.text import refuse_lfs_pointer
 
 MAGIC = b"GGUF"
-LARGEST_HEADER, LONGEST_LIST = 1 << 27, 1 << 22
+MOST_TENSORS, MOST_KEYS = 1 << 20, 1 << 16
 STRING, ARRAY = 8, 9
 NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd"))  # struct's codes
 
@@ -60,7 +61,7 @@ class Cursor:
 
     def take(self, count: int) -> bytes:
         self.position += count
-        if self.position > LARGEST_HEADER:
+        if self.position > LARGEST_LISTING:
             raise damaged(self.path, "its header claims an impossible length")
         if self.position > self.size:
             problem = f"it has {self.size:,} bytes, and its header needs at least {self.position:,}"
@@ -70,7 +71,7 @@ class Cursor:
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
-    def count(self, size: int = 8, most: int = LONGEST_LIST) -> int:
+    def count(self, size: int, most: int) -> int:
         if (count := self.integer(size)) > most:
             raise damaged(self.path, f"its header claims a list of {count:,} entries")
         return count
@@ -94,7 +95,7 @@ class Cursor:
     def value(self) -> Any:
         kind = self.integer(4)
         if kind == ARRAY:
-            return self.values(self.integer(4), self.count())
+            return self.values(self.integer(4), self.count(8, LARGEST_VOCAB))
         return self.values(kind, 1)[0]
 
 
@@ -104,12 +105,12 @@ def read_header(path: Path) -> Header:
         file.seek(0)
         cursor = Cursor(file, path)
         cursor.take(8)
-        tensor_count, key_count = cursor.count(), cursor.count()
+        tensor_count, key_count = cursor.count(8, MOST_TENSORS), cursor.count(8, MOST_KEYS)
         metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
         entries = [_entry(cursor) for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
-        if type(alignment) is not int or not 0 < alignment < LARGEST_HEADER:
-            raise damaged(path, f"its alignment is {alignment!r}")
+        if type(alignment) is not int or not 0 < alignment < LARGEST_LISTING:
+            raise damaged(path, f"its alignment is {alignment!r:.40}")
         start = cursor.position + -cursor.position % alignment
         tensors = {
             name: StoredTensor(path, start + offset, shape, kind)
@@ -131,14 +132,11 @@ def _check_start(head: bytes, path: Path) -> None:
 
 
 def _entry(cursor: Cursor) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
-    name = cursor.string()
+    if len(name := cursor.string()) > LONGEST_NAME:
+        raise damaged(cursor.path, f"a tensor's name has {len(name):,} characters")
     shape = tuple(reversed([cursor.integer(8) for _ in range(cursor.count(4, most=4))]))
-    return (
-        name,
-        shape,
-        readable_type(cursor.integer(4), f"{cursor.path}: {name}"),
-        cursor.integer(8),
-    )
+    kind = readable_type(cursor.integer(4), f"{cursor.path}: {name}")
+    return name, shape, kind, cursor.integer(8)
 
 
 def _data_end(tensors: dict[str, StoredTensor], end: int) -> int:

@@ -30,7 +30,9 @@ class Metadata:
     def find(self, key: str, kind: type[Value]) -> Value | None:
         if (value := self._raw(key)) is None:
             return None
-        if kind is float and type(value) in (int, float) and abs(value) < 1e38:
+        if kind is float and type(value) in (int, float):
+            if not abs(value) < 1e38:
+                raise self.error(f"{self.prefix}{key} is {value}")
             value = float(str(np.float32(value)))  # 1e-06 again, not 9.999999974752427e-07
         if type(value) is not kind:
             raise self.error(f"{self.prefix}{key} should be one {kind.__name__}, not {value!r:.40}")

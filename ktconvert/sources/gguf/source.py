@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import xxhash
 
+from ktconvert.sources.files import local_fingerprint
 from ktconvert.sources.gguf.blocks import NIBBLE_LAYOUTS, to_floats, to_nibbles
 from ktconvert.sources.gguf.config import find_dialect, rebuild_config
 from ktconvert.sources.gguf.files import read_parts
@@ -55,6 +55,8 @@ class GgufSource:
             raise KtError(
                 f"{self.paths[0]} describes a model that cannot run. As {error}"
             ) from None
+        if self.permuted and self.config["head_dim"] % 2:
+            raise metadata.error("its heads have an odd size, and so no halves to interleave")
 
     def expected(self, spec: TensorSpec) -> Shapes:
         return {place.name: place.shape for place in self._places(spec)}
@@ -100,10 +102,7 @@ class GgufSource:
         return {CONFIG: to_json(self.config), **self.vocabulary.files()}
 
     def fingerprint(self) -> str:
-        stats = [
-            (path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in self.paths
-        ]
-        return xxhash.xxh3_128_hexdigest(repr(stats).encode())
+        return local_fingerprint(self.paths)
 
     def _places(self, spec: TensorSpec) -> list[Place]:
         """The variant that the file uses, or else the usual one."""
@@ -121,9 +120,9 @@ class GgufSource:
         attention, (rows, *columns) = self.attention, spec.shape
         if spec.experts:
             # Early Mixtral files have a tensor for each expert.
-            apart = [
-                Place(renamed(f"ffn_{spec.role}.{i}"), spec.shape) for i in range(spec.experts)
-            ]
+            name = renamed(f"ffn_{spec.role}.{{}}")
+            count = spec.experts if name.format(0) in self.found else 0
+            apart = [Place(name.format(expert), spec.shape) for expert in range(count)]
             if spec.role == "down":
                 return [apart]
             shape, first = (spec.experts, 2 * rows, *columns), rows * (spec.role == "up")
@@ -132,11 +131,8 @@ class GgufSource:
             keys = (attention.heads, attention.kv_rank, attention.nope_dim)
             values = (attention.heads, attention.value_dim, attention.kv_rank)
             return [[Place(renamed("attn_k_b"), keys), Place(renamed("attn_v_b"), values)]]
-        if isinstance(attention, Gqa) and (role := spec.role.removesuffix("_bias")) in (
-            "q",
-            "k",
-            "v",
-        ):
+        role = spec.role.removesuffix("_bias")
+        if isinstance(attention, Gqa) and role in ("q", "k", "v"):
             q, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
             first = {"q": 0, "k": q, "v": q + kv}[role]
             return [[Place(renamed("attn_qkv"), (q + 2 * kv, *columns), first)]]

@@ -37,7 +37,7 @@ class Vocabulary:
         if not self.sentencepiece and (model != "gpt2" or self.pre not in RULES):
             raise KtError(
                 f"{metadata.name} has a tokenizer whose rule for splitting text is not known "
-                f"(model {model!r}, pre {self.pre!r}). Known: {', '.join(RULES)} and "
+                f"(model {model!r:.40}, pre {self.pre!r:.40}). Known: {', '.join(RULES)} and "
                 "SentencePiece. Convert the original checkpoint instead."
             )
         self.tokens, self.types = self.keys.items("tokens", str), self.keys.items("token_type", int)

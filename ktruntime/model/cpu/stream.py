@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from ktformats.tensorfile import damaged
+from ktformats.errors import damaged
 from ktkernels.memory import reserve
 
 CHUNK = 1 << 20
