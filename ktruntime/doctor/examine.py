@@ -18,8 +18,7 @@ from ktruntime.doctor.gpus import examine_gpus
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.hardware import ROOT, Hardware, gigabytes, read_hardware
-from ktruntime.planning.members import Member
-from ktruntime.planning.ranks import plan_ranks
+from ktruntime.planning.preview import preview
 from ktruntime.planning.speed import measure_bandwidth
 
 READERS = 8
@@ -58,7 +57,7 @@ def _examine_pack(folder: Path, hardware: Hardware) -> Iterator[Finding]:
         yield Finding(name, f"{len(pack.manifest.files)} files, {gigabytes(size)}, all intact")
 
         name = "Fit"
-        (plan,) = plan_ranks(Footprint.of_pack(pack), [Member("", hardware, options)])
+        plan = preview(Footprint.of_pack(pack), [hardware], options)[0]
         device = plan.card.device if plan.card else "the CPU"
         mtp = " and the MTP layer" if plan.footprint.drafts else ""
         yield Finding(name, f"on {device}, with a context of {plan.context:,} tokens{mtp}")

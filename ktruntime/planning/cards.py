@@ -69,7 +69,7 @@ def find_gpus(measured: Container[int] | None = None, root: Path = ROOT) -> tupl
                 ) from None
         # The clock is in kHz, the bus in bits, and each tick makes two transfers.
         peak = 250 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0)
-        gpus.append(Gpu(card.name, free, peak or None, _node(card, root)))
+        gpus.append(Gpu(card.name, free, peak or None, _node(card, root), f"GPU-{card.uuid}"))
     return tuple(gpus)
 
 
@@ -83,9 +83,9 @@ def survey_gpus(root: Path = ROOT) -> tuple[Gpu, ...]:
     # nvidia-smi ignores CUDA_VISIBLE_DEVICES and has its own order, so cards are matched by UUID.
     listed, surveyed = _free_by_uuid(), []
     for index, gpu in enumerate(gpus):
-        card = torch.cuda.get_device_properties(index)
-        free = listed.get(f"GPU-{card.uuid}", gpu.free) - CONTEXT_BYTES
-        surveyed.append(replace(gpu, free=max(0, free) if card.major >= AMPERE else 0))
+        usable = torch.cuda.get_device_properties(index).major >= AMPERE
+        free = listed.get(gpu.uuid or "", gpu.free) - CONTEXT_BYTES
+        surveyed.append(replace(gpu, free=max(0, free) if usable else 0))
     return tuple(surveyed)
 
 
@@ -100,7 +100,7 @@ def _free_by_uuid() -> dict[str, int]:
 
 
 def _node(card: Any, root: Path) -> int | None:
-    if not hasattr(card, "pci_bus_id"):  # an older torch
+    if not hasattr(card, "pci_bus_id"):
         return None
     address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
     node = read_or_empty(root / "sys/bus/pci/devices" / address / "numa_node")

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 @click.option(
     "--hardware",
     type=click.Path(path_type=Path),
-    help="Plan for the machine that this JSON file describes, such as `doctor --json` prints.",
+    multiple=True,
+    help="Plan for the machine that this JSON file describes, such as `doctor --json` prints. "
+    "Repeat it to give each pipeline stage its own host.",
 )
 @click.option(
     "--to",
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
 @flags(ModelOptions)
 def plan(
     model: str,
-    hardware: Path | None,
+    hardware: tuple[Path, ...],
     to: str | None,
     dense: "Format | None",
     wants_json: bool,
@@ -46,20 +48,23 @@ def plan(
     SOURCE is a checkpoint's folder, its config.json or its Hub id.
     """
     from ktruntime.planning import report, speed
-    from ktruntime.planning.hardware import load_hardware
-    from ktruntime.planning.members import Member, this_member
-    from ktruntime.planning.ranks import plan_ranks
+    from ktruntime.planning.hardware import load_hardware, read_hardware
+    from ktruntime.planning.plan import by_stage
+    from ktruntime.planning.preview import preview
     from ktruntime.planning.source import read_footprint
 
     with user_errors():
-        options, footprint = take(ModelOptions, values), read_footprint(model, to, dense)
-        machine = load_hardware(hardware) if hardware else this_member(options).hardware
-        (made,) = plan_ranks(footprint, [Member("", machine, options)])
-        if hardware:
-            bandwidth = speed.stated_bandwidth(made)
-        else:
-            bandwidth = speed.measure_bandwidth(machine, made.teams)
+        options = take(ModelOptions, values)
+        footprint = read_footprint(model, to, dense, whole=options.pipeline_parallel_size == 1)
+        plans = preview(footprint, [load_hardware(path) for path in hardware], options)
+        bandwidths = []
+        for stage in by_stage(plans):
+            teams = [team for rank in stage for team in rank.teams]
+            if hardware:
+                bandwidths.append(speed.stated_bandwidth(stage[0].hardware, teams))
+            else:
+                bandwidths.append(speed.measure_bandwidth(read_hardware(), teams))
         if wants_json:
-            click.echo(json.dumps(report.as_json(made, bandwidth), indent=1))
+            click.echo(json.dumps(report.as_json(plans, bandwidths), indent=1))
         else:
-            click.echo(report.render(made, bandwidth))
+            click.echo(report.render(plans, bandwidths))

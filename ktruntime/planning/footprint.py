@@ -36,7 +36,7 @@ class Footprint:
     mtp: Part | None  # what drafting would add
     encodings: Mapping[tuple[str, str], Encoding]  # by part and role
     share: Share = field(default_factory=Share)
-    from_config: bool = False
+    files: tuple[str, ...] = ()  # the pack's; none if only a config is known
 
     @classmethod
     def _of_parts(
@@ -48,7 +48,8 @@ class Footprint:
 
     @classmethod
     def of_pack(cls, pack: Pack) -> "Footprint":
-        return cls._of_parts(pack.architecture, list(pack.parts.values()), pack.encoding)
+        whole = cls._of_parts(pack.architecture, list(pack.parts.values()), pack.encoding)
+        return replace(whole, files=tuple(pack.manifest.files))
 
     @classmethod
     def of_config(cls, model: Architecture, experts: Format, dense: Format) -> "Footprint":
@@ -57,7 +58,7 @@ class Footprint:
         for part in parts:
             for role in MTP_FALLBACKS:
                 part.tensors.pop(role, None)
-        exact = replace(cls._of_parts(model, parts, lambda _: bf16), from_config=True)
+        exact = cls._of_parts(model, parts, lambda _: bf16)
         return exact.recoded(vector="f32", expert=experts, dense=dense)
 
     def with_mtp(self) -> "Footprint":

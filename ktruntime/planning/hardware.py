@@ -34,6 +34,7 @@ class Gpu:
     free: int
     bandwidth: float | None = None  # bytes per second
     node: int | None = None  # the NUMA node that it is attached to
+    uuid: str | None = None  # as nvidia-smi spells it
 
 
 @dataclass(frozen=True)

@@ -55,8 +55,10 @@ def _divide_cores(members: list[Member], size: int, notes: list[str]) -> list[Me
         if asked and asked < count:
             notes.append(f"{flag} counts for the host, but each of its {count} ranks needs one.")
 
+    widths = [sum(len(node.cores) for node in own) for own in owned]
+
     def part(total: int | None, index: int) -> int | None:
-        return total and max(1, len(deal(total, count)[index]))
+        return total and max(1, _dealt(total, widths).count(index))
 
     quota = hardware.topology.quota and hardware.topology.quota / count
     return [
@@ -72,6 +74,13 @@ def _divide_cores(members: list[Member], size: int, notes: list[str]) -> list[Me
         )
         for index, (member, own) in enumerate(zip(members, owned))
     ]
+
+
+def _dealt(total: int, cores: list[int]) -> list[int]:
+    """The owner of each of `total` threads or pools. Ranks take turns while they have cores."""
+    rounds = -(-total // sum(cores))
+    turns = sorted((turn, rank) for rank, n in enumerate(cores) for turn in range(rounds * n))
+    return [rank for _, rank in turns[:total]]
 
 
 def _piece(node: Node, index: int, count: int) -> Node:

@@ -14,6 +14,8 @@ from ktruntime.planning.on_card import card_buffers, card_page
 
 log = logging.getLogger(__name__)
 
+UNEVEN = "Some cards stay idle, since all stages have the same number of ranks."
+
 
 @dataclass(frozen=True)
 class Member:
@@ -46,12 +48,15 @@ def _card_index(options: ModelOptions, local_rank: int) -> int | None:
     return int(options.device.partition(":")[2] or 0) + local_rank
 
 
+def this_machine(options: ModelOptions) -> Hardware:
+    """With the cards that there is a choice among."""
+    return read_hardware(survey_gpus() if _chooses_cards(options) else ())
+
+
 def default_tensor_size(footprint: Footprint, options: ModelOptions) -> int:
     """For this machine, if it runs all the stages."""
-    if not _chooses_cards(options) or len(gpus := survey_gpus()) < 2:
-        return 1
     stages = options.pipeline_parallel_size
-    size, reason = choose_tensor_size(footprint, read_hardware(gpus), options, stages)
+    size, reason = choose_tensor_size(footprint, this_machine(options), options, stages)
     if reason:
         log.info("%s", reason)
     return size
@@ -67,7 +72,7 @@ def choose_tensor_size(
     """As many cards for each stage as help, and why if that is not all of them."""
     free = [gpu.free for gpu in hardware.gpus]
     most = len(free) // stages_here
-    if most < 2 or not _chooses_cards(options):
+    if len(free) <= stages_here or not _chooses_cards(options):
         return 1, None
     buffers = card_buffers(footprint, options)
     cache = card_page(footprint, options) * ample_pages(footprint.model, options, True)
@@ -80,7 +85,8 @@ def choose_tensor_size(
     sizes = range(1, max(1, min(most, heads, cores // stages_here)) + 1)
     size = max(sizes, key=lambda n: n * max(0, min(free[: n * stages_here]) - buffers))
     if size == most:
-        return size, None
+        idle = len(free) % stages_here
+        return size, UNEVEN if idle else None
     if size == sizes[-1]:
         limit = f"the model has {heads} heads" if size == heads else f"there are {cores} core(s)"
         return size, f"More cards cannot be used: {limit}."

@@ -39,10 +39,11 @@ def choose_teams(
     idle = sum(len(node.cores) for node in topology.nodes) - cores
     threads = options.threads or max(1, min(cores, topology.threads - spare_cores))
     if spare_cores and not options.threads and threads < cores:
-        http = ", and one for HTTP" if spare_cores > 1 else ""
-        notes.append(f"A core is left for driving the GPU{http}.")
+        notes.append("A core is left for driving each GPU, and one for HTTP.")
     if not options.threads and topology.threads < cores + idle:
-        notes.append(f"A quota of {topology.quota:g} CPUs, set by the container, limits threads.")
+        notes.append(
+            f"A quota of {topology.quota:g} CPUs, set by the container, limits the threads."
+        )
     if idle and options.pools == len(nodes) and options.numa_nodes is None:
         notes.append(f"--pools {options.pools} leaves {idle} cores on other nodes idle.")
     teams = deal_threads(chosen, threads, options.pools, options.oversubscribe)

@@ -58,7 +58,7 @@ def fill_card(
         else:
             way = "Use a larger card, or more with --tensor-parallel-size, or give --device cpu"
         raise budget.refusal(f"on cuda:{index} ({gpu.name})", way)
-    if streaming and pages < ample:
+    if streaming and pages < min(ample, most_pages):
         notes.append(
             f"GPU prefill takes {gigabytes(streaming)}; --gpu-prefill-threshold 0 frees it."
         )

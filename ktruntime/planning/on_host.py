@@ -71,6 +71,7 @@ def fill_host(
 
 def _refusal(footprint: Footprint, host: Budget, lean: Budget, page: int, teams: int) -> KtError:
     spare = host.free - (host.total - host.cache)
+    several = footprint.share.size * footprint.share.stages > 1
     int4 = footprint.recoded(expert="int4")
     saved = host.experts - int4.experts(teams)
     if page and spare >= page:
@@ -79,7 +80,7 @@ def _refusal(footprint: Footprint, host: Budget, lean: Budget, page: int, teams:
         way = f"The weights fit: lower --chunk-size, to {PAGE} if need be"
     elif spare + saved >= page:
         way = f"Converted with --to amxint4, it needs {gigabytes(host.total - saved)} and fits"
-    elif footprint.share.size * footprint.share.stages > 1:
+    elif several:
         way = "Free some memory, or add a host and raise --pipeline-parallel-size"
     else:
         billions = max(0, host.free - lean.buffers) / 1e9 * 8 / 4.5
@@ -88,4 +89,4 @@ def _refusal(footprint: Footprint, host: Budget, lean: Budget, page: int, teams:
             "spread it over several hosts with --pipeline-parallel-size, or choose a model of "
             f"under {billions:,.0f} billion parameters"
         )
-    return host.refusal("on the host", way)
+    return host.refusal("in its part of the host" if several else "on the host", way)

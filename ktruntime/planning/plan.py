@@ -1,6 +1,7 @@
 """What is decided for one rank."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from operator import add
 
 from ktformats.errors import KtError
 from ktformats.share import Share
@@ -22,6 +23,9 @@ class Budget:
     @property
     def total(self) -> int:
         return self.dense + self.experts + self.buffers + self.cache
+
+    def __add__(self, other: "Budget") -> "Budget":
+        return Budget(*map(add, astuple(self), astuple(other)))
 
     def __str__(self) -> str:
         names = "dense weights", "experts", "buffers", "KV cache"
@@ -50,7 +54,8 @@ class Card:
 @dataclass(frozen=True)
 class Plan:
     footprint: Footprint
-    hardware: Hardware  # this rank's part of its host
+    machine: str  # the same for the ranks of one host
+    hardware: Hardware  # this rank's part of it
     teams: list[Team]
     host: Budget
     card: Card | None
@@ -61,3 +66,8 @@ class Plan:
     @property
     def share(self) -> Share:
         return self.footprint.share
+
+
+def by_stage(plans: list[Plan]) -> list[list[Plan]]:
+    size = plans[0].share.size
+    return [plans[start : start + size] for start in range(0, len(plans), size)]

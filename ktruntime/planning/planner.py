@@ -22,7 +22,8 @@ def make_plan(footprint: Footprint, member: Member, most_pages: int = sys.maxsiz
     if pages * PAGE < wanted and not options.kv_tokens:
         halve = " --kv-bits 8 would about double it." if options.kv_bits == 16 else ""
         notes.append(f"Memory limits the context.{halve}")
-    return Plan(footprint, hardware, teams, host, card, min(wanted, pages * PAGE), pages, notes)
+    context = min(wanted, pages * PAGE)
+    return Plan(footprint, member.host, hardware, teams, host, card, context, pages, notes)
 
 
 def check_options(footprint: Footprint, member: Member) -> None:

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import groupby
 
 from ktformats.errors import KtError
 from ktformats.parts import Part
 from ktformats.share import Share
+from ktruntime.planning.files import file_patterns
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.hosts import divide_host, grouped
 from ktruntime.planning.members import Member
-from ktruntime.planning.plan import Plan
+from ktruntime.planning.plan import Plan, by_stage
 from ktruntime.planning.planner import check_options, make_plan
 from ktruntime.planning.stages import divide_layers
 
@@ -32,7 +32,7 @@ def plan_ranks(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
     plain = _divided(footprint, stages)
     if speculate != "auto" or not footprint.mtp:
         return plain
-    if footprint.from_config:  # many configs declare a layer whose weights were never released
+    if not footprint.files:  # many configs declare a layer whose weights were never released
         return _noted(plain, "The config declares an MTP layer; --speculate mtp counts it.")
     try:
         return _with_mtp(footprint, stages)
@@ -41,16 +41,6 @@ def plan_ranks(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
         why = "does not fit" if stored else "is not on disk"
         log.warning("The MTP layer %s, so only prompt lookup drafts. With it: %s", why, error)
         return plain
-
-
-def file_patterns(parts: Sequence[Part]) -> str:
-    """As a shell expands them."""
-    patterns = []
-    for _, group in groupby(enumerate(parts), lambda pair: (pair[1].kind, pair[1].index - pair[0])):
-        first, *rest = (part for _, part in group)
-        name = f"{first.kind}-{{{first.index:03}..{rest[-1].index:03}}}" if rest else first.name
-        patterns.append(f"{name}.*")
-    return " ".join(patterns)
 
 
 def _stages(footprint: Footprint, members: Sequence[Member]) -> list[list[Member]]:
@@ -62,9 +52,16 @@ def _stages(footprint: Footprint, members: Sequence[Member]) -> list[list[Member
             f"--tensor-parallel-size {size} and --pipeline-parallel-size {count} need "
             f"{size * count} rank(s), but there are {len(members)}."
         )
+    owners: dict[str, int] = {}
     for rank, member in enumerate(members):
         with _blaming(rank, len(members)):
             check_options(footprint, member)
+            uuid = None if member.card is None else member.hardware.gpus[member.card].uuid
+            if uuid and owners.setdefault(uuid, rank) != rank:
+                raise KtError(
+                    f"cuda:{member.card} is the card of rank {owners[uuid]}. Choose another with "
+                    "--device cuda:N or CUDA_VISIBLE_DEVICES."
+                )
             own = member.options
             if (own.context, own.kv_tokens) != (options.context, options.kv_tokens):
                 raise KtError("Give it the same --context and --kv-tokens as rank 0.")
@@ -145,8 +142,7 @@ def _fitted(
     for ranks in hosts:
         for rank, plan in zip(ranks, _bound_alike([plans[rank] for rank in ranks])):
             plans[rank] = replace(plan, notes=notes[rank] + plan.notes)
-    runs = (plans[start : start + size] for start in range(0, len(plans), size))
-    return [plan for stage in runs for plan in _with_equal_slots(stage)]
+    return [plan for stage in by_stage(plans) for plan in _with_equal_slots(stage)]
 
 
 def _absent(member: Member, parts: list[Part]) -> list[Part]:

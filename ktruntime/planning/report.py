@@ -1,70 +1,53 @@
-"""A plan as text and as JSON."""
+"""Plans as text and as JSON."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
+from functools import reduce
+from operator import add
 from typing import Any
 
 from ktformats.families import FAMILIES
+from ktformats.manifest import MANIFEST
+from ktformats.pack import CONFIG
+from ktruntime.planning.files import file_patterns, stage_files
 from ktruntime.planning.hardware import GB, gigabytes
 from ktruntime.planning.nodes import teams_by_node
-from ktruntime.planning.plan import Budget, Plan
+from ktruntime.planning.plan import Budget, Plan, by_stage
 from ktruntime.planning.speed import Reads, reads_per_token, tokens_per_second
 from ktruntime.step import PAGE
 
 Lines = list[tuple[str, str]]
+Bandwidths = Sequence[float | None]  # of each stage's host
 
 
 def node_bytes(plan: Plan, size: int) -> dict[int, int]:
     """How `size` bytes are divided over the nodes that memory is bound to."""
-    return {
-        node: size * count // len(plan.teams) for node, count in teams_by_node(plan.teams).items()
-    }
+    bound = teams_by_node(plan.teams)
+    return {node: size * count // len(plan.teams) for node, count in bound.items()}
 
 
 def decisions(plan: Plan) -> Lines:
-    """What `serve` logs."""
-    teams, model, card = plan.teams, plan.footprint.model, plan.card
-    pools = [f"{len(t.cpus)}" + ("" if t.node is None else f" on node {t.node}") for t in teams]
-    threads = f"{sum(len(team.cpus) for team in teams)}, in pools of {', '.join(pools)}"
-    lines = [("Threads", threads if len(teams) > 1 else pools[0]), ("Host", _usage(plan.host))]
+    """What a rank logs."""
+    lines = [("Threads", _threads(plan)), ("Host", _usage([plan.host]))]
     for node, size in node_bytes(plan, plan.host.total).items():
         free = gigabytes(plan.hardware.free[node])
         lines.append((f"Node {node}", f"{gigabytes(size)} of {free} free"))
-    if card:
-        lines.append((card.device, f"{card.gpu.name}, {_usage(card.budget)}"))
+    if card := plan.card:
+        lines.append((card.device, f"{card.gpu.name}, {_usage([card.budget])}"))
         lines.append(("GPU experts", f"{card.experts:,} of {plan.footprint.expert_count:,}"))
-    short = f" of the model's {model.context:,}" if plan.context < model.context else ""
-    cached = f"the KV cache holds {plan.pages * PAGE:,}"
-    lines.append(("Context", f"{plan.context:,} tokens{short}; {cached}"))
-    return lines + [("Note", note) for note in plan.notes]
+    holds = [("Layers", _layers(plan))] if plan.share.stages > 1 else []
+    return [*holds, *lines, _context(plan), *(("Note", note) for note in plan.notes)]
 
 
-def _usage(budget: Budget) -> str:
-    return f"{gigabytes(budget.total)} of {gigabytes(budget.free)} free ({budget})"
-
-
-def _with_int4_dense(plan: Plan) -> Reads | None:
-    reads, dense = reads_per_token(plan), plan.footprint.recoded(dense="int4").dense
-    return replace(reads, dense=dense) if plan.card is None and dense < reads.dense else None
-
-
-def render(plan: Plan, bandwidth: float | None) -> str:
-    footprint, reads = plan.footprint, reads_per_token(plan)
-    model = footprint.model
-    experts, dense = ("/".join(footprint.formats(kind)) for kind in ("expert", "dense"))
-    shape = f"{len(footprint.layers)} layers of {model.router.experts} experts"
-    title = f"{FAMILIES[model.family].title}: {shape}, {experts} experts, {dense} dense layers"
+def render(plans: list[Plan], bandwidths: Bandwidths) -> str:
+    reads = reads_per_token(plans)
     sources = f"dense {gigabytes(reads.dense)}, CPU experts {gigabytes(reads.cpu_experts)}"
-    if plan.card:
+    if any(plan.card for plan in plans):
         sources += f", GPU experts {gigabytes(reads.gpu_experts)}"
-    estimate = "none, since the memory bandwidth is not known"
-    if bandwidth and (speed := tokens_per_second(plan, reads, bandwidth)):
-        estimate = (
-            f"up to {speed:,.1f} tokens/s for one short sequence, if only memory bandwidth "
-            f"({bandwidth / GB:,.0f} GB/s on the host) limits it. This is not a measurement."
-        )
-    lines = [("Model", title), *decisions(plan)]
-    lines += [("Per token", f"{gigabytes(reads.total)} read ({sources})"), ("Estimate", estimate)]
-    if lighter := _with_int4_dense(plan):
+    lines = [("Model", _title(plans)), *(_group(plans) if plans[1:] else decisions(plans[0]))]
+    lines.append(("Per token", f"{gigabytes(reads.total)} read ({sources})"))
+    lines.append(("Estimate", _estimate(plans, bandwidths)))
+    if lighter := _with_int4_dense(plans):
         advice = (
             f"Dense layers are {reads.dense / reads.total:.0%} of those bytes. Converted with "
             f"--dense int4, a token reads {gigabytes(lighter.total)}: up to "
@@ -74,24 +57,139 @@ def render(plan: Plan, bandwidth: float | None) -> str:
     return "\n".join(f"{label:<12} {text}" for label, text in lines)
 
 
-def as_json(plan: Plan, bandwidth: float | None) -> dict[str, Any]:
-    """Sizes are in bytes."""
-    card, reads, lighter = plan.card, reads_per_token(plan), _with_int4_dense(plan)
-    budgets = {"host": plan.host} | ({card.device: card.budget} if card else {})
-    return {
-        "device": card.device if card else "cpu",
-        "threads": sum(len(team.cpus) for team in plan.teams),
-        "pools": [{"node": team.node, "threads": len(team.cpus)} for team in plan.teams],
-        "gpu_experts": card.experts if card else 0,
-        "context": plan.context,
-        "kv_tokens": plan.pages * PAGE,
-        "memory": {name: asdict(each) | {"total": each.total} for name, each in budgets.items()},
-        "nodes": [
-            {"id": node, "total": size, "free": plan.hardware.free[node]}
-            for node, size in node_bytes(plan, plan.host.total).items()
-        ],
+def as_json(plans: list[Plan], bandwidths: Bandwidths) -> dict[str, Any]:
+    """Sizes are in bytes. Outside `ranks`, threads and memory are those of the first host."""
+    leader, reads, lighter = plans[0], reads_per_token(plans), _with_int4_dense(plans)
+    firsts = [stage[0] for stage in by_stage(plans)]
+    return _resources([plan for plan in plans if plan.machine == leader.machine]) | {
+        "gpu_experts": sum(plan.card.experts for plan in firsts if plan.card),
+        "context": leader.context,
+        "kv_tokens": leader.pages * PAGE,
         "bytes_per_token": asdict(reads) | {"total": reads.total},
         "bytes_per_token_with_dense_int4": lighter.total if lighter else None,
-        "estimated_decode_tok_s": tokens_per_second(plan, reads, bandwidth),
-        "notes": plan.notes,
+        "estimated_decode_tok_s": tokens_per_second(plans, bandwidths),
+        "notes": _notes(plans),
+        "tensor_parallel_size": leader.share.size,
+        "pipeline_parallel_size": leader.share.stages,
+        "stages": [
+            {
+                "layers": [part.index for part in plan.footprint.parts if part.kind == "layer"],
+                "gpu_experts": plan.card.experts if plan.card else 0,
+                "files": stage_files(plan.footprint),
+            }
+            for plan in firsts
+        ],
+        "ranks": [{"stage": plan.share.stage} | _resources([plan]) for plan in plans],
     }
+
+
+def _resources(plans: list[Plan]) -> dict[str, Any]:
+    """Of some ranks of one host, together."""
+    teams = [team for plan in plans for team in plan.teams]
+    budgets = {"host": reduce(add, (plan.host for plan in plans))}
+    budgets |= {plan.card.device: plan.card.budget for plan in plans if plan.card}
+    loads = [node_bytes(plan, plan.host.total) for plan in plans]
+    return {
+        "device": plans[0].card.device if plans[0].card else "cpu",
+        "threads": sum(len(team.cpus) for team in teams),
+        "pools": [{"node": team.node, "threads": len(team.cpus)} for team in teams],
+        "memory": {name: asdict(each) | {"total": each.total} for name, each in budgets.items()},
+        "nodes": [
+            {
+                "id": node,
+                "total": sum(load.get(node, 0) for load in loads),
+                "free": sum(plan.hardware.free[node] for plan in plans),
+            }
+            for node in teams_by_node(teams)
+        ],
+    }
+
+
+def _title(plans: list[Plan]) -> str:
+    model = plans[0].footprint.model
+    experts, dense = (
+        "/".join(sorted({name for plan in plans for name in plan.footprint.formats(kind)}))
+        for kind in ("expert", "dense")
+    )
+    shape = f"{model.layers + plans[0].footprint.drafts} layers of {model.router.experts} experts"
+    return f"{FAMILIES[model.family].title}: {shape}, {experts} experts, {dense} dense layers"
+
+
+def _group(plans: list[Plan]) -> Lines:
+    size, stages = plans[0].share.size, plans[0].share.stages
+    lines = [("Ranks", f"--tensor-parallel-size {size} --pipeline-parallel-size {stages}")]
+    for stage in by_stage(plans):
+        held, cards = stage[0].footprint, [plan.card for plan in stage if plan.card]
+        if stages > 1:
+            lines.append((f"Stage {held.share.stage}", f"layers {_layers(stage[0])}"))
+            small = (
+                f"{MANIFEST} {CONFIG}"
+                if held.share.stage
+                else "and every file that is not *.safetensors"
+            )
+            lines.append(("Files", f"{file_patterns(held.parts)} {small}"))
+        lines.append(("Host", _usage(plan.host for plan in stage)))
+        if cards:
+            lines.append(("Cards", _usage(card.budget for card in cards)))
+            lines.append(("GPU experts", f"{cards[0].experts:,} of {held.expert_count:,}"))
+        lines += map(_rank, stage)
+    return [*lines, _context(plans[0]), *(("Note", note) for note in _notes(plans))]
+
+
+def _rank(plan: Plan) -> tuple[str, str]:
+    text = f"host {gigabytes(plan.host.total)}; threads {_threads(plan)}"
+    if card := plan.card:
+        text = f"{card.device} ({card.gpu.name}) {gigabytes(card.budget.total)}; {text}"
+    return f"Rank {plan.share.stage * plan.share.size + plan.share.rank}", text
+
+
+def _layers(plan: Plan) -> str:
+    layers = plan.share.layers or range(plan.footprint.model.layers)
+    ends = ", embedding, head and MTP" if plan.footprint.drafts else ", embedding and head"
+    return f"{layers[0]} to {layers[-1]}{'' if plan.share.stage else ends}"
+
+
+def _threads(plan: Plan) -> str:
+    teams = plan.teams
+    pools = [f"{len(t.cpus)}" + ("" if t.node is None else f" on node {t.node}") for t in teams]
+    total = sum(len(team.cpus) for team in teams)
+    return f"{total}, in pools of {', '.join(pools)}" if len(teams) > 1 else pools[0]
+
+
+def _usage(budgets: Iterable[Budget]) -> str:
+    budget = reduce(add, budgets)
+    return f"{gigabytes(budget.total)} of {gigabytes(budget.free)} free ({budget})"
+
+
+def _context(plan: Plan) -> tuple[str, str]:
+    longest = plan.footprint.model.context
+    short = f" of the model's {longest:,}" if plan.context < longest else ""
+    return "Context", f"{plan.context:,} tokens{short}; the KV cache holds {plan.pages * PAGE:,}"
+
+
+def _notes(plans: list[Plan]) -> list[str]:
+    """Each once, and with its stage unless it holds for all."""
+    stages = [dict.fromkeys(n for plan in stage for n in plan.notes) for stage in by_stage(plans)]
+    common = [note for note in stages[0] if all(note in notes for notes in stages)]
+    own = ((i, note) for i, notes in enumerate(stages) for note in notes if note not in common)
+    return common + [f"Stage {index}: {note}" for index, note in own]
+
+
+def _estimate(plans: list[Plan], bandwidths: Bandwidths) -> str:
+    if not (speed := tokens_per_second(plans, bandwidths)):
+        return "none, since the memory bandwidth is not known"
+    rates = " and ".join(dict.fromkeys(f"{rate / GB:,.0f}" for rate in bandwidths if rate))
+    in_turn = " The stages take turns." if len(bandwidths) > 1 else ""
+    uncounted = " Traffic between ranks is not counted." if len(plans) > 1 else ""
+    return (
+        f"up to {speed:,.1f} tokens/s for one short sequence, if only memory bandwidth "
+        f"({rates} GB/s on the host) limits it.{in_turn}{uncounted} This is not a measurement."
+    )
+
+
+def _with_int4_dense(plans: list[Plan]) -> Reads | None:
+    if any(plan.card for plan in plans):
+        return None
+    reads = reads_per_token(plans)
+    dense = sum(plan.footprint.recoded(dense="int4").dense for plan in plans)
+    return replace(reads, dense=dense) if dense < reads.dense else None

@@ -12,12 +12,14 @@ from ktruntime.hub import HUB_ID
 from ktruntime.planning.footprint import Footprint
 
 
-def read_footprint(location: str, to: str | None, dense: Format | None) -> Footprint:
+def read_footprint(
+    location: str, to: str | None, dense: Format | None, whole: bool = True
+) -> Footprint:
     path = Path(location)
     if (path / MANIFEST).exists() or (path / dense_file("embedding")).exists():
         if to or dense:
             raise KtError(f"{path} is a pack, whose formats are fixed. Leave out --to and --dense.")
-        return Footprint.of_pack(Pack(path))
+        return Footprint.of_pack(Pack(path, whole))
     model = read_architecture(read_json(_config(location)))
     return Footprint.of_config(model, "int8" if to == "amxint8" else "int4", dense or "int8")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ktkernels.topology import Team
 from ktruntime.planning.hardware import Hardware
 from ktruntime.planning.nodes import room, teams_by_node
-from ktruntime.planning.plan import Plan
+from ktruntime.planning.plan import Plan, by_stage
 
 
 @dataclass(frozen=True)
@@ -23,26 +23,42 @@ class Reads:
         return self.dense + self.cpu_experts + self.gpu_experts
 
 
-def reads_per_token(plan: Plan) -> Reads:
-    footprint, slots = plan.footprint, plan.card.experts if plan.card else 0
-    on_card = footprint.experts_per_token * slots // max(1, footprint.expert_count)
-    return Reads(footprint.dense, footprint.experts_per_token - on_card, on_card)
+def reads_per_token(plans: Sequence[Plan]) -> Reads:
+    """By these ranks together."""
+    dense = experts = on_cards = 0
+    for plan in plans:
+        held, slots = plan.footprint, plan.card.experts if plan.card else 0
+        dense += held.dense
+        experts += held.experts_per_token
+        on_cards += held.experts_per_token * slots // max(1, held.expert_count)
+    return Reads(dense, experts - on_cards, on_cards)
 
 
-def tokens_per_second(plan: Plan, reads: Reads, bandwidth: float | None) -> float | None:
-    if not bandwidth:
-        return None
-    if plan.card is None:
-        return bandwidth / reads.total
-    if not (card := plan.card.gpu.bandwidth):
-        return None
-    return 1 / (reads.dense / card + max(reads.cpu_experts / bandwidth, reads.gpu_experts / card))
+def tokens_per_second(plans: list[Plan], bandwidths: Sequence[float | None]) -> float | None:
+    """Given each stage's host bandwidth. For one sequence, the stages run one after the other."""
+    seconds = 0.0
+    for stage, host in zip(by_stage(plans), bandwidths):
+        if not host:
+            return None
+        on_host = reads_per_token(stage).cpu_experts / host
+        if stage[0].card is None:
+            seconds += reads_per_token(stage).total / host
+            continue
+        ranks = []
+        for plan in stage:
+            if not (card := plan.card and plan.card.gpu.bandwidth):
+                return None
+            own = reads_per_token([plan])
+            ranks.append(own.dense / card + max(on_host, own.gpu_experts / card))
+        seconds += max(ranks)
+    return 1 / seconds
 
 
-def stated_bandwidth(plan: Plan) -> float | None:
-    """The nodes read equal shares, so all wait for the slowest."""
-    nodes = teams_by_node(plan.teams) or plan.hardware.free
-    return len(nodes) * min(plan.hardware.bandwidth.get(node, 0) for node in nodes) or None
+def stated_bandwidth(hardware: Hardware, teams: list[Team]) -> float | None:
+    """The teams read equal shares, so all wait for the node that takes longest."""
+    nodes = teams_by_node(teams) or dict.fromkeys(hardware.free, 1)
+    slowest = min(hardware.bandwidth.get(node, 0) / count for node, count in nodes.items())
+    return sum(nodes.values()) * slowest or None
 
 
 def measure_bandwidth(hardware: Hardware, teams: Sequence[Team]) -> float | None:

@@ -14,10 +14,14 @@ import pytest
 from click.testing import CliRunner
 
 from ktformats.errors import KtError
+from ktformats.pack import Pack
 from ktruntime import cli
 from ktruntime.options import EngineOptions
 from ktruntime.planning import members
 from ktruntime.planning.cards import UnusableCardError
+from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.hardware import load_hardware
+from ktruntime.planning.ranks import plan_ranks
 from ktruntime.server import launch
 from stepping import opened
 
@@ -82,6 +86,33 @@ def test_a_source_is_planned_from_its_config(command, checkpoint, pack, hardware
     assert fetched == [("owner/model", "config.json", "v2")]
 
 
+def test_each_stage_can_start_from_the_files_listed_for_it(command, tiny_pack, hardware, tmp_path):
+    pack, machine = tiny_pack("glm4_moe", mtp=True), hardware()
+    planned = json.loads(command("plan", pack, "--json", "--pp", 2, "--tp", 2, *machine, *machine))
+    assert [rank["stage"] for rank in planned["ranks"]] == [0, 0, 1, 1]
+    first, second = (set(stage["files"]) for stage in planned["stages"])
+    assert first | second == {"manifest.json", *Pack(pack).manifest.files}
+    assert first & second == {"manifest.json", "config.json"}
+    group, options = [], EngineOptions(pipeline_parallel_size=2)
+    for index, names in enumerate((first, second)):
+        (folder := tmp_path / str(index)).mkdir()
+        for name in names:
+            shutil.copy(pack / name, folder)
+        stored = Pack(folder, whole=False).stored_parts()
+        group.append(members.Member(str(index), load_hardware(machine[1]), options, stored))
+    plans = plan_ranks(Footprint.of_pack(Pack(pack)), group)
+    assert [list(p.share.layers) for p in plans] == [stage["layers"] for stage in planned["stages"]]
+    assert plans[0].footprint.drafts
+
+    text = command("plan", folder, "--pp", 2, *machine)
+    patterns = [line.split(" and ")[0] for line in re.findall("Files +(.*)", text)]
+    for pattern, names in zip(patterns, (first, second), strict=True):
+        listed = subprocess.check_output(["bash", "-c", f"echo {pattern}"], cwd=pack, text=True)
+        weights = {name for name in names if name.endswith(".safetensors")}
+        assert weights <= set(listed.split()) <= names
+    assert "2 hardware files for 1 stage" in command("plan", pack, *machine, *machine, status=1)
+
+
 def test_planning_imports_neither_torch_nor_numba(pack, hardware):
     script = (
         "import sys; from ktruntime.cli import main; main(standalone_mode=False); "
@@ -108,6 +139,8 @@ def test_planning_imports_neither_torch_nor_numba(pack, hardware):
         ("--kt-max-deferred-experts-per-token 3", "at most 2"),
         ("--context 2000", "ends at 1,024"),
         ("--context 200 --max-total-tokens 100", "at least that many"),
+        ("--tensor-parallel-size 64", "attention heads"),
+        ("--pipeline-parallel-size 4", "can be at most 3"),
         ("--backend reference --threads 1", "takes no --threads"),
     ],
 )

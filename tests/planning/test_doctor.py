@@ -11,7 +11,7 @@ from ktkernels.topology import Team
 from ktruntime.doctor import examine as doctor
 from ktruntime.doctor import host
 from ktruntime.doctor.gpus import examine_gpus
-from ktruntime.model import loading
+from ktruntime.planning import members
 from ktruntime.planning.cards import UnusableCardError, find_gpus
 from ktruntime.planning.speed import measure_bandwidth
 from stepping import opened
@@ -68,7 +68,7 @@ def test_the_fit_is_the_one_that_serving_gets(tiny_pack, tmp_path, monkeypatch):
     pack = tiny_pack("glm4_moe", mtp=True, max_position_embeddings=2**20)
     hardware = machine(tmp_path, [(1, 1)]).hardware()
     monkeypatch.setattr(doctor, "read_hardware", lambda _: hardware)
-    monkeypatch.setattr(loading, "this_machine", lambda _: hardware)
+    monkeypatch.setattr(members, "read_hardware", lambda _: hardware)
     with opened(pack) as model, opened(pack, speculate="off") as plain:
         assert model.context < plain.context
     (fit,) = (finding for finding in doctor.examine(pack)[1] if finding.name == "Fit")
@@ -95,7 +95,7 @@ def cards(tmp_path, monkeypatch):
             f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Sun Jul 27 2025"
             "\nGCC version:  gcc version 12.3.0",
         )
-        card = SimpleNamespace(name="RTX 4090", major=major, total_memory=25 * GB)
+        card = SimpleNamespace(name="RTX 4090", major=major, total_memory=25 * GB, uuid="0")
         card.memory_clock_rate, card.memory_bus_width = 10_501_000, 384
         api = SimpleNamespace(
             is_available=lambda: works,

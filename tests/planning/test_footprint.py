@@ -3,10 +3,10 @@
 import pytest
 
 import tiny
-from ktformats.layout import dense_file
+from ktformats.layout import dense_file, shard_file
 from ktformats.pack import Pack
+from ktformats.share import Share
 from ktkernels.memory import Arena
-from ktruntime.caches import cache_shapes, page_bytes
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.members import this_member
@@ -21,28 +21,21 @@ FAMILIES = "glm_moe_dsa_shared", "glm4_moe", "granitemoe"
 def test_a_config_foretells_the_bytes_of_its_pack(checkpoint, tiny_pack, family):
     pack = Pack(tiny_pack(family))
     files = [(part, n) for part in pack.parts for n in pack.manifest.files if n.startswith(part)]
-    stored = {
-        dense: sum(
-            entry.size
-            for part, file in files
-            for name, entry in pack.entries(part, file).items()
-            if (file == dense_file(part)) == dense and not name.startswith("padding")
-        )
-        for dense in (True, False)
-    }
+
+    def size(files):
+        entries = (pair for part, file in files for pair in pack.entries(part, file).items())
+        return sum(entry.size for name, entry in entries if not name.startswith("padding"))
+
+    dense = size((part, dense_file(part)) for part in pack.parts)
     foretold = read_footprint(str(checkpoint(family)[0]), "amxint8", None)
     for footprint in (Footprint.of_pack(pack), foretold):
-        assert footprint.embedding + footprint.dense == stored[True]
-        assert footprint.experts(pack.manifest.shards) == stored[False]
+        assert footprint.embedding + footprint.dense == dense
+        assert footprint.experts(pack.manifest.shards) == size(files) - dense
 
-    shapes = [
-        s
-        for p in pack.parts.values()
-        if p.kind == "layer"
-        for s in cache_shapes(pack.architecture, p)
-    ]
-    for bits in (8, 16):
-        assert foretold.page(bits) == sum(sum(page_bytes(shape, bits)) for shape in shapes)
+    # Tensor ranks deal out an expert's blocks as the pack's shards do.
+    for rank in range(shards := pack.manifest.shards):
+        own = [(part, file) for part, file in files if file == shard_file(part, rank)]
+        assert foretold.held_by(Share(rank, shards)).experts() == size(own)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
