@@ -155,7 +155,7 @@ class Footprint:
         return (1 + self.drafts) * (activations + partials + tables)
 
     def _bytes(self, spec: TensorSpec) -> int:
-        held = (spec if spec.storage == "vector" else spec.from_block_edges()).held
+        held = (spec.from_block_edges() if spec.window and spec.storage != "vector" else spec).held
         return tensor_bytes(tuple(map(len, held)), self.encodings[spec.part, spec.role])
 
     @property

@@ -1,19 +1,19 @@
 """Plans a whole group: whether it drafts, who holds what, and the sizes that all must share."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ktformats.errors import KtError
 from ktformats.parts import Part
 from ktformats.share import Share
+from ktruntime.planning.checks import blaming, checked_stages
 from ktruntime.planning.files import file_patterns
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.hosts import divide_host, grouped
 from ktruntime.planning.members import Member
 from ktruntime.planning.plan import Plan, by_stage
-from ktruntime.planning.planner import check_options, make_plan
+from ktruntime.planning.planner import make_plan
 from ktruntime.planning.stages import divide_layers
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def plan_ranks(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
     """One for each member. They come stage by stage, and the first leads."""
-    stages, speculate = _stages(footprint, members), members[0].options.speculate
+    stages, speculate = checked_stages(footprint, members), members[0].options.speculate
     if speculate == "mtp":
         if not footprint.mtp:
             raise KtError(
@@ -41,46 +41,6 @@ def plan_ranks(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
         why = "does not fit" if stored else "is not on disk"
         log.warning("The MTP layer %s, so only prompt lookup drafts. With it: %s", why, error)
         return plain
-
-
-def _stages(footprint: Footprint, members: Sequence[Member]) -> list[list[Member]]:
-    options = members[0].options
-    count = options.pipeline_parallel_size
-    size = options.tensor_parallel_size or max(1, len(members) // count)
-    if size * count != len(members):
-        raise KtError(
-            f"--tensor-parallel-size {size} and --pipeline-parallel-size {count} need "
-            f"{size * count} rank(s), but there are {len(members)}."
-        )
-    owners: dict[str, int] = {}
-    for rank, member in enumerate(members):
-        with _blaming(rank, len(members)):
-            check_options(footprint, member)
-            uuid = None if member.card is None else member.hardware.gpus[member.card].uuid
-            if uuid and owners.setdefault(uuid, rank) != rank:
-                raise KtError(
-                    f"cuda:{member.card} is the card of rank {owners[uuid]}. Choose another with "
-                    "--device cuda:N or CUDA_VISIBLE_DEVICES."
-                )
-            own = member.options
-            if (own.context, own.kv_tokens) != (options.context, options.kv_tokens):
-                raise KtError("Give it the same --context and --kv-tokens as rank 0.")
-            if (member.card is None) != (members[rank - rank % size].card is None):
-                raise KtError(
-                    "Either all the ranks of a stage have a card, or none. See `ktruntime "
-                    "doctor` on each host, or give them all --device cpu."
-                )
-    return [list(members[start : start + size]) for start in range(0, len(members), size)]
-
-
-@contextmanager
-def _blaming(rank: int, ranks: int) -> Iterator[None]:
-    try:
-        yield
-    except KtError as error:
-        if ranks == 1:
-            raise
-        raise KtError(f"Rank {rank}: {error}") from None
 
 
 def _with_mtp(footprint: Footprint, stages: list[list[Member]]) -> list[Plan]:
@@ -124,14 +84,14 @@ def _fitted(
     hosts, notes = grouped(members, lambda member: member.host), [list[str]() for _ in members]
     for ranks in hosts:
         weights = [held[rank].host_weights(members[rank].card is not None) for rank in ranks]
-        with _blaming(ranks[0], len(members)):
+        with blaming(ranks[0], len(members)):
             placed = divide_host([members[rank] for rank in ranks], weights, notes[ranks[0]])
         for rank, member in zip(ranks, placed):
             members[rank] = member
 
     plans = []
     for rank, (member, own) in enumerate(zip(members, held)):
-        with _blaming(rank, len(members)):
+        with blaming(rank, len(members)):
             plans.append(make_plan(own, member))
     # A card whose cache has to shrink to that of the others gains room for experts.
     pages = min(plan.pages for plan in plans)

@@ -113,9 +113,13 @@ def test_each_stage_can_start_from_the_files_listed_for_it(command, tiny_pack, h
     assert "2 hardware files for 1 stage" in command("plan", pack, *machine, *machine, status=1)
 
 
-def test_planning_imports_neither_torch_nor_numba(pack, hardware):
+def test_planning_imports_neither_torch_nor_numba(pack, hardware, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = (
         "import sys; from ktruntime.cli import main; main(standalone_mode=False); "
+        "from ktruntime.planning import members, source; "
+        "footprint = source.read_footprint(sys.argv[2], None, None); "
+        "assert members.default_tensor_size(footprint, members.ModelOptions()) == 1; "
         "assert not {'torch', 'numba'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, "plan", pack, *hardware()], check=True)
@@ -230,11 +234,20 @@ def test_what_has_no_counterpart_is_a_usage_error(command, served, line):
     assert not served
 
 
-def test_the_examples_in_the_docs_work(command, served, pack, hardware):
+def test_the_examples_in_the_docs_work(command, served):
     page = (DOCS / "from-ktransformers.md").read_text().replace("\\\n", "")
     lines = re.findall(r"(?m)^ktruntime (serve .*)", page)
     for line in lines:
         command(*shlex.split(line))
     assert len(served) == len(lines) > 1
-    example = re.search(r"(?s)```json\n(.*?)```", (DOCS / "hardware.md").read_text())[1]
-    assert "cuda:0" in command("plan", pack, *hardware(json.loads(example)))
+
+
+def test_the_docs_show_what_plan_prints(command, shared_models, tmp_path, monkeypatch):
+    page = (DOCS / "hardware.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    for name, text in re.findall(r"(?s)`(\w+\.json)`:\n\n```json\n(.*?)```", page):
+        Path(name).write_text(text)
+    examples = re.findall(r"(?s)```console\n\$ ktruntime plan \S+/(\S+) (.*?)\n(.*?)```", page)
+    assert len(examples) == 2
+    for model, flags, shown in examples:
+        assert command("plan", shared_models / model, *flags.split()) == shown
