@@ -45,11 +45,8 @@ None yet. `ktconvert verify PACK --against SOURCE` records them here.
 log = logging.getLogger(__name__)
 
 
-def write_card(folder: Path, manifest: Manifest, source: Source) -> None:
-    path, origin = folder / CARD, manifest.source
-    if path.exists() and BEGIN.encode() not in path.read_bytes():
-        log.warning("%s is not a card of ktconvert's, and is left as it is.", path)
-        return
+def card_text(manifest: Manifest, source: Source) -> str:
+    origin = manifest.source
     licence = _licence(source)
     base = {"base_model": origin.name, "base_model_relation": "quantized"}
     fields = licence | (base if origin.revision else {})
@@ -65,14 +62,21 @@ def write_card(folder: Path, manifest: Manifest, source: Source) -> None:
         "Dense matrices": _formats(manifest, "head"),
         "Size": human(sum(record.size for record in manifest.files.values())),
     }
-    text = TEMPLATE.format(
+    return TEMPLATE.format(
         metadata=metadata.to_yaml(),
         title=_code(Path(origin.name).name),
         rows="\n".join(f"| {label} | {value} |" for label, value in rows.items() if value),
         begin=BEGIN,
         end=END,
     )
-    write_atomically(path, text.encode())
+
+
+def write_card(folder: Path, text: str) -> None:
+    path = folder / CARD
+    if path.exists() and BEGIN.encode() not in path.read_bytes():
+        log.warning("%s is not a card of ktconvert's, and is left as it is.", path)
+    else:
+        write_atomically(path, text.encode())
 
 
 def record_figures(folder: Path, figures: str) -> None:

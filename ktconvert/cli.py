@@ -1,14 +1,18 @@
 """The `ktconvert` command. Heavy modules are imported late, so that --help is instant."""
 
+import io
 import json
 import logging
 import shlex
+import sys
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ktconvert.calibration import BUILT_IN
+from ktconvert.options import EXPERT_FORMAT, PATH, SOURCE, json_option, threads_option
 from ktconvert.sharing import SHARING_COMMANDS
 from ktconvert.verify.command import verify
 from ktformats.errors import KtError
@@ -18,15 +22,14 @@ from ktruntime.doctor.system import require_linux
 if TYPE_CHECKING:
     from ktconvert.convert import Conversion
 
-TARGETS = ("amxint4", "amxint8")
 HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 log = logging.getLogger(__name__)
 
 
 @click.command(context_settings=HELP)
-@click.argument("location", metavar="PACK|SOURCE")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.argument("location", type=SOURCE, metavar="PACK|SOURCE")
+@json_option
 def inspect(location: str, as_json: bool) -> None:
     """Describe a pack, or map a checkpoint's tensors from its headers."""
     with user_errors():
@@ -39,7 +42,7 @@ def inspect(location: str, as_json: bool) -> None:
         if holds_pack(Path(location)):
             facts = report.describe_pack(Pack(location))
         else:
-            targets = [Target(to, _node_count()) for to in TARGETS]
+            targets = [Target(to, _node_count()) for to in EXPERT_FORMAT.choices]
             facts = report.describe_source(open_keymap(location), targets)
         click.echo(json.dumps(facts, indent=1) if as_json else report.render(facts))
 
@@ -60,12 +63,20 @@ class Main(click.Command):
         if args and args[0] in COMMANDS:
             name = f"{info_name} {args[0]}"
             return COMMANDS[args[0]].make_context(name, args[1:], parent, **HELP | extra)
-        return super().make_context(info_name, args, parent, **extra)
+        words = list(args)  # parsing uses them up
+        try:
+            return super().make_context(info_name, args, parent, **extra)
+        except click.UsageError as error:
+            if hint := _hint(words, error):
+                raise click.UsageError(f"{error.format_message()}\n{hint}", error.ctx) from None
+            raise
 
     def invoke(self, ctx: click.Context) -> Any:
         log_to_stderr()
         with user_errors():
             require_linux()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a pack's names need not fit the locale
+            sys.stdout.reconfigure(errors="backslashreplace")
         return super().invoke(ctx) if ctx.command is self else ctx.command.invoke(ctx)
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
@@ -73,23 +84,32 @@ class Main(click.Command):
             formatter.write_dl([(n, c.get_short_help_str(85)) for n, c in COMMANDS.items()])
 
 
+def _hint(words: list[str], error: click.UsageError) -> str | None:
+    """A command that is misplaced or misspelt is read as a conversion's SOURCE."""
+    named = [word for word in words if word in COMMANDS]
+    if words and not Path(words[0]).exists():
+        named += get_close_matches(words[0].lower(), COMMANDS, 1, 0.75)
+    if named:
+        return f"For the {named[0]} command, begin with `ktconvert {named[0]}`."
+    if words[:1] == ["serve"]:
+        return "To serve a pack, run `ktruntime serve`."
+    if "extra argument" in error.message:
+        return "A conversion takes one SOURCE, and the pack's folder follows -o."
+    return None
+
+
 @click.command("ktconvert", cls=Main, no_args_is_help=True, context_settings=HELP)
-@click.argument("source", default=".")
+@click.argument("source", type=SOURCE, default=".")
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path),
+    type=PATH,
     default="pack",
     show_default=True,
     metavar="PACK",
     help="The folder to write.",
 )
-@click.option(
-    "--to",
-    type=click.Choice(TARGETS, case_sensitive=False),
-    required=True,
-    help="The experts' format.",
-)
+@click.option("--to", type=EXPERT_FORMAT, required=True, help="The experts' format.")
 @click.option(
     "--numa",
     type=click.IntRange(1, 64),
@@ -106,21 +126,19 @@ class Main(click.Command):
     "--calibrate",
     is_flag=False,
     flag_value=BUILT_IN,
-    type=click.Path(path_type=Path),
+    type=PATH,
     metavar="[TEXT]",
     help="Round 4-bit experts to suit a text file, or a built-in mix. Slower, and more accurate.",
 )
-@click.option("--mtp-from", metavar="SOURCE", help="Take the MTP layers from another checkpoint.")
 @click.option(
-    "--threads",
-    type=click.IntRange(1, 1024),
-    help="Worker threads.  [default: one per allowed core]",
+    "--mtp-from", type=SOURCE, metavar="SOURCE", help="Take the MTP layers from another checkpoint."
 )
+@threads_option
 @click.option(
     "--low-disk", is_flag=True, help="For a Hub id: download, convert and delete shard by shard."
 )
 @click.option("--dry-run", is_flag=True, help="Print the tensor map and sizes; write nothing.")
-@click.option("--force", is_flag=True, help="Replace the pack that is in PACK.")
+@click.option("--force", is_flag=True, help="Replace the pack in PACK, once the new one is done.")
 @click.option("--keep-nibbles/--no-keep-nibbles", default=True, hidden=True)
 @click.version_option(package_name="ktpack")
 def main(

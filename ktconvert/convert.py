@@ -10,28 +10,27 @@ from contextlib import closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
-import torch
 import xxhash
 from huggingface_hub import constants
 from tqdm import tqdm
 
 from ktconvert.calibration.calibrator import Calibrator
+from ktconvert.calibration.notices import warn_of_plain_rounding, warn_of_rare_experts
 from ktconvert.calibration.text import MOST_TOKENS, read_calibration_text, token_windows
-from ktconvert.card import write_card
-from ktconvert.disk import human, require_space
+from ktconvert.card import card_text
+from ktconvert.disk import SMALL_FILES_ALLOWANCE, human, locked, require_space
 from ktconvert.downloads import Downloads, hub_repo
 from ktconvert.keymap import KeyMap, MappedPart, map_keys
-from ktconvert.output import DOWNLOADS, Output, locked
+from ktconvert.output import Output
 from ktconvert.sources.open import open_source
 from ktconvert.sources.source import Source
 from ktconvert.target import Target
+from ktconvert.workers import worker_threads
+from ktconvert.workspace import DOWNLOADS, WORKSPACE, Workspace
 from ktformats.errors import KtError
 from ktformats.manifest import VERSION, Manifest
 from ktformats.pack import CHAT_TEMPLATE, TOKENIZER
 from ktkernels.topology import read_topology
-
-SMALL_FILES_ALLOWANCE = 32 << 20
-RARE_TOKENS = 32  # an expert with fewer tokens is rounded with next to no knowledge of its own
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +45,13 @@ def convert(
     mtp_from: str | Path | None = None,
     force: bool = False,
     threads: int | None = None,
-    low_disk: bool = False,
-    keep_nibbles: bool = True,
     calibrate: Path | None = None,
 ) -> Manifest:
     """Writes a pack, or finishes the one that the same call began."""
     text = read_calibration_text(calibrate) if calibrate else None
-    target = Target(to, numa, dense, keep_nibbles, text)
+    target = Target(to, numa, dense, calibration=text)
     keymap = open_keymap(source, mtp_from)
-    return Conversion(keymap, target, output, force, low_disk).run(threads)
+    return Conversion(keymap, target, output, force).run(threads)
 
 
 def open_keymap(source: str | Path, mtp_from: str | Path | None = None) -> KeyMap:
@@ -68,11 +65,15 @@ def open_keymap(source: str | Path, mtp_from: str | Path | None = None) -> KeyMa
 
 class Conversion:
     def __init__(
-        self, keymap: KeyMap, target: Target, folder: Path, force: bool, low_disk: bool
+        self,
+        keymap: KeyMap,
+        target: Target,
+        folder: Path,
+        force: bool = False,
+        low_disk: bool = False,
     ) -> None:
         self.keymap, self.target, self.folder, self._force = keymap, target, Path(folder), force
-        self.sizes = target.sizes(keymap)
-        self._staging = self.folder / DOWNLOADS if low_disk else None
+        self._staging = self.folder / WORKSPACE / DOWNLOADS if low_disk else None
         if low_disk and not any(map(hub_repo, keymap.parts)):
             raise KtError("--low-disk is for a Hub id, and this source is already on the disk.")
 
@@ -90,18 +91,20 @@ class Conversion:
                     "Give -o another folder."
                 )
         output = Output(self.folder, self._job(), self._force)
-        size = self.sizes.total + SMALL_FILES_ALLOWANCE - output.held_bytes()
+        size = self.target.sizes(self.keymap).total + SMALL_FILES_ALLOWANCE - output.held_bytes()
         if text := self.target.calibration:  # two saved states of two float32 vectors a token
             size += 16 * min(len(text.encode()), MOST_TOKENS) * self.keymap.architecture.hidden
         needs = [(self.folder, size)]
         advice = "Free some, or give -o a folder on another disk."
-        if fetched := self.downloads(frozenset(output.journal.parts)).peak_bytes():
+        if output.replaces_pack:
+            advice += " The old pack is kept until the new one is finished, unless you delete it."
+        if fetched := self.downloads(frozenset(output.work.parts)).peak_bytes():
             needs.append((self._staging or Path(constants.HF_HUB_CACHE), fetched))
             advice += "" if self._staging else " --low-disk keeps only a few source shards."
         require_space(needs, advice)
         return output
 
-    def run(self, threads: int | None) -> Manifest:
+    def run(self, threads: int | None = None) -> Manifest:
         small_files = self.keymap.source.small_files()
         if CHAT_TEMPLATE not in small_files:
             log.warning("The checkpoint has no chat template, so the pack will have none.")
@@ -112,14 +115,13 @@ class Conversion:
             output = self.check_output()
             with _resumable(output):
                 names = [mapped.part.name for mapped in self.keymap.parts]
-                if calibrator and (state := output.rewind_to_state(names)):
+                if calibrator and (state := output.work.rewind_to_state(names)):
                     calibrator.load(state)
                 output.begin()
-                self._write_parts(output, threads or read_topology().threads, calibrator)
-                manifest = self._manifest(output, small_files)
-                write_card(self.folder, manifest, self.keymap.source)
-                output.finish(manifest)
-        _report_rare_experts(manifest)
+                self._write_parts(output.work, threads or read_topology().threads, calibrator)
+                manifest = self._manifest(output.work, small_files)
+                output.finish(manifest, card_text(manifest, self.keymap.source))
+        warn_of_rare_experts(manifest)
         return manifest
 
     def calibrator(self, small_files: dict[str, bytes]) -> Calibrator | None:
@@ -129,15 +131,7 @@ class Conversion:
         windows = token_windows(self.target.calibration, small_files[TOKENIZER], model.vocab)
         calibrator = Calibrator(model, windows)
         log.info("Calibrating on %d tokens.", calibrator.tokens)
-        layers = [mapped for mapped in self.keymap.parts if "router" in mapped.part.tensors]
-        done, total = sum(len(self.target.calibrated(mapped)) for mapped in layers), 3 * len(layers)
-        why = "have 8 bits" if self.target.to == "amxint8" else "keep the source's 4-bit levels"
-        if not done:
-            log.warning("The experts %s, so --calibrate only records their routing counts.", why)
-        elif done < total:
-            log.warning(
-                "Only %d of %d expert projections are calibrated; the rest %s.", done, total, why
-            )
+        warn_of_plain_rounding(self.keymap, self.target)
         return calibrator
 
     def _job(self) -> dict[str, str]:
@@ -153,11 +147,11 @@ class Conversion:
             "the version of ktpack": version("ktpack"),
         }
 
-    def _write_parts(self, output: Output, threads: int, calibrator: Calibrator | None) -> None:
+    def _write_parts(self, work: Workspace, threads: int, calibrator: Calibrator | None) -> None:
         from ktconvert.writer import PartWriter, without_copies  # numba: not for a dry run
 
-        finished = frozenset(output.journal.parts)
-        sizes = {mapped.part.name: source_bytes(mapped) for mapped in self.keymap.parts}
+        finished = frozenset(work.parts)
+        sizes = {mapped.part.name: _source_bytes(mapped) for mapped in self.keymap.parts}
         total, done = sum(sizes.values()), sum(sizes[name] for name in finished)
         log.info(
             "Converting %s of weights to %s in %d shard(s) on %d thread(s).",
@@ -167,9 +161,7 @@ class Conversion:
             log.info("Resuming: %d of %d parts are finished.", len(finished), len(sizes))
         committed: Future[None] | None = None
         with (
-            ThreadPoolExecutor(
-                1
-            ) as committer,  # hashes and syncs a part beside the next one's jobs
+            ThreadPoolExecutor(1) as committer,  # hashes and syncs beside the next part's jobs
             worker_threads(threads) as pool,
             closing(self.downloads(finished).fetched_parts()) as parts,
             _progress(total, done) as bar,
@@ -178,21 +170,21 @@ class Conversion:
                 name = mapped.part.name
                 bar.set_description(name, refresh=False)
                 mapped = without_copies(mapped, self.keymap, pool)
-                writer = PartWriter(mapped, self.target, self.folder, calibrator)
+                writer = PartWriter(mapped, self.target, work.folder, calibrator)
                 for share in writer.write(pool):
                     bar.update(done + int(share * sizes[name]) - bar.n)
                 done += sizes[name]
                 if committed:
                     committed.result()
                 if calibrator:
-                    output.save_state(name, calibrator.save)
-                committed = committer.submit(output.commit, writer.record(), writer.files)
+                    work.save_state(name, calibrator.save)
+                committed = committer.submit(work.commit, writer.record(), writer.files)
         if committed:
             committed.result()
 
-    def _manifest(self, output: Output, small_files: dict[str, bytes]) -> Manifest:
-        parts = [output.journal.parts[mapped.part.name] for mapped in self.keymap.parts]
-        files = {name: output.add_small_file(name, data) for name, data in small_files.items()}
+    def _manifest(self, work: Workspace, small_files: dict[str, bytes]) -> Manifest:
+        parts = [work.parts[mapped.part.name] for mapped in self.keymap.parts]
+        files = {name: work.add_small_file(name, data) for name, data in small_files.items()}
         donor = self.keymap.mtp_source
         return Manifest(
             format="ktpack",
@@ -205,17 +197,7 @@ class Conversion:
         )
 
 
-def _report_rare_experts(manifest: Manifest) -> None:
-    counts = [count for part in manifest.parts if part.calibrated for count in part.routing or ()]
-    if rare := sum(count < RARE_TOKENS for count in counts):
-        log.warning(
-            "%d of %d experts got fewer than %d tokens of the calibration text, so they rely on "
-            "their layer's statistics. A longer or more varied text reaches more of them.",
-            *(rare, len(counts), RARE_TOKENS),
-        )
-
-
-def source_bytes(mapped: MappedPart) -> int:
+def _source_bytes(mapped: MappedPart) -> int:
     return sum(map(mapped.source.stored_bytes, mapped.part.tensors.values()))
 
 
@@ -233,26 +215,15 @@ def _progress(total: int, done: int) -> tqdm:
 
 
 @contextmanager
-def worker_threads(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """Each job runs on one core, so torch must not start threads of its own."""
-    before, pool = (
-        torch.get_num_threads(),
-        ThreadPoolExecutor(threads, "", torch.set_num_threads, (1,)),
-    )
-    torch.set_num_threads(1)
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(before)
-
-
-@contextmanager
 def _resumable(output: Output) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        output.discard_partial_files()
+        output.work.discard_unfinished_files()
+        if output.replaces_pack and not output.finishing:
+            log.info(
+                "The old pack is unchanged. The new one's parts are in %s.", output.work.folder
+            )
         if isinstance(error, KeyboardInterrupt):
             log.info("Interrupted. The same command goes on from the last finished layer.")
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

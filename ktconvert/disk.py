@@ -1,23 +1,44 @@
-"""Whether a conversion fits on the disks that it writes to."""
+"""Whether a folder can take what is to be written there, and how it gets there safely."""
 
+import fcntl
+import os
 import shutil
+import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
 
 from ktformats.errors import KtError
 
+SMALL_FILES_ALLOWANCE = 32 << 20
+
 
 def human(size: float) -> str:
     return tqdm.format_sizeof(size, "B") if size >= 1000 else f"{size:.0f}B"
+
+
+def require_writable(path: Path) -> Path:
+    """Returns the nearest folder that exists. Only trying tells: root ignores permission bits."""
+    existing = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
+    if not existing.is_dir():
+        raise KtError(f"{existing} is a file or a broken link, not a folder. Give another place.")
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise KtError(
+            f"Nothing can be written in {existing} ({error.strerror}). Give another place."
+        ) from None
+    return existing
 
 
 def require_space(needs: list[tuple[Path, int]], advice: str) -> None:
     """Needs on one file system add up. The folders need not exist yet."""
     totals: Counter[int] = Counter()
     for folder, size in needs:
-        existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+        existing = require_writable(folder)
         device = existing.stat().st_dev
         totals[device] += size
         if totals[device] > (free := shutil.disk_usage(existing).free):
@@ -25,3 +46,32 @@ def require_space(needs: list[tuple[Path, int]], advice: str) -> None:
                 f"Not enough disk space for {folder}: {human(totals[device])} is needed and "
                 f"{human(free)} is free. {advice}"
             )
+
+
+@contextmanager
+def _descriptor(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def sync(path: Path) -> None:
+    with _descriptor(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Creates the folder and keeps other converters out. The lock ends with its process."""
+    require_writable(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with _descriptor(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise KtError(
+                f"Another ktconvert is writing to {folder}. Wait for it, or give -o another folder."
+            ) from None
+        yield

@@ -5,16 +5,10 @@ from pathlib import Path
 
 import click
 
+from ktconvert.options import EXPERT_FORMAT, PATH, SOURCE, mtp_origin_option, threads_option
 from ktruntime.console import user_errors
 
 Command = Callable[..., None]
-
-PATH = click.Path(path_type=Path)
-threads_option = click.option(
-    "--threads",
-    type=click.IntRange(1, 256),
-    help="Worker threads.  [default: one per allowed core]",
-)
 
 
 def output_option(metavar: str, help: str) -> Callable[[Command], Command]:
@@ -25,17 +19,20 @@ def output_option(metavar: str, help: str) -> Callable[[Command], Command]:
 @click.argument("pack", type=PATH)
 @output_option("FOLDER", "A new or empty folder.")
 @click.option(
-    "--to",
-    type=click.Choice(["amxint4", "amxint8"], case_sensitive=False),
-    help="KTransformers' method.  [default: the pack's width]",
+    "--to", type=EXPERT_FORMAT, help="KTransformers' method.  [default: the pack's width]"
 )
 @click.option(
     "--numa",
     type=click.IntRange(1),
     help="Shards; must equal --kt-threadpool-count.  [default: the pack's]",
 )
-@click.option("--source", metavar="SOURCE", help="Quantize from the pack's source: more accurate.")
-@click.option("--mtp-from", metavar="SOURCE", help="Where its MTP layers came from, if elsewhere.")
+@click.option(
+    "--source",
+    type=SOURCE,
+    metavar="SOURCE",
+    help="Quantize from the pack's source: more accurate.",
+)
+@mtp_origin_option
 @threads_option
 def export(
     pack: Path,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ktconvert.output import locked
+from ktconvert.disk import locked
 from ktformats.errors import KtError
 from ktformats.manifest import MANIFEST
 

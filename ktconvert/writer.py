@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ktconvert.calibration.calibrator import Calibrator
 from ktconvert.keymap import KeyMap, MappedPart
-from ktconvert.output import partial_path
 from ktconvert.target import Target
 from ktformats.dequantize import TORCH_TYPES
 from ktformats.errors import KtError
@@ -52,7 +51,7 @@ def without_copies(mapped: MappedPart, keymap: KeyMap, pool: Executor) -> Mapped
 
 
 class PartWriter:
-    """Leaves the part's `files` in `folder` under their temporary names."""
+    """Writes the part's `files` into `folder`."""
 
     def __init__(
         self, mapped: MappedPart, target: Target, folder: Path, calibrator: Calibrator | None = None
@@ -67,9 +66,8 @@ class PartWriter:
     def write(self, pool: Executor) -> Iterator[float]:
         """Yields the share of the work that is done, up to 1."""
         for name, layout in self.files.items():
-            partial_path(self._folder / name).touch()
-            self._write(name, 0, np.frombuffer(layout.header, np.uint8))
-            os.truncate(partial_path(self._folder / name), layout.size)
+            (self._folder / name).write_bytes(layout.header)
+            os.truncate(self._folder / name, layout.size)
         jobs = [
             Job(spec, expert, rows)
             for spec, expert in matrices(self._part, self._encodings)
@@ -165,6 +163,6 @@ class PartWriter:
         self._write(file, entry.offset + first * (entry.size // entry.shape[0]), data)
 
     def _write(self, file: str, offset: int, data: np.ndarray) -> None:
-        with partial_path(self._folder / file).open("r+b") as stream:
+        with (self._folder / file).open("r+b") as stream:
             stream.seek(offset)
             stream.write(np.ascontiguousarray(data).data)

@@ -9,7 +9,9 @@ import logging
 import os
 import shutil
 import tempfile
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -92,9 +94,19 @@ def big_tmp_path(scratch):
     shutil.rmtree(folder)
 
 
+class Checkpoint:
+    """The pair (folder, transformers model). Most tests want only the first."""
+
+    def __init__(self, folder, load):
+        self._getters = lambda: folder, cache(load)
+
+    def __getitem__(self, index):
+        return self._getters[index]()
+
+
 @pytest.fixture(scope="session")
-def checkpoint(scratch):
-    """`checkpoint(family, **options of tiny.save)` gives (folder, transformers model)."""
+def checkpoint():
+    """`checkpoint(family, **options of tiny.save)` gives a `Checkpoint`."""
     import tiny
 
     made = {}
@@ -102,8 +114,8 @@ def checkpoint(scratch):
     def make(family, **options):
         key = repr((family, sorted(options.items())))
         if key not in made:
-            folder = scratch() / family
-            made[key] = folder, tiny.save(family, folder, **options)
+            folder = built_once(key, lambda new: tiny.save(family, new / family, **options))
+            made[key] = Checkpoint(folder / family, partial(tiny.oracle, family, **options))
         return made[key]
 
     return make
@@ -155,8 +167,46 @@ def granite_source():
 
 
 @pytest.fixture(scope="session")
-def granite_pack(granite_source, converted):
-    return lambda to="amxint4": converted(granite_source, to, 2, "int8")
+def granite_pack(granite_source, measured):
+    return lambda to="amxint4": measured(granite_source, to).pack
+
+
+@pytest.fixture(scope="session")
+def peak_memory():
+    """`peak_memory(*arguments)` runs ktconvert in another process, and gives bytes."""
+    from peak_memory import probe
+
+    with probe() as measure:
+        yield measure
+
+
+@pytest.fixture(scope="session")
+def measured(peak_memory):
+    """Converts a large checkpoint once, for the tests of its pack and of the memory it took."""
+
+    def make(source, to):
+        def build(new):
+            options = "-o", new / "pack", "--to", to, "--numa", 2, "--threads", 2
+            (new / "peak").write_text(str(peak_memory(source, *options)))
+
+        folder = built_once(("measured", str(source), to), build)
+        peak = int((folder / "peak").read_text())
+        return SimpleNamespace(source=source, pack=folder / "pack", peak=peak)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def wide(measured):
+    """`wide(layers, experts)` is `measured` for DeepSeek's experts, which every token reaches."""
+    from convert.tools import wide_checkpoint
+
+    def make(*size):
+        settings = {"num_experts_per_tok": size[1], "max_position_embeddings": 32}
+        source = built_once(("wide", size), lambda new: wide_checkpoint(new, *size, **settings))
+        return measured(source, "amxint4")
+
+    return make
 
 
 @pytest.fixture

@@ -129,13 +129,32 @@ def config(family, **overrides):
     return copy.deepcopy(_COMMON | named | values | overrides)
 
 
-def save(
-    family, folder, *, mtp=False, dtype=torch.bfloat16, shards=1, seed=0, quant=None, **overrides
-):
-    """Writes a checkpoint, and returns the float32 transformers model with the same values.
+def save(family, folder, *, shards=1, **options):
+    """Writes a checkpoint. The other options are those of `_weights`."""
+    values, stored, _ = _weights(family, **options)
+    quant = options.get("quant")
+    quantization = {"quantization_config": QUANTIZATIONS[quant][1]} if quant else {}
+    write_small_files(Path(folder), values | quantization)
+    write_tensors(Path(folder), stored, shards)
 
-    `quant` is a key of QUANTIZATIONS. `model.saved` holds those values under their names on disk,
-    the MTP layer's too. `mtp="own"` gives that layer an embedding and a head that differ.
+
+def oracle(family, *, shards=1, **options):
+    """The float32 transformers model with the values that `save` writes.
+
+    `model.saved` holds those values under their names on disk, the MTP layer's too.
+    """
+    values, _, saved = _weights(family, **options)
+    beyond = f"model.layers.{values['num_hidden_layers']}."
+    model = load(family, values, {n: t for n, t in saved.items() if not n.startswith(beyond)})
+    model.saved = saved
+    return model
+
+
+def _weights(family, *, mtp=False, dtype=torch.bfloat16, seed=0, quant=None, **overrides):
+    """The config, the tensors as they are stored, and their values.
+
+    `quant` is a key of QUANTIZATIONS. `mtp="own"` gives that layer an embedding and a head that
+    differ from the model's.
     """
     values = config(family, **({"num_nextn_predict_layers": 1} if mtp else {}) | overrides)
     stored, saved = {}, {}
@@ -146,13 +165,7 @@ def save(
             encoded, decoded = QUANTIZATIONS[quant][0](name, decoded)
         stored |= encoded
         saved[name] = decoded
-    quantization = {"quantization_config": QUANTIZATIONS[quant][1]} if quant else {}
-    write_small_files(Path(folder), values | quantization)
-    write_tensors(Path(folder), stored, shards)
-    beyond = f"model.layers.{values['num_hidden_layers']}."
-    model = load(family, values, {n: t for n, t in saved.items() if not n.startswith(beyond)})
-    model.saved = saved
-    return model
+    return values, stored, saved
 
 
 def load(family, values, tensors):
@@ -181,6 +194,14 @@ def _transformers(family, values):
     return getattr(transformers, f"{prefix}ForCausalLM"), settings
 
 
+@cache
+def _shapes_on_disk(family, config_json):
+    model_class, settings = _transformers(family, json.loads(config_json))
+    with tempfile.TemporaryDirectory() as scratch:
+        model_class(settings).save_pretrained(scratch)
+        return {n: t.shape for n, t in load_file(f"{scratch}/model.safetensors").items()}
+
+
 def _random_tensors(family, values, mtp, seed):
     """transformers supplies names and shapes. It has no MTP layer, so one more layer stands in."""
     layers, hidden = values["num_hidden_layers"], values["hidden_size"]
@@ -188,10 +209,7 @@ def _random_tensors(family, values, mtp, seed):
         values = values | {"num_hidden_layers": layers + 1}
         if "indexer_types" in values:
             values["indexer_types"] = [*values["indexer_types"], "full"]
-    model_class, settings = _transformers(family, values)
-    with tempfile.TemporaryDirectory() as scratch:
-        model_class(settings).save_pretrained(scratch)
-        shapes = {n: t.shape for n, t in load_file(f"{scratch}/model.safetensors").items()}
+    shapes = dict(_shapes_on_disk(family, json.dumps(values)))
     generator = torch.Generator().manual_seed(seed)
 
     def draw(name, shape):

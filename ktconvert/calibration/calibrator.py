@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ktconvert.calibration.experts import ExpertRounder, Store
 from ktconvert.keymap import MappedPart
+from ktconvert.sequence import whole_sequence
 from ktformats.architecture import Architecture
 from ktformats.errors import KtError
 from ktformats.parts import ALL_ROWS, Part, TensorSpec, Weights
-from ktruntime.model.backend import Batch, Routing
-from ktruntime.model.decoder import Layer, Mixture, Positions
+from ktruntime.model.backend import Routing
+from ktruntime.model.decoder import Layer, Mixture
 from ktruntime.model.mtp import MtpInput
 from ktruntime.model.reference import ReferenceBackend
-from ktruntime.step import PAGE
 
 
 @dataclass
@@ -111,8 +111,7 @@ class Calibrator:
         """Returns the experts' input."""
         model, rows, x = self._model, len(window.ids), window.hidden
         layer = Layer(ops, model, part)
-        positions, pages = (torch.arange(n, dtype=torch.int32) for n in (rows, -(-rows // PAGE)))
-        batch = Positions(ops, model)(Batch(positions, positions * 0, pages))
+        batch = whole_sequence(ops, model, rows)
         batch.selection = window.selection
         attended = layer.attention(ops.norm(x, layer.attention_norm, model.eps), batch)
         x = ops.add(x, attended, model.residual_scale)

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ktconvert.convert import SMALL_FILES_ALLOWANCE, worker_threads
-from ktconvert.disk import require_space
+from ktconvert.disk import SMALL_FILES_ALLOWANCE, require_space
 from ktconvert.export import amx
 from ktconvert.origin import open_origin
 from ktconvert.staging import staged
+from ktconvert.workers import worker_threads
 from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
 from ktformats.layout import Declaration, matrices

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from ktconvert.convert import worker_threads
 from ktconvert.origin import open_origin, outline, require_same_model
 from ktconvert.sources.source import Source
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.layers import LayerCheck
 from ktconvert.verify.reference import Reference
 from ktconvert.verify.tensors import check_files, compare_sketches, compare_tensors
+from ktconvert.workers import worker_threads
 from ktformats.errors import KtError
 from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, Pack
 from ktformats.text import read_text
@@ -31,20 +31,23 @@ def verify_pack(
         pack = Pack(folder)
         found.source = pack.manifest.source.name
         reference = Reference.load(reference_file) if reference_file else None
+        # Whatever a slip of the user's can cause comes before the checksums, which take minutes.
+        windows = reference.windows if reference else _windows(pack, text)
+        keymap = open_origin(pack, against, mtp_from) if against else None
+        if reference:
+            require_same_model(pack, reference.model, reference_file)
         with worker_threads(read_topology().threads) as workers:
             check_files(pack, workers, found)
             if found.faults:
                 return found
-            keymap, windows = None, reference.windows if reference else _windows(pack, text)
-            if against:
-                keymap, found.compared_with = open_origin(pack, against, mtp_from), "source"
+            if keymap:
+                found.compared_with = "source"
                 reference = Reference(found.source, outline(pack.architecture), windows)
                 if (donor := pack.manifest.mtp_source) and not mtp_from:
                     found.not_checked.append(f"the MTP layers' origin. Add --mtp-from {donor.name}")
                 _compare_small_files(pack, keymap.source, found)
                 compare_tensors(pack, keymap, workers, found, reference)
             elif reference:
-                require_same_model(pack, reference.model, reference_file)
                 found.compared_with = "reference file"
                 compare_sketches(pack, reference, workers, found)
             else:

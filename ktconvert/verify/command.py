@@ -2,23 +2,23 @@
 
 import json
 import logging
-from dataclasses import asdict
 from pathlib import Path
 
 import click
 
+from ktconvert.options import PATH, SOURCE, json_option, mtp_origin_option
 from ktformats.errors import KtError
 from ktruntime.console import explain, user_errors
-
-PATH = click.Path(path_type=Path)
 
 log = logging.getLogger(__name__)
 
 
 @click.command()
 @click.argument("pack", type=PATH)
-@click.option("--against", metavar="SOURCE", help="The checkpoint that the pack was made from.")
-@click.option("--mtp-from", metavar="SOURCE", help="Where its MTP layers came from, if elsewhere.")
+@click.option(
+    "--against", type=SOURCE, metavar="SOURCE", help="The checkpoint that the pack was made from."
+)
+@mtp_origin_option
 @click.option(
     "--text",
     type=PATH,
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 )
 @click.option("--reference", type=PATH, metavar="FILE.npz", help="Compare with such a digest.")
 @click.option("--no-card", is_flag=True, help="Do not record the figures in the pack's README.md.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 def verify(
     pack: Path,
     against: str | None,
@@ -50,16 +50,12 @@ def verify(
         raise click.UsageError("--reference excludes --against, and brings its own --text.")
     with user_errors():
         from ktconvert.verify.checks import verify_pack
-        from ktconvert.verify.findings import card_figures, render
+        from ktconvert.verify.findings import card_figures, json_facts, render
         from ktconvert.verify.report import write_report
 
         _check_destination(report, ".html")
         _check_destination(save_reference, ".npz")
         findings = verify_pack(pack, against, mtp_from, text, reference, save_reference)
-        facts = {key: value for key, value in asdict(findings).items() if value is not None}
-        del facts["divergences"]
-        facts = {"ok": not findings.faults} | facts
-        click.echo(json.dumps(facts, indent=1) if as_json else render(findings))
         if report:
             write_report(report, pack, findings)
             log.info("Wrote %s.", report)
@@ -69,6 +65,8 @@ def verify(
             log.warning("%s was not written, since the pack failed.", save_reference)
         if against and not (findings.faults or no_card):
             _record(pack, card_figures(findings, text is not None))
+        # Last, so that a closed pipe loses none of the files.
+        click.echo(json.dumps(json_facts(findings), indent=1) if as_json else render(findings))
     if findings.faults:
         more = len(findings.faults) - 1
         raise click.ClickException(findings.faults[0] + (f" ({more:,} more.)" if more else ""))
@@ -76,10 +74,15 @@ def verify(
 
 def _check_destination(path: Path | None, suffix: str) -> None:
     """Before the work, which may take an hour."""
-    if path and not path.parent.is_dir():
+    from ktconvert.disk import require_writable
+
+    if path is None:
+        return
+    if not path.parent.is_dir():
         raise KtError(f"{path.parent} is not a folder, so {path} cannot be written. Create it.")
-    if path and path.exists() and not (path.is_file() and path.suffix == suffix):
+    if path.exists() and not (path.is_file() and path.suffix == suffix):
         raise KtError(f"{path} exists, and only a {suffix} file is replaced. Give another name.")
+    require_writable(path.parent)
 
 
 def _record(pack: Path, figures: str) -> None:

@@ -1,7 +1,7 @@
 """What verification found, the bounds that it holds a pack to, and the report."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 # Relative RMS distances. Real models measure about half of the first and a sixth of the second.
 TENSOR_BOUNDS = {"int4": 0.15, "int8": 0.05}
@@ -56,6 +56,12 @@ class Findings:
     def route_agreement(self) -> float | None:
         shares = [each.route_agreement for each in self.layers if each.route_agreement is not None]
         return sum(shares) / len(shares) if shares else None
+
+
+def json_facts(found: Findings) -> dict[str, Any]:
+    facts = {key: value for key, value in asdict(found).items() if value is not None}
+    del facts["divergences"]
+    return {"ok": not found.faults} | facts
 
 
 def render(found: Findings) -> str:

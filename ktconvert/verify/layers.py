@@ -3,8 +3,7 @@
 The model runs one layer at a time. The reference is the source in float32, or without it the
 pack's weights. Each branch is run again on the reference's input, routing and attended positions,
 so that an error shows in the layer that makes it. The kernels also carry their own hidden state
-through the whole model, for the KL divergence and the agreement of routes. Those two are measured
-against the outputs in a `Reference`, which are either recorded here or come from a file.
+through the whole model, which `Divergence` scores.
 """
 
 from collections import defaultdict
@@ -20,9 +19,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ktconvert.keymap import KeyMap
+from ktconvert.sequence import whole_sequence
+from ktconvert.verify.divergence import Divergence
 from ktconvert.verify.findings import KERNEL_BOUND, LEAST_ROUTE_AGREEMENT, Findings, LayerFinding
 from ktconvert.verify.parallel import ParallelReference
-from ktconvert.verify.reference import TOP_TOKENS, Reference, coarse_divergence
+from ktconvert.verify.reference import Reference
 from ktconvert.verify.streaming import StreamingBackend
 from ktformats.dequantize import PackWeights
 from ktformats.pack import Pack
@@ -31,10 +32,9 @@ from ktkernels.pool import Pool
 from ktkernels.topology import deal_threads, read_topology
 from ktruntime.model.attention import LatentAttention
 from ktruntime.model.backend import Backend, Batch, Routing
-from ktruntime.model.decoder import Layer, Mixture, Positions
+from ktruntime.model.decoder import Layer, Mixture
 from ktruntime.model.mtp import MtpInput
 from ktruntime.model.reference import ReferenceBackend
-from ktruntime.step import PAGE
 
 
 @dataclass
@@ -72,12 +72,9 @@ class LayerCheck:
         self.pack, self.model, self.found = pack, pack.architecture, found
         self.sources = {m.part.name: m.source for m in keymap.parts} if keymap else {}
         self.stored = ParallelReference(PackWeights(pack), workers)
-        self.saved, self.workers = saved, workers
+        self.workers, self.divergence = workers, Divergence(saved) if saved else None
         self.pool = Pool(deal_threads(read_topology()))
         self._errors: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
-        self._routes: dict[str, list[Tensor]] = defaultdict(list)
-        self._divergences: list[Tensor] = []
-        self._agreements: list[Tensor] = []
 
     def run(self, texts: list[list[int]]) -> None:
         found = self.found
@@ -92,10 +89,8 @@ class LayerCheck:
                 self._judge(part)
                 if found.faults:
                     return
-        if self.saved:
-            found.divergences = torch.cat(self._divergences).tolist()
-            found.kld = float(torch.cat(self._divergences).mean())
-            found.top_token_agreement = float(torch.cat(self._agreements).float().mean())
+        if self.divergence:
+            self.divergence.conclude(found)
 
     def _reference(self, part: Part) -> ReferenceBackend:
         source = self.sources.get(part.name)
@@ -116,8 +111,7 @@ class LayerCheck:
     def _open(self, ops: Backend, part: Part, rows: int) -> tuple[Layer, Batch]:
         layer = Layer(ops, self.model, part)
         ops.finish_loading()
-        positions, pages = (torch.arange(n, dtype=torch.int32) for n in (rows, -(-rows // PAGE)))
-        return layer, Positions(ops, self.model)(Batch(positions, positions * 0, pages))
+        return layer, whole_sequence(ops, self.model, rows)
 
     def _layer(self, part: Part, window: Window) -> None:
         model, rows, x = self.model, len(window.reference), window.reference
@@ -149,26 +143,21 @@ class LayerCheck:
 
         fed = reference.ffn(normed)
         self._compare(part, "feed-forward", rows, feed, fed)
-        window.reference, window.reference_selection = (
-            x + model.residual_scale * fed,
-            batch.selection,
-        )
-        if self.saved and part.kind == "layer":
-            if self.sources and routing:
-                self.saved.keep(f"{part.name}.routes", window.number, routing.ids.short())
-            self._carry(part, window, self.saved)
+        window.reference = x + model.residual_scale * fed
+        window.reference_selection = batch.selection
+        if self.divergence and part.kind == "layer":
+            own = self._carry(part, window)
+            if own and routing:
+                expected = routing.ids if self.sources else None
+                self.divergence.add_routes(part.name, window.number, own.ids, expected)
 
-    def _carry(self, part: Part, window: Window, saved: Reference) -> None:
+    def _carry(self, part: Part, window: Window) -> Routing | None:
         """The pack on its own: its hidden state, its routes and its attended positions."""
         ops = StreamingBackend(self.pack, self.pool, len(window.own))
         layer, batch = self._open(ops, part, len(window.own))
         batch.selection = window.own_selection
         window.own, window.own_selection = layer(window.own, batch), batch.selection
-        if ops.routing:
-            expected = saved.kept(f"{part.name}.routes", window.number)
-            self._routes[part.name].append(
-                (expected[..., None] == ops.routing.ids[:, None]).any(-1)
-            )
+        return ops.routing
 
     def _check_routes(self, part: Part, got: Routing, expected: Routing) -> None:
         """A router widened from a quantized source is exact too, so both sides should agree."""
@@ -191,47 +180,22 @@ class LayerCheck:
         rows = len(window.ids) - half
 
         def logits(ops: Backend, x: Tensor = window.reference) -> Tensor:
-            weight, head = (
-                ops.vector(part.tensors["final_norm"]),
-                ops.matrices(part.tensors["head"]),
-            )
+            weight = ops.vector(part.tensors["final_norm"])
+            head = ops.matrices(part.tensors["head"])
             ops.finish_loading()
             return head(ops.norm(x[half:], weight, model.eps))[0].mul_(model.logit_scale)
 
         expected = logits(reference)
         self._compare(part, "output", rows, logits, expected)
-        if self.saved:
+        if self.divergence:
             got = logits(StreamingBackend(self.pack, self.pool, rows), window.own)
-            self._score(window.number, got, expected if self.sources else None, self.saved)
-            if not all(each.isfinite().all() for each in self._divergences):
-                self.found.faults.append("The pack's logits are not finite. Convert again.")
+            self.divergence.add_logits(window.number, got, expected if self.sources else None)
         weight = reference.vector(part.tensors["final_norm"])
         window.reference = reference.norm(window.reference, weight, model.eps)
 
-    def _score(self, window: int, got: Tensor, expected: Tensor | None, saved: Reference) -> None:
-        if expected is not None:
-            top = expected.topk(min(TOP_TOKENS, self.model.vocab))
-            totals = torch.cat([some.logsumexp(-1, True) for some in expected.split(16)])
-            saved.keep("top_tokens", window, top.indices.int())
-            saved.keep("top_logprobs", window, top.values - totals)
-        tokens, logprobs = (
-            saved.kept("top_tokens", window).long(),
-            saved.kept("top_logprobs", window),
-        )
-        self._agreements.append(got.argmax(-1) == tokens[:, 0])
-        for rows in torch.arange(len(got)).split(16):
-            own = got[rows].log_softmax(-1)
-            if expected is None:
-                divergences = coarse_divergence(logprobs[rows], own.gather(1, tokens[rows]))
-            else:
-                exact = expected[rows].log_softmax(-1)
-                divergences = (exact.exp() * (exact - own)).sum(-1)
-            self._divergences.append(divergences)
-
     def _mtp(self, part: Part, window: Window) -> None:
-        table = (
-            part.tensors.get("mtp_embedding") or self.pack.parts["embedding"].tensors["embedding"]
-        )
+        shared = self.pack.parts["embedding"].tensors["embedding"]
+        table = part.tensors.get("mtp_embedding", shared)
         embedded, hidden = self.stored.table(table)(window.ids[1:], 1.0), window.reference[:-1]
 
         def merge(ops: Backend) -> Tensor:
@@ -251,8 +215,7 @@ class LayerCheck:
         }
         kernel_error, error = map(max, zip(*branches.values()))
         known = error if part.name in self.sources else None
-        routes = self._routes.get(part.name)
-        agreement = float(torch.cat(routes).float().mean()) if routes else None
+        agreement = self.divergence.route_agreement(part.name) if self.divergence else None
         self.found.layers.append(LayerFinding(part.name, kernel_error, known, agreement))
         for branch, (kernel_error, _) in branches.items():
             if kernel_error > KERNEL_BOUND:

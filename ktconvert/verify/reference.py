@@ -18,7 +18,6 @@ from ktformats.manifest import write_atomically
 
 VERSION = 1
 SKETCH = 8  # a matrix W is kept as L W R, of this many rows and columns
-TOP_TOKENS = 128
 
 
 @cache
@@ -75,10 +74,3 @@ class Reference:
         if (values := self.outputs.get(f"{name}.{window}")) is None:
             raise KtError(f"The reference file lacks its {name}. Copy or make it again.")
         return torch.from_numpy(values)
-
-
-def coarse_divergence(exact: Tensor, own: Tensor) -> Tensor:
-    """From log-probabilities of the top tokens. The rest count as one, so it is a lower bound."""
-    p, q = (each.double().exp() for each in (exact, own))
-    rest_p, rest_q = ((1 - each.sum(-1)).clamp(min=1e-7) for each in (p, q))
-    return ((p * (exact - own)).sum(-1) + rest_p * (rest_p / rest_q).log()).float()

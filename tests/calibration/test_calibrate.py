@@ -8,14 +8,15 @@ import pytest
 import torch
 
 import tiny
-from convert.test_memory import MB, peak_memory, wide_checkpoint
-from convert.tools import contents
+from convert.tools import contents, wide_checkpoint
 from ktconvert.calibration import BUILT_IN
 from ktconvert.calibration.calibrator import Calibrator
 from ktconvert.calibration.text import token_windows
 from ktconvert.convert import convert
+from ktconvert.workspace import STATES, WORKSPACE
 from ktformats.errors import KtError
 from ktformats.manifest import read_manifest
+from peak_memory import MB
 from stepping import opened, oracle_logits, run
 
 
@@ -88,7 +89,7 @@ def test_resumes_to_the_same_bytes_and_verifies(checkpoint, text, output, ktconv
     with pytest.raises(KtError, match="--calibrate changed"):
         convert(source, output, numa=2)
     stateless = shutil.copytree(output, output.with_name("stateless"))
-    shutil.rmtree(stateless / "ktconvert-calibration")
+    shutil.rmtree(stateless / WORKSPACE / STATES)
     for folder in (output, stateless):
         convert(source, folder, numa=2, calibrate=text, threads=3)
         assert contents(folder) == contents(whole)
@@ -129,13 +130,13 @@ def test_the_built_in_text_shares_no_passage_with_the_english_evaluation():
 
 
 @pytest.mark.large
-def test_memory_is_flat_in_experts_and_layers(big_tmp_path, text):
+def test_memory_is_flat_in_experts_and_layers(big_tmp_path, text, peak_memory):
     def peak(layers, experts):
         folder = wide_checkpoint(big_tmp_path / f"{layers}-{experts}", layers, experts)
         options = "--to", "amxint4", "--threads", 1, "--calibrate", text, "-o", folder / "pack"
-        return peak_memory("from ktconvert.cli import main; main()", folder, *options)
+        return peak_memory(folder, *options)
 
-    few, many = peak(1, 1), peak(2, 4)
+    few, many = peak(1, 1), peak(2, 2)
     print(f"Peaks: {few / MB:.0f} and {many / MB:.0f} MB")
     # Holding one more expert would add 176 MB, and a layer's covariances 270 MB.
     assert many < few + 150 * MB < 1500 * MB

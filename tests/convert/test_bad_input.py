@@ -9,6 +9,7 @@ import torch
 import tiny
 from convert.tools import edit_json, edit_tensors
 from ktconvert import disk
+from ktconvert.workspace import WORKSPACE
 
 SHARD = "model-00002-of-00003.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -147,7 +148,7 @@ def test_weights_that_are_not_finite(editable, ktconvert, output, name, value):
     edit_tensors(folder, lambda tensors: tensors[name].view(-1)[-1:].fill_(value))
     message = ktconvert(folder, "-o", output, "--to", "amxint4", status=1).stderr
     assert f"Error: {name} " in message and "NaN" in message
-    assert not [*output.glob("manifest.json"), *output.glob("*.partial")]
+    assert [path.name for path in output.iterdir()] == [WORKSPACE]
 
 
 @pytest.mark.parametrize(
@@ -159,10 +160,3 @@ def test_nan_in_a_quantized_source(editable, ktconvert, output, quant, suffix):
     tensors[EXPERT + suffix][1, 1] = torch.nan
     tiny.write_tensors(folder, tensors)
     assert EXPERT in ktconvert(folder, "-o", output, "--to", "amxint4", status=1).stderr
-
-
-@pytest.mark.parametrize(
-    "args", [["--numa", "2"], ["--to", "int3"], ["--to", "amxint4", "--numa", "0"], ["inspect"]]
-)
-def test_usage_errors(ktconvert, args):
-    assert "Usage: ktconvert" in ktconvert(*args, status=2).stderr

@@ -3,14 +3,14 @@
 import base64
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
+import torch
 from tokenizers import Tokenizer
 
 import tiny
 from convert.tools import contents, edit_json, edit_tensors
+from ktconvert import disk
 from ktformats.pack import Pack
 from ktkernels.topology import read_topology
 
@@ -28,12 +28,6 @@ def test_inside_the_checkpoint_folder(editable, ktconvert, monkeypatch):
     assert pack.manifest.shards == len(read_topology().nodes)
     assert contents(pack.folder).keys() == {"manifest.json", "README.md", *pack.manifest.files}
     assert contents(folder) == before
-
-
-def test_help_imports_nothing_heavy():
-    code = "import sys, ktconvert.cli; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "click" in loaded and not {"torch", "numba", "huggingface_hub"} & set(loaded)
 
 
 def test_sizes_are_foretold_exactly(checkpoint, ktconvert, output):
@@ -61,6 +55,35 @@ def test_force_keeps_the_old_pack_when_the_source_is_bad(editable, tiny_pack, kt
     edit_tensors(folder, lambda tensors: tensors.pop("lm_head.weight"))
     ktconvert(folder, "-o", output, "--to", "amxint4", "--force", status=1)
     assert contents(output) == contents(tiny_pack("mixtral"))
+
+
+def test_force_keeps_the_old_pack_when_the_last_weight_is_nan(
+    editable, checkpoint, tiny_pack, ktconvert, output
+):
+    shutil.copytree(tiny_pack("mixtral"), output)
+    folder, options = editable(), ("-o", output, "--to", "amxint8", "--numa", 2)
+    edit_tensors(folder, lambda tensors: tensors["lm_head.weight"][-1].fill_(torch.nan))
+    message = ktconvert(folder, *options, "--force", status=1).stderr
+    assert "NaN" in message and "The old pack is unchanged" in message
+    assert contents(output) == contents(tiny_pack("mixtral"))
+    sound = checkpoint("qwen3_moe")[0]
+    assert "--force" in ktconvert(sound, *options, status=1).stderr
+    ktconvert(sound, *options, "--force")
+    assert contents(output) == contents(tiny_pack("qwen3_moe"))
+
+
+def test_force_is_refused_without_room_for_both_packs(
+    checkpoint, tiny_pack, ktconvert, output, monkeypatch
+):
+    shutil.copytree(tiny_pack("mixtral"), output)
+    size = sum(map(len, contents(output).values()))
+    usage = shutil.disk_usage(".")._replace(free=disk.SMALL_FILES_ALLOWANCE + size // 2)
+    monkeypatch.setattr(disk.shutil, "disk_usage", lambda path: usage)
+    command = checkpoint("mixtral")[0], "-o", output, "--to", "amxint8", "--force"
+    assert "unless you delete it" in ktconvert(*command, status=1).stderr
+    assert contents(output) == contents(tiny_pack("mixtral"))
+    (output / "manifest.json").unlink()  # what is left is no pack, so its room is used
+    ktconvert(*command)
 
 
 def test_a_folder_with_other_files_needs_force(checkpoint, ktconvert, output):

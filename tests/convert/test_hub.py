@@ -85,7 +85,7 @@ def test_shards_stay_in_the_cache(hub, ktconvert, output, assert_same_pack, monk
 
 def test_low_disk_holds_a_few_shards(hub, ktconvert, output, cache, assert_same_pack):
     held = []
-    hub.on_download = lambda _: held.append(len(list(output.glob("*/*/*.safetensors")))) or True
+    hub.on_download = lambda _: held.append(len(list(output.rglob("model-*.safetensors")))) or True
     ktconvert(REPO, "-o", output, *OPTIONS, "--low-disk")
     assert len(hub.downloads) == 8 and 0 < max(held) <= 2  # and the one that is arriving
     assert not list(cache.rglob("*.safetensors"))

@@ -5,10 +5,12 @@ import json
 import pytest
 from safetensors.torch import save_file
 
+import ktruntime
 import tiny
 from convert.tools import distance, edit_json, edit_tensors
 from ktconvert.convert import convert, open_keymap
 from ktformats.dequantize import PackWeights
+from ktformats.errors import KtError
 from ktformats.layout import matrices
 from ktformats.pack import Pack
 
@@ -46,7 +48,7 @@ def test_one_differing_weight_keeps_a_table(editable, output):
     assert TABLES & convert(folder, output).parts[-1].encodings.keys() == {"mtp_head"}
 
 
-def test_a_bf16_layer_in_an_extra_file_beside_fp8_shards(checkpoint, editable, output):
+def test_a_bf16_layer_in_an_extra_file_beside_fp8_shards(checkpoint, editable, ktconvert, output):
     folder = editable("deepseek_v3", quant="fp8", shards=3)
     donor, model = checkpoint("deepseek_v3", mtp=True)
     layer = {name: t for name, t in tiny.read_tensors(donor).items() if name.startswith(MTP)}
@@ -58,6 +60,8 @@ def test_a_bf16_layer_in_an_extra_file_beside_fp8_shards(checkpoint, editable, o
     assert not open_keymap(folder).skipped
     convert(folder, output, "amxint8")
     assert "mtp_merge" in mtp_roles(output, model)
+    report = json.loads(ktconvert("verify", output, "--against", folder, "--json").stdout)
+    assert report["layers"][-1]["part"] == "mtp-000" and 0 < report["layers"][-1]["error"] < 0.1
 
 
 @pytest.mark.parametrize(
@@ -74,6 +78,10 @@ def test_a_declared_layer_without_weights_gives_a_notice(
     edit_json(folder / "config.json", **declaration)
     assert "has weights for 0" in ktconvert(folder, "-o", output, "--to", "amxint4").stderr
     assert Pack(output).architecture.mtp_layers == 0
+    with pytest.raises(KtError, match="has none"):
+        ktruntime.load(output, speculate="mtp")
+    with ktruntime.load(output, context=64) as engine:
+        assert engine.generate([5, 6, 7], max_tokens=2, temperature=0)
 
 
 def test_half_a_layer_is_refused(editable, refused):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,10 @@ from threading import Event
 
 import pytest
 
+import ktruntime
 from convert.tools import contents, edit_json, edit_tensors
 from ktconvert.convert import convert
-from ktconvert.output import JOURNAL
+from ktconvert.workspace import JOURNAL, WORKSPACE
 from ktconvert.writer import PartWriter
 from ktformats.errors import KtError
 from ktformats.pack import Pack
@@ -30,13 +32,13 @@ def killed(*args):
 def test_killed_at_20_random_points(checkpoint, tiny_pack, big_tmp_path):
     source, whole = checkpoint("glm4_moe", mtp=True)[0], contents(tiny_pack("glm4_moe", mtp=True))
     outputs = killed(source, big_tmp_path)
-    assert len(outputs) == 20 and len({len(contents(output)) for output in outputs}) > 4
+    assert len(outputs) == 20 and len({len([*output.rglob("*")]) for output in outputs}) > 4
     for number, output in enumerate(outputs):
         if contents(output).get("manifest.json") != whole["manifest.json"]:
             with pytest.raises(KtError, match="not a finished pack"):
                 Pack(output)
         convert(source, output, "amxint8", numa=2, threads=(1, 2, 7)[number % 3])
-        assert contents(output) == whole, output.name
+        assert contents(output) == whole and not (output / WORKSPACE).exists(), output.name
 
 
 def test_killed_at_each_step_of_replacing_a_pack(checkpoint, tiny_pack, big_tmp_path):
@@ -48,25 +50,28 @@ def test_killed_at_each_step_of_replacing_a_pack(checkpoint, tiny_pack, big_tmp_
     for output in outputs:
         if "manifest.json" in (files := contents(output)):
             assert any(pack.items() <= files.items() for pack in (whole, contents(old)))
+        else:  # the old pack has gone only if all of the new one is there
+            files |= contents(output / WORKSPACE)
+            assert {n for n in whole if files.get(n) != whole[n]} <= {"manifest.json", "README.md"}
         convert(source, output, "amxint8", numa=2, force=True)
-        assert contents(output) == whole, output.name
+        assert contents(output) == whole and not (output / WORKSPACE).exists(), output.name
 
 
 @pytest.fixture
 def stop(ktconvert, output, monkeypatch):
     """Converts until the second layer's experts are written, which raises `error`."""
 
-    def run(source, error=KeyboardInterrupt):
+    def run(source, error=KeyboardInterrupt, *flags):
         write = PartWriter._write
 
         def failing(self, file, offset, data):
-            if file.startswith("layer-001.experts") and offset:
+            if file.startswith("layer-001.experts"):
                 raise error
             write(self, file, offset, data)
 
         with monkeypatch.context() as patch:
             patch.setattr(PartWriter, "_write", failing)
-            return ktconvert(source, "-o", output, *OPTIONS, status=1).stderr
+            return ktconvert(source, "-o", output, *OPTIONS, *flags, status=1).stderr
 
     return run
 
@@ -78,13 +83,15 @@ def test_finished_files_are_not_written_again(
 ):
     source = checkpoint("qwen3_moe")[0]
     assert "goes on from the last finished layer" in stop(source, error)
-    assert not list(output.glob("*.partial"))
-    assert "not a finished pack" in ktconvert("inspect", output, status=1).stderr
-    finished = list(output.glob("*.safetensors"))
+    for command in ("inspect", "verify"):
+        assert "not a finished pack" in ktconvert(command, output, status=1).stderr
+    with pytest.raises(KtError, match="not a finished pack"):
+        ktruntime.load(output)
+    finished = list(output.rglob("*.safetensors"))
     for path in finished:
         os.utime(path, (0, 0))
     assert "Resuming: 2 of 4" in ktconvert(source, "-o", output, *OPTIONS, *flags).stderr
-    assert [path.stat().st_mtime for path in finished] == [0] * 4
+    assert [(output / path.name).stat().st_mtime for path in finished] == [0] * 4
     assert contents(output) == contents(tiny_pack("qwen3_moe"))
 
 
@@ -92,9 +99,19 @@ def test_a_finished_file_that_was_lost_is_made_again(
     checkpoint, tiny_pack, ktconvert, stop, output
 ):
     stop(source := checkpoint("qwen3_moe")[0])
-    (output / "layer-000.experts-1.safetensors").unlink()
-    os.truncate(output / "embedding.dense.safetensors", 100)
+    (output / WORKSPACE / "layer-000.experts-1.safetensors").unlink()
+    os.truncate(output / WORKSPACE / "embedding.dense.safetensors", 100)
     ktconvert(source, "-o", output, *OPTIONS)
+    assert contents(output) == contents(tiny_pack("qwen3_moe"))
+
+
+def test_a_lost_file_is_not_taken_from_the_old_pack(checkpoint, tiny_pack, ktconvert, stop, output):
+    """The old pack has a file of the same name and size."""
+    shutil.copytree(old := tiny_pack("qwen3_moe", seed=1), output)
+    stop(source := checkpoint("qwen3_moe")[0], KeyboardInterrupt, "--force")
+    assert contents(output) == contents(old)
+    (output / WORKSPACE / "layer-000.experts-1.safetensors").unlink()
+    assert "Resuming: 1 of 4" in ktconvert(source, "-o", output, *OPTIONS).stderr
     assert contents(output) == contents(tiny_pack("qwen3_moe"))
 
 
@@ -109,16 +126,16 @@ def new_weights(source, output):
         (None, ("--numa", "1", "--dense", "bf16"), "--numa and --dense changed"),
         (new_weights, (), "the source changed"),
         (lambda source, _: edit_json(source / "config.json", rope_theta=5.0), (), "source changed"),
-        (lambda _, output: (output / JOURNAL).write_text("{"), (), "is damaged"),
+        (lambda _, output: (output / WORKSPACE / JOURNAL).write_text("{"), (), "is damaged"),
     ],
 )
 def test_a_change_is_noticed(editable, ktconvert, stop, output, change, flags, expected):
     stop(source := editable())
     if change:
         change(source, output)
-    before = contents(output)
+    before = contents(output / WORKSPACE)
     assert expected in ktconvert(source, "-o", output, *OPTIONS, *flags, status=1).stderr
-    assert contents(output) == before
+    assert contents(output / WORKSPACE) == before
     ktconvert(source, "-o", output, *OPTIONS, *flags, "--force")
     ktconvert(source, "-o", fresh := output.with_name("fresh"), *OPTIONS, *flags)
     assert contents(output) == contents(fresh)

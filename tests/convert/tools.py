@@ -57,3 +57,32 @@ def sparse_release(released, folder, listing):
     shutil.copy(released / "config.json", folder)
     tiny.tokenizer().save(str(folder / "tokenizer.json"))
     return folder
+
+
+def wide_checkpoint(folder, layers, experts, **settings):
+    """Block FP8 zeros, with experts of DeepSeek's size."""
+    sizes = {"hidden_size": 7168, "intermediate_size": 2048, "head_dim": 32}
+    counts = {"num_hidden_layers": layers, "num_local_experts": experts, "num_experts_per_tok": 1}
+    tiny.write_small_files(folder, tiny.config("mixtral", **sizes | counts | settings))
+    shapes = {name: [tiny.VOCAB, 7168] for name in ("model.embed_tokens", "lm_head")}
+    shapes["model.norm"] = [7168]
+    layer = {
+        "input_layernorm": [7168],
+        "post_attention_layernorm": [7168],
+        "self_attn.q_proj": [128, 7168],
+        "self_attn.k_proj": [64, 7168],
+        "self_attn.v_proj": [64, 7168],
+        "self_attn.o_proj": [7168, 128],
+        "block_sparse_moe.gate": [experts, 7168],
+    }
+    for expert in range(experts):
+        for name, shape in {"w1": [2048, 7168], "w3": [2048, 7168], "w2": [7168, 2048]}.items():
+            layer[f"block_sparse_moe.experts.{expert}.{name}"] = shape
+    shapes |= {f"model.layers.{i}.{name}": s for i in range(layers) for name, s in layer.items()}
+    listing = {}
+    for name, shape in shapes.items():
+        listing[f"{name}.weight"] = ("F8_E4M3" if ".experts." in name else "BF16", shape)
+        if ".experts." in name:
+            listing[f"{name}.weight_scale_inv"] = ("F32", [size // 128 for size in shape])
+    write_sparse(folder, listing)
+    return folder

@@ -12,12 +12,12 @@ import torch
 from torch.nn.functional import silu
 
 import tiny
-from convert.test_memory import MB, peak_memory, wide_checkpoint
 from convert.tools import contents, distance, edit_tensors
 from ktconvert.convert import convert
 from ktconvert.export import amx
 from ktconvert.export import folder as export_folder
 from pack_edits import flip_byte
+from peak_memory import MB
 
 ROLES = ("gate", "up", "down")
 MODEL = {"family": "glm4_moe", "mtp": "own", "moe_intermediate_size": 384}
@@ -168,12 +168,9 @@ def test_nothing_is_overwritten(ktconvert, pack):
 
 
 @pytest.mark.large
-def test_memory_is_flat_in_experts(big_tmp_path):
+def test_memory_is_flat_in_experts(wide, peak_memory, big_tmp_path):
     def peak(count):
-        source = wide_checkpoint(big_tmp_path / str(count), 1, count)
-        convert(source, source / "pack", "amxint4", numa=2)
-        options = ("-o", source / "out", "--to", "amxint8", "--threads", 2)
-        command = "from ktconvert.cli import main; main()"
-        return peak_memory(command, "export", source / "pack", *options)
+        options = "-o", big_tmp_path / str(count), "--to", "amxint8", "--threads", 2
+        return peak_memory("export", wide(1, count).pack, *options)
 
-    assert peak(6) < peak(1) + 100 * MB  # holding the exported layer would add 220 MB
+    assert peak(6) < peak(2) + 80 * MB  # holding the exported layer would add 176 MB

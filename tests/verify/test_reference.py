@@ -10,7 +10,7 @@ from convert.tools import edit_tensors
 from ktconvert.convert import convert
 from ktconvert.verify import tensors
 from ktconvert.verify.checks import verify_pack
-from ktconvert.verify.reference import coarse_divergence
+from ktconvert.verify.divergence import coarse_divergence
 from pack_edits import exchange, flip_byte, read_tensor, write_tensor
 
 

@@ -95,6 +95,7 @@ def test_a_failed_pack(report, pack, checkpoint):
         3,
     )
     assert "is not a folder" in report(pack / "absent", status=1)[0].text
+    assert "could not be checked" in report(pack, "--against", pack / "typo", status=1)[0].text
 
 
 def test_every_string_is_escaped_and_extreme_figures_are_drawn(tmp_path):

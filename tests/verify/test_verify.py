@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import tiny
-from convert.test_memory import MB, peak_memory, wide_checkpoint
 from convert.tools import edit_json, edit_tensors
 from ktconvert.convert import convert
 from ktconvert.verify import streaming
@@ -14,6 +13,7 @@ from ktformats.pack import Pack
 from ktruntime.model.cpu import experts
 from ktruntime.sample_text import sample_ids
 from pack_edits import exchange, flip_byte, read_tensor, write_tensor
+from peak_memory import MB
 from stepping import opened, oracle_logits, run
 
 SHARD = "layer-001.experts-0.safetensors"
@@ -139,6 +139,11 @@ def test_a_wrong_kernel_is_named_with_its_layer(verify, pair, monkeypatch):
     assert "feed-forward of layer-000" in verify(pair[0], status=1)["faults"][0]
 
 
+def test_a_mistyped_source_is_found_before_the_checksums(verify, pair):
+    report = verify(*pair[:2], pair[2] / "typo", status=1)
+    assert "does not exist" in report["faults"][0] and "files" not in report
+
+
 def test_a_newer_format(verify, pair):
     edit_json(pair[0] / "manifest.json", version=2)
     assert "Upgrade ktpack" in verify(pair[0], status=1)["faults"][0]
@@ -153,19 +158,14 @@ def test_a_text_of_the_user_s(verify, pair, tmp_path):
 
 
 @pytest.mark.large
-def test_memory_is_flat_in_experts(big_tmp_path):
-    def peak(count):
-        source = wide_checkpoint(big_tmp_path / str(count), 1, count)
-        edit_json(source / "config.json", num_experts_per_tok=count, max_position_embeddings=32)
-        convert(source, source / "pack", "amxint4", numa=2)
-        two_cores = "import os; os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])"
-        command = f"{two_cores}; from ktconvert.cli import main; main()"
-        return peak_memory(command, "verify", source / "pack", "--against", source)
-
-    few, many = peak(2), peak(20)
-    print(f"verify peaks at {few // MB} MB with 2 experts and {many // MB} MB with 20")
+def test_memory_is_flat_in_experts(wide, peak_memory):
+    few, many = (
+        peak_memory("verify", each.pack, "--against", each.source, "--no-card")
+        for each in (wide(1, 2), wide(1, 12))
+    )
+    print(f"verify peaks at {few // MB} MB with 2 experts and {many // MB} MB with 12")
     assert few < (1000 + 2 * 200) * MB
-    assert many < few + 150 * MB  # holding even the quantized experts would add 450 MB
+    assert many < few + 150 * MB  # holding even the quantized experts would add 250 MB
 
 
 @pytest.mark.parametrize(

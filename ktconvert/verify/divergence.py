@@ -1,0 +1,69 @@
+"""How far the pack's own routes and logits are from the source's.
+
+A running source's outputs are recorded in the `Reference`. Without one, they are read from it.
+"""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from ktconvert.verify.findings import Findings
+from ktconvert.verify.reference import Reference
+
+TOP_TOKENS = 128
+ROWS_AT_ONCE = 16  # a row is as long as the vocabulary
+
+
+class Divergence:
+    def __init__(self, saved: Reference) -> None:
+        self._saved = saved
+        self._routes: dict[str, list[Tensor]] = defaultdict(list)
+        self._divergences: list[Tensor] = []
+        self._agreements: list[Tensor] = []
+
+    def add_routes(self, part: str, window: int, got: Tensor, expected: Tensor | None) -> None:
+        if expected is not None:
+            self._saved.keep(f"{part}.routes", window, expected.short())
+        theirs = self._saved.kept(f"{part}.routes", window)
+        self._routes[part].append((theirs[..., None] == got[:, None]).any(-1))
+
+    def route_agreement(self, part: str) -> float | None:
+        return _mean(self._routes[part]) if part in self._routes else None
+
+    def add_logits(self, window: int, got: Tensor, expected: Tensor | None) -> None:
+        if expected is not None:
+            top = expected.topk(min(TOP_TOKENS, expected.shape[1]))
+            totals = torch.cat([some.logsumexp(-1, True) for some in expected.split(ROWS_AT_ONCE)])
+            self._saved.keep("top_tokens", window, top.indices.int())
+            self._saved.keep("top_logprobs", window, top.values - totals)
+        tokens = self._saved.kept("top_tokens", window).long()
+        logprobs = self._saved.kept("top_logprobs", window)
+        self._agreements.append(got.argmax(-1) == tokens[:, 0])
+        for rows in torch.arange(len(got)).split(ROWS_AT_ONCE):
+            own = got[rows].log_softmax(-1)
+            if expected is None:
+                divergences = coarse_divergence(logprobs[rows], own.gather(1, tokens[rows]))
+            else:
+                exact = expected[rows].log_softmax(-1)
+                divergences = (exact.exp() * (exact - own)).sum(-1)
+            self._divergences.append(divergences)
+
+    def conclude(self, found: Findings) -> None:
+        divergences = torch.cat(self._divergences)
+        if not divergences.isfinite().all():
+            found.faults.append("The pack's logits are not finite. Convert again.")
+            return
+        found.divergences, found.kld = divergences.tolist(), float(divergences.mean())
+        found.top_token_agreement = _mean(self._agreements)
+
+
+def coarse_divergence(exact: Tensor, own: Tensor) -> Tensor:
+    """From log-probabilities of the top tokens. The rest count as one, so it is a lower bound."""
+    p, q = (each.double().exp() for each in (exact, own))
+    rest_p, rest_q = ((1 - each.sum(-1)).clamp(min=1e-7) for each in (p, q))
+    return ((p * (exact - own)).sum(-1) + rest_p * (rest_p / rest_q).log()).float()
+
+
+def _mean(flags: list[Tensor]) -> float:
+    return float(torch.cat(flags).float().mean())

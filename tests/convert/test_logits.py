@@ -1,0 +1,71 @@
+"""Any kind of source in any format gives transformers' logits, in prefill and in decode.
+
+tests/runtime/test_families.py covers every family, from BF16 and block FP8.
+"""
+
+import gguf
+import pytest
+import torch
+
+import tiny
+import tiny_gguf
+from ktconvert.convert import convert
+from stepping import opened, oracle_logits, random_ids, run, token_errors
+
+IDS, PROMPT = random_ids(80, tiny.VOCAB), 40
+BOUNDS = {"amxint8": 0.06, "amxint4": 0.25}  # of the median token, since rounding flips routes
+
+
+def logits(pack):
+    with opened(pack) as model:
+        return run(model, IDS, [PROMPT, 1])
+
+
+def assert_close(got, model, bound):
+    expected = oracle_logits(model, IDS)
+    assert all(errors.median() < bound for errors in token_errors(got, expected).split(PROMPT))
+    assert token_errors(got, expected.roll(1, 0)).median() > 2 * bound
+
+
+@pytest.mark.parametrize("to", BOUNDS)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mixtral", {"dtype": torch.float16}),
+        ("mixtral", {"dtype": torch.float32}),
+        ("qwen3_moe", {"quant": "fp8", "shards": 3}),
+        ("qwen3_moe", {"quant": "fp8-bf16-scales"}),
+        ("qwen3_moe", {"quant": "fp8-ue8m0"}),
+        ("glm4_moe", {"quant": "fp8-channel"}),
+        ("kimi_k2", {"quant": "int4"}),
+    ],
+    ids=str,
+)
+def test_safetensors(checkpoint, tiny_pack, family, options, to):
+    got = logits(tiny_pack(family, to, **options))
+    assert_close(got, checkpoint(family, **options)[1], BOUNDS[to])
+
+
+@pytest.mark.parametrize("kind", ["Q4_1", "Q8_0"])
+def test_gguf_with_experts_1408_wide(checkpoint, big_tmp_path, kind):
+    sizes = {"moe_intermediate_size": 1408, "num_experts": 4}
+    folder, original = checkpoint("qwen3_moe", **sizes)
+    [path] = tiny_gguf.write(folder, big_tmp_path / "model.gguf", types=kind)
+    tensors, blocks = dict(original.saved), gguf.GGMLQuantizationType[kind]
+    for name, values in tensors.items():
+        if values.dim() == 2 and not name.endswith("mlp.gate.weight"):
+            rounded = gguf.dequantize(gguf.quantize(values.numpy(), blocks), blocks)
+            tensors[name] = torch.from_numpy(rounded)
+    model = tiny.load("qwen3_moe", tiny.config("qwen3_moe", **sizes), tensors)
+    for to, bound in BOUNDS.items():
+        convert(path, big_tmp_path / to, to, numa=2)
+        assert_close(logits(big_tmp_path / to), model, bound)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_16_bit_weights_need_no_special_instructions(checkpoint, tiny_pack, dtype, monkeypatch):
+    """The portable kernels use none, and this pack keeps all but its experts in 16 bits."""
+    monkeypatch.setenv("KTKERNELS_ISA", "portable")
+    got = logits(tiny_pack("deepseek_v3", dense="bf16", dtype=dtype))
+    assert got.isfinite().all()
+    assert_close(got, checkpoint("deepseek_v3", dtype=torch.float32)[1], BOUNDS["amxint8"])
