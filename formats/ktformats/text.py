@@ -42,9 +42,9 @@ def decode_text(data: bytes, name: object) -> str:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise KtError(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    # Unmarked UTF-16 that does not begin with a Latin letter can pass for UTF-8, but for these.
-    if "\0" in text:
-        raise KtError(f"{name} is not UTF-8 text (it has zero bytes). Save it as UTF-8.")
+    # Unmarked UTF-16 that begins with, say, Cyrillic can pass for UTF-8, but for its spaces.
+    if 100 * text.count("\0") > len(text):
+        raise KtError(f"{name} is not UTF-8 text (it is full of zero bytes). Save it as UTF-8.")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

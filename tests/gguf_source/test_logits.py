@@ -36,10 +36,9 @@ def rounded_like(pack, family, saved):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_reference_back_end_on_the_same_weights(checkpoint, written, big_tmp_path, family):
-    convert(written(family, types="F16"), big_tmp_path, to="amxint8", numa=2)
-    oracle = rounded_like(big_tmp_path, family, checkpoint(family)[1].saved)
-    assert all(e.max() < 1e-4 for e in errors(big_tmp_path, oracle, backend="reference"))
+def test_the_reference_back_end_on_the_same_weights(checkpoint, gguf_pack, family):
+    oracle = rounded_like(pack := gguf_pack(family), family, checkpoint(family)[1].saved)
+    assert all(e.max() < 1e-4 for e in errors(pack, oracle, backend="reference"))
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -50,6 +49,7 @@ def test_the_int8_path_against_the_original(checkpoint, big_tmp_path, family):
         "index_topk": len(IDS),
         "num_experts_per_tok": config.get("n_routed_experts", 8),
         "topk_group": config.get("n_group"),
+        **dict.fromkeys(("intermediate_size", "moe_intermediate_size"), 128),  # which is quicker
     }
     folder, oracle = checkpoint(family, **{k: v for k, v in everything.items() if k in config})
     [path] = tiny_gguf.write(folder, big_tmp_path / "model.gguf", types="F16")

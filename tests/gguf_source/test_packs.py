@@ -22,9 +22,8 @@ def assert_same_weights(*folders):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_safetensors_and_gguf_give_the_same_weights(tiny_pack, written, big_tmp_path, family):
-    convert(written(family, types="BF16", split=20), big_tmp_path, to="amxint8", numa=2)
-    assert_same_weights(big_tmp_path, tiny_pack(family))
+def test_safetensors_and_gguf_give_the_same_weights(tiny_pack, gguf_pack, family):
+    assert_same_weights(gguf_pack(family), tiny_pack(family))
 
 
 def test_a_split_file_gives_the_same_pack(written, big_tmp_path):

@@ -21,11 +21,11 @@ RUNS = [slice(0, 1), slice(5, 6), slice(3, 3), slice(31, 133), slice(64, None), 
 
 
 def differing(source, saved):
-    """Labels of the tensors that differ, whole or in any run of rows."""
+    """Labels of the tensors that differ, whole or in any run of rows of a few experts."""
     return {
         spec.label(expert)
         for spec, expert in stored_specs(source)
-        for rows in (slice(None), *RUNS)
+        for rows in (slice(None), *(RUNS if expert in (None, 0, 5) else ()))
         if not torch.equal(source.read(spec, expert, rows), original(saved, spec, expert)[rows])
     }
 

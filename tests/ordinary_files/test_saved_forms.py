@@ -9,6 +9,7 @@ import pytest
 import tiny
 import tiny_gguf
 from ktformats.pack import Pack
+from ktformats.text import read_text
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "num_experts": 2, "shards": 2}
 TEMPLATE = "{# 模板 #}\n" + tiny.CHAT_TEMPLATE + "\n"
@@ -77,6 +78,11 @@ def test_every_text_file_in_every_form(source, packed, big_tmp_path):
 def test_an_encoding_that_cannot_be_told_is_not_guessed(source, refused, text, encoding):
     (source / "chat_template.jinja").write_bytes(text.encode(encoding))
     assert "chat_template.jinja is not UTF-8 text" in refused(source)
+
+
+def test_a_stray_zero_byte_is_kept(tmp_path):
+    (tmp_path / "text").write_text(text := f"{TEXT}\0{TEXT}")
+    assert read_text(tmp_path / "text") == text
 
 
 def test_paths_with_spaces_chinese_and_a_trailing_slash(source, packed, ktconvert, big_tmp_path):
