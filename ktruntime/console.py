@@ -1,6 +1,7 @@
 """What both command lines share: logs on stderr, and errors without a traceback."""
 
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,15 @@ def log_to_stderr() -> None:
         logger = logging.getLogger(name)
         logger.handlers = [handler]
         logger.setLevel(logging.INFO)
+
+
+def as_typed(text: str) -> str:
+    """Bytes from the command line that the locale could not decode are tried as UTF-8."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return os.fsencode(text).decode(errors="surrogateescape")
+    return text
 
 
 def explain(error: BaseException) -> str:

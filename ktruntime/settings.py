@@ -14,6 +14,8 @@ POSITIVE = click.IntRange(min=1)
 
 
 def setting(default: Any, kind: click.ParamType, help: str, *aliases: str) -> Any:
+    if isinstance(kind, click.Choice):
+        kind = click.Choice(kind.choices, case_sensitive=False)
     return field(default=default, metadata={"kind": kind, "help": help, "aliases": aliases})
 
 
@@ -26,8 +28,11 @@ class Settings:
                 continue
             try:
                 checked = item.metadata["kind"].convert(value, None, None)
-            except (click.BadParameter, TypeError) as error:
+            except (click.BadParameter, TypeError, OverflowError, AttributeError) as error:
                 raise KtError(f"Invalid value for {item.name}: {error}") from None
+            # click lets NaN through every range, and cuts 2.5 to 2.
+            if isinstance(value, float) and value != checked:
+                raise KtError(f"Invalid value for {item.name}: it cannot be {value}.")
             object.__setattr__(self, item.name, checked)
 
 

@@ -1,10 +1,11 @@
 """`ktruntime chat` and `ktruntime generate`: answers go to stdout, all else to stderr."""
 
+import io
 import logging
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +16,7 @@ import click
 from ktformats.errors import KtError
 from ktformats.pack import Pack
 from ktformats.text import decode_text
+from ktruntime.console import as_typed
 from ktruntime.engine.defaults import default_sampling, with_overrides
 from ktruntime.engine.engine import Engine
 from ktruntime.engine.request import Request
@@ -27,6 +29,7 @@ from ktruntime.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 QUOTES = '"""'
+STDIN = "Standard input"
 HELP = (
     f"End a line with \\ or put text between {QUOTES} to write several lines. Ctrl-C stops an "
     "answer, /clear forgets the conversation, and /exit or Ctrl-D leaves."
@@ -41,12 +44,14 @@ class Speaker:
         self.tokenizer = Tokenizer(self.pack)
         self.chat = Chat(self.pack, self.tokenizer, take(ChatOptions, values))
         sampling = asdict(take(SamplingOptions, values))
+        self.engine_options = take(EngineOptions, values)
+        self.context = self.engine_options.context or self.pack.architecture.context  # at most
         self._max_tokens = sampling.pop("max_tokens")
         self._sampling = with_overrides(default_sampling(self.pack), sampling)
 
     def prepare(self, messages: list[Message]) -> tuple[list[int], Reply]:
         conversation = Conversation(messages)
-        prompt = self.chat.prompt(conversation)
+        prompt = self.chat.prompt(conversation, self.context)
         return prompt.ids, self.chat.reply(conversation, prompt, [])
 
     def speak(self, engine: Engine, ids: list[int], reply: Reply) -> None:
@@ -81,17 +86,17 @@ def generate(
     folder: Path, text: str, system: str | None, raw: bool, values: dict[str, Any]
 ) -> None:
     speaker = Speaker(folder, values)
-    if text == "-":
-        text = decode_text(sys.stdin.buffer.read(), "Standard input")
+    _allow_any_character()
+    text = decode_text(sys.stdin.buffer.read(), STDIN) if text == "-" else as_typed(text)
     if not raw and not system and not speaker.chat.has_template:
         log.info("This pack has no chat template, so the prompt is continued as it is")
         raw = True
     if raw:
-        ids = speaker.tokenizer.encode(text, add_special_tokens=True)
+        ids = speaker.tokenizer.encode(text, add_special_tokens=True, context=speaker.context)
         reply = Reply(speaker.tokenizer, [], continues=ids)
     else:
         ids, reply = speaker.prepare([*_opening(system), {"role": "user", "content": text}])
-    with Engine(speaker.pack, take(EngineOptions, values)) as engine:
+    with Engine(speaker.pack, speaker.engine_options) as engine:
         speaker.speak(engine, ids, reply)
     if reply.finish is None:
         raise click.Abort
@@ -99,8 +104,9 @@ def generate(
 
 def chat(folder: Path, system: str | None, values: dict[str, Any]) -> None:
     speaker, messages = Speaker(folder, values), _opening(system)
+    _allow_any_character()
     speaker.prepare([*messages, {"role": "user", "content": "Hi"}])  # fails without a template
-    with Engine(speaker.pack, take(EngineOptions, values)) as engine:
+    with Engine(speaker.pack, speaker.engine_options) as engine:
         click.echo(HELP, err=True)
         for text in _inputs():
             if text == "/clear":
@@ -117,16 +123,20 @@ def chat(folder: Path, system: str | None, values: dict[str, Any]) -> None:
 
 
 def _opening(system: str | None) -> list[Message]:
-    return [{"role": "system", "content": system}] if system else []
+    return [{"role": "system", "content": as_typed(system)}] if system else []
+
+
+def _allow_any_character() -> None:
+    """Files and pipes get UTF-8, whatever the locale. A terminal gets escapes for what it lacks."""
+    if isinstance(out := sys.stdout, io.TextIOWrapper):
+        out.reconfigure(encoding=None if out.isatty() else "utf-8", errors="backslashreplace")
 
 
 def _inputs() -> Iterator[str]:
-    if sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` editing and history)
+    read_line = _typed_lines() if sys.stdin.isatty() else _piped_lines()
     while True:
         try:
-            text = _read_message().strip()
+            text = _read_message(read_line).strip()
         except KeyboardInterrupt:
             click.echo("\nUse /exit or Ctrl-D to leave.", err=True)
             continue
@@ -138,16 +148,39 @@ def _inputs() -> Iterator[str]:
             yield text
 
 
-def _read_message() -> str:
-    first, further = (">>> ", "... ") if sys.stdin.isatty() else ("", "")
-    text = input(first)
+def _typed_lines() -> Callable[[str], str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` editing and history)
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+    return lambda prompt: as_typed(input(prompt))
+
+
+def _piped_lines() -> Callable[[str], str]:
+    """Each line is read as it comes, unless the text is UTF-16 or 32, where no byte ends one."""
+    unread: list[str] = []
+
+    def read_line(_: str) -> str:
+        if not unread:
+            if not (data := sys.stdin.buffer.readline()):
+                raise EOFError
+            if b"\0" in data or data.startswith((b"\xff\xfe", b"\xfe\xff")):
+                data += sys.stdin.buffer.read()
+            unread.extend(reversed(decode_text(data, STDIN).removesuffix("\n").split("\n")))
+        return unread.pop()
+
+    return read_line
+
+
+def _read_message(read_line: Callable[[str], str]) -> str:
+    text = read_line(">>> ")
     if text.startswith(QUOTES):
         text = text.removeprefix(QUOTES)
         while not text.endswith(QUOTES):
-            text += "\n" + input(further)
+            text += "\n" + read_line("... ")
         return text.removesuffix(QUOTES)
     while text.endswith("\\"):
-        text = text[:-1] + "\n" + input(further)
+        text = text[:-1] + "\n" + read_line("... ")
     return text
 
 

@@ -1,14 +1,24 @@
 """Holds an answer to a grammar, with llguidance."""
 
+from weakref import WeakValueDictionary
+
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from ktformats.errors import KtError
 
+# The `n` answers of a request have one grammar, which may take seconds to compile.
+_in_use: "WeakValueDictionary[tuple[LLTokenizer, str], Constraint]" = WeakValueDictionary()
+
 
 class Constraint:
     def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
-        self._matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        twin = _in_use.get((vocabulary, grammar))
+        self._start: LLMatcher = (
+            twin._start if twin else LLMatcher(vocabulary, grammar, log_level=0)
+        )
+        self._matcher = self._start.deep_copy()
+        _in_use[vocabulary, grammar] = self
 
     def masked(self, logits: np.ndarray) -> np.ndarray:
         """The logits, with minus infinity for every token that may not come next."""

@@ -1,19 +1,17 @@
 """What goes into the engine and what comes out, in one process or between two."""
 
 import math
+import operator
 from dataclasses import dataclass, field
 from itertools import count
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, cast
 
 from ktformats.errors import KtError
+from ktruntime.errors import ContextExceededError
 
 Finish = Literal["stop", "length", "error"]
 _ids = count()
-
-
-class ContextExceededError(KtError):
-    """The prompt leaves no room for an answer."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +33,13 @@ class Sampling:
                 raise KtError(f"{name} must be a number from {low} to {high}, not {value!r}.")
         if not isinstance(self.seed, Integral | None):
             raise KtError(f"seed must be a whole number, not {self.seed!r}.")
-        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
-            raise KtError("The values of logit_bias must be from -100 to 100.")
+        try:
+            valid = all(-100 <= bias <= 100 for bias in self.logit_bias.values())
+            list(map(operator.index, self.logit_bias))
+        except (AttributeError, TypeError):
+            valid = False
+        if not valid:
+            raise KtError("logit_bias must map token ids to numbers from -100 to 100.")
 
 
 RANGES = {
@@ -67,10 +70,7 @@ class Request:
         if self.max_tokens is not None and self.max_tokens < 0:
             raise KtError(f"max_tokens must not be negative, but is {self.max_tokens}.")
         if len(self.prompt) + (self.max_tokens != 0) > context:
-            raise ContextExceededError(
-                f"This model's maximum context length is {context} tokens, answer included, but "
-                f"the prompt has {len(self.prompt)} tokens. Shorten it, or raise --context."
-            )
+            raise ContextExceededError(context, len(self.prompt))
         check_ids("The prompt", self.prompt, vocab)
         check_ids("logit_bias", list(self.sampling.logit_bias), vocab)
 

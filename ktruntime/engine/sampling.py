@@ -7,7 +7,7 @@ import hashlib
 import math
 import secrets
 import struct
-from collections import Counter
+from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
@@ -79,20 +79,36 @@ def candidates(logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.n
     return ids, scores
 
 
+class Tally:
+    """Distinct ids and how often each was added, as arrays, so that a step loops over none."""
+
+    def __init__(self, ids: Iterable[int] = ()) -> None:
+        self._places = {id: place for place, id in enumerate(set(ids))}
+        self.ids = np.fromiter(self._places, np.intp)
+        self.counts = np.zeros(len(self.ids))
+
+    def add(self, id: int) -> None:
+        place = self._places.setdefault(id, len(self.ids))
+        if place == len(self.ids):
+            self.ids, self.counts = np.append(self.ids, id), np.append(self.counts, 0)
+        self.counts[place] += 1
+
+
 class Sampler:
     def __init__(self, sampling: Sampling, prompt: list[int]) -> None:
         self._sampling = sampling
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
-        self._counts: Counter[int] = Counter()
+        self._seen = Tally(prompt) if sampling.repetition_penalty != 1 else None
+        self._answer = Tally() if sampling.presence_penalty or sampling.frequency_penalty else None
+        self._bias = None
+        if bias := sampling.logit_bias:
+            self._bias = np.fromiter(bias, np.intp), np.fromiter(bias.values(), float)
 
     def sample(self, logits: np.ndarray, position: int) -> int:
         """The token for that position. It counts towards the penalties of later ones."""
-        sampling, token = self._sampling, self.peek(logits, position)
-        if sampling.repetition_penalty != 1:
-            self._seen.add(token)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            self._counts[token] += 1
+        token = self.peek(logits, position)
+        for tally in filter(None, (self._seen, self._answer)):
+            tally.add(token)
         return token
 
     def peek(self, logits: np.ndarray, position: int) -> int:
@@ -105,26 +121,26 @@ class Sampler:
 
     def draw(self, position: int) -> Draw | None:
         """The same choice as data, unless penalties or biases need the logits on the host."""
-        rules = self._sampling
-        penalized = rules.repetition_penalty != 1 or rules.presence_penalty
-        if penalized or rules.frequency_penalty or rules.logit_bias:
+        if self._seen or self._answer or self._bias:
             return None
+        rules = self._sampling
         temperature = 0 if rules.temperature < GREEDY_BELOW else rules.temperature
         keys = _noise_keys(self._seed, position)
         return Draw(temperature, int(rules.top_k), rules.top_p, rules.min_p, keys)
 
     def adjusted(self, logits: np.ndarray) -> np.ndarray:
         """The logits after penalties and biases. The model's own are left alone."""
-        sampling = self._sampling
-        if not (self._seen or self._counts or sampling.logit_bias):
+        if not (self._seen or self._answer or self._bias):
             return logits
-        logits = logits.copy()
-        ids, penalty = np.fromiter(self._seen, int), sampling.repetition_penalty
-        logits[ids] = np.where(logits[ids] > 0, logits[ids] / penalty, logits[ids] * penalty)
-        ids, counts = np.fromiter(self._counts, int), np.fromiter(self._counts.values(), float)
-        logits[ids] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        bias = sampling.logit_bias
-        logits[np.fromiter(bias, int)] += np.fromiter(bias.values(), float)
+        rules, logits = self._sampling, logits.copy()
+        if self._seen:
+            seen, penalty = logits[self._seen.ids], rules.repetition_penalty
+            logits[self._seen.ids] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if answer := self._answer:
+            logits[answer.ids] -= rules.presence_penalty + rules.frequency_penalty * answer.counts
+        if self._bias:
+            ids, values = self._bias
+            logits[ids] += values
         return logits
 
 

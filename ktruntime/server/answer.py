@@ -3,9 +3,7 @@
 import asyncio
 import logging
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -13,57 +11,16 @@ from starlette.types import Receive, Scope, Send
 
 from ktruntime.engine.request import Update
 from ktruntime.server.errors import ApiError
-from ktruntime.server.service import Choice, Service
+from ktruntime.server.service import Choice
+from ktruntime.server.writer import Json, Writer
 from ktruntime.text.calls import Piece
 
 log = logging.getLogger(__name__)
-Json = dict[str, Any]
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-
-
-class Writer(ABC):
-    """How one endpoint spells an answer."""
-
-    last_line = b"data: [DONE]\n\n"
-
-    def __init__(self, service: Service, choices: list[Choice]) -> None:
-        self.service, self.choices = service, choices
-
-    @abstractmethod
-    def whole(self) -> Json: ...
-
-    @abstractmethod
-    def begin(self) -> Iterator[Json]: ...
-
-    @abstractmethod
-    def delta(self, choice: Choice, pieces: list[Piece]) -> Iterator[Json]:
-        """Called for each update; for the last time when `choice.reply.finish` is set."""
-
-    @abstractmethod
-    def end(self) -> Iterator[Json]: ...
-
-    def failed(self, error: ApiError) -> Iterator[Json]:
-        yield error.body()
-
-    def encode(self, event: Json) -> bytes:
-        return b"data: " + to_json(event) + b"\n\n"
-
-    def usage(self) -> Json:
-        counted = [choice for choice in self.choices if choice.counts_prompt]
-        prompt = sum(len(choice.request.prompt) for choice in counted)
-        generated = sum(choice.reply.tokens for choice in self.choices)
-        reasoning = sum(choice.reply.reasoning_tokens for choice in self.choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(one.cached for one in counted)},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        }
 
 
 class Answer(Response):
@@ -164,9 +121,7 @@ class Answer(Response):
         await write(data + writer.last_line, more=False)
 
     def _note(self, error: ApiError) -> None:
-        self._outcome = {499: "disconnected", 400: "refused", 429: "refused"}.get(
-            error.status, "error"
-        )
+        self._outcome = {499: "disconnected", 429: "refused"}.get(error.status, "error")
         if self._outcome == "error":
             log.warning("A request failed: %s", error)
 

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
-from ktruntime.server.answer import Json, Writer
 from ktruntime.server.service import Choice, Scored, Service
+from ktruntime.server.writer import Json, Writer
 from ktruntime.text.calls import Piece
 from ktruntime.text.reply import joined
 from ktruntime.text.tokenizer import Detokenizer

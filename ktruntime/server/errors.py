@@ -1,12 +1,19 @@
 """Errors in OpenAI's shape."""
 
+import logging
 from typing import Any
 
-from starlette.responses import JSONResponse
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 
 from ktformats.errors import KtError
-from ktruntime.engine.request import ContextExceededError
+from ktruntime.errors import ContextExceededError
 
+log = logging.getLogger(__name__)
+LONGEST_MESSAGE = 2000  # one may quote the request
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -15,15 +22,8 @@ class ApiError(KtError):
     def __init__(
         self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(message[:LONGEST_MESSAGE].encode(errors="replace").decode())
         self.status, self.param, self.code = status, param, code
-
-    @staticmethod
-    def of(error: KtError) -> "ApiError":
-        if isinstance(error, ApiError):
-            return error
-        too_long = isinstance(error, ContextExceededError)
-        return ApiError(str(error), code="context_length_exceeded" if too_long else None)
 
     def body(self) -> dict[str, Any]:
         general = "server_error" if self.status >= 500 else "invalid_request_error"
@@ -34,3 +34,33 @@ class ApiError(KtError):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, HEADERS.get(self.status))
+
+
+async def refuse(request: Request, cause: Exception) -> Response:
+    if isinstance(cause, RequestValidationError | ValidationError):
+        error = _invalid(list(cause.errors()))
+    elif isinstance(cause, HTTPException):
+        error = ApiError(cause.detail, cause.status_code)
+    elif isinstance(cause, ApiError):
+        error = cause
+    elif isinstance(cause, KtError):
+        too_long = isinstance(cause, ContextExceededError)
+        error = ApiError(str(cause), code="context_length_exceeded" if too_long else None)
+    else:
+        error = ApiError("The server failed on this request. Its log has the details.", 500)
+    log.info("%.80r: status %d, %.300r", request.scope["path"], error.status, str(error))
+    return error.response()
+
+
+def _invalid(problems: list[Any]) -> ApiError:
+    """A union reports every alternative. The one that got furthest is what the client meant."""
+
+    def progress(problem: Any) -> tuple[bool, int, bool]:
+        kind = problem["type"]
+        return kind == "too_long", len(problem["loc"]), not kind.endswith("_type")
+
+    problem = max(problems, key=progress)
+    steps = [str(step) for step in problem["loc"] if step not in ("body", "str")]
+    param = ".".join(step for step in steps if "[" not in step and "-" not in step)[:200]
+    message = problem["msg"].removeprefix("Value error, ")
+    return ApiError(f"Invalid {param or 'request'}: {message}.", param=param or None)

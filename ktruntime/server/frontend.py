@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
+import sys
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class Server(uvicorn.Server):
             lifespan="off",
             ws="none",
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-            timeout_graceful_shutdown=int(options.drain_seconds) + 2,
+            timeout_graceful_shutdown=int(min(options.drain_seconds + 2, sys.maxsize)),
         )
         super().__init__(config)
         self._service = service

@@ -45,17 +45,15 @@ class EngineLink:
 
     async def ready(self) -> Ready:
         await self._settled.wait()
-        if self._closed or self.limits is None:
-            raise ApiError(self._closed or "The model is not loaded.", 503)
-        return self.limits
+        return self._open_limits()
+
+    def check_size(self, answers: int) -> None:
+        """Refuses what even an empty queue could not take."""
+        if answers > (room := self._room()):
+            raise ApiError(f"This asks for {answers} answers; the server takes {room}.")
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
-        if self._closed or self.limits is None:
-            raise ApiError(self._closed or "The model is not loaded.", 503)
-        room = self.limits.max_running + self._options.max_queued_requests
-        if len(requests) > room:
-            raise ApiError(f"This asks for {len(requests)} answers; the server takes {room}.")
-        if len(self._listeners) + len(requests) > room:
+        if len(self._listeners) + len(requests) > self._room():
             raise ApiError("The queue is full. Try again shortly.", 429, code="queue_full")
         self._listeners |= {request.id: listener for request in requests}
         self._send(b"".join(map(frame, requests)))
@@ -87,6 +85,14 @@ class EngineLink:
                 self._fail(self._cause_of_death())
         finally:
             watchdog.cancel()
+
+    def _open_limits(self) -> Ready:
+        if self._closed or self.limits is None:
+            raise ApiError(self._closed or "The model is not loaded.", 503)
+        return self.limits
+
+    def _room(self) -> int:
+        return self._open_limits().max_running + self._options.max_queued_requests
 
     def _handle(self, message: Ready | Report | Failure) -> None:
         if isinstance(message, Report):

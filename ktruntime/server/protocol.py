@@ -1,10 +1,11 @@
 """The bodies of requests, with their limits. docs/api.md lists both."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     StrictInt,
@@ -14,7 +15,8 @@ from pydantic import (
 
 from ktruntime.text.schemas import Schema, Tool
 
-MOST_BODY_BYTES = 16 << 20
+MOST_MESSAGES = 16_384
+MOST_BIASES = 65_536
 MOST_CHOICES = 128
 MOST_PROMPTS = 256
 MOST_STOPS = 64
@@ -40,6 +42,16 @@ def _shallow(schema: Schema) -> Schema:
     return schema
 
 
+def _few(biases: object) -> object:
+    """pydantic would first describe every faulty entry, and only then count them."""
+    if isinstance(biases, dict) and len(biases) > MOST_BIASES:
+        raise ValueError(f"it may have {MOST_BIASES:,} entries")
+    return biases
+
+
+Item = TypeVar("Item")
+# Only the first faulty item is described. A million would take a gigabyte.
+Items = Annotated[list[Item], Field(fail_fast=True)]
 JsonSchema = Annotated[Schema, AfterValidator(_shallow)]
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
 Stop = Annotated[str, StringConstraints(max_length=LONGEST_STOP)]
@@ -71,7 +83,7 @@ class GenerationBody(Body):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[StrictInt, Field(ge=1, le=MOST_CHOICES)] | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=MOST_STOPS)] | None = None
+    stop: Stop | Annotated[Items[Stop], Field(max_length=MOST_STOPS)] | None = None
     ignore_eos: bool | None = None
     # Sampling checks the ranges of these.
     temperature: float | None = None
@@ -81,8 +93,12 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_few)] | None = None
     seed: StrictInt | None = None
+
+    @property
+    def answers(self) -> int:
+        return self.n or 1
 
     @property
     def stops(self) -> list[str]:
@@ -105,7 +121,7 @@ class Part(BaseModel):
         return self
 
 
-Content = list[Part] | str | None
+Content = Items[Part] | str | None
 
 
 def text_of(content: Content) -> str:
@@ -130,7 +146,7 @@ class Message(BaseModel):
     content: Content = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
     function_call: None = None  # the retired form of tool_calls
 
@@ -187,14 +203,18 @@ class ResponseFormat(BaseModel):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
+Tools = Annotated[Items[FunctionTool], Field(max_length=MOST_TOOLS)]
+
+
 class ChatBody(GenerationBody):
     neutral = {"modalities": ["text"], "verbosity": "medium"}
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Messages
     max_tokens: Length | None = None
     max_completion_tokens: Length | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
-    tools: Annotated[list[FunctionTool], Field(max_length=MOST_TOOLS)] | None = None
+    tools: Tools | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat | None = None
@@ -202,23 +222,34 @@ class ChatBody(GenerationBody):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-Ids = list[StrictInt]
+Ids = Items[StrictInt]
+Several = Field(max_length=MOST_PROMPTS)
 
 
 class CompletionBody(GenerationBody):
     neutral = {"best_of": 1, "suffix": ""}
-    prompt: str | Ids | Annotated[list[str] | list[Ids], Field(max_length=MOST_PROMPTS)]
+    prompt: str | Ids | Annotated[Items[str], Several] | Annotated[Items[Ids], Several]
     max_tokens: Annotated[StrictInt, Field(ge=0)] | None = 16
     max_completion_tokens: Length | None = None
     echo: bool | None = None
     logprobs: Alternatives | None = None
 
+    @property
+    def prompts(self) -> list[Any]:
+        prompt = self.prompt
+        several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt) if several else [prompt]
+
+    @property
+    def answers(self) -> int:
+        return super().answers * len(self.prompts)
+
 
 class TokenizeBody(Body):
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: Annotated[list[Message], Field(min_length=1)] | None = None
-    tools: Annotated[list[FunctionTool], Field(max_length=MOST_TOOLS)] | None = None
+    messages: Messages | None = None
+    tools: Tools | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 

@@ -1,149 +1,15 @@
-"""/v1/responses, as a translation to and from a chat completion. Nothing is stored."""
+"""The answers of /v1/responses."""
 
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, Field
-
-from ktruntime.server.answer import Json, Writer
 from ktruntime.server.errors import ApiError
-from ktruntime.server.protocol import (
-    MOST_TOOLS,
-    Body,
-    ChatBody,
-    Content,
-    Effort,
-    Function,
-    JsonSchema,
-    Length,
-    Named,
-    text_of,
-)
+from ktruntime.server.responses_body import ResponsesBody
 from ktruntime.server.service import Choice, Service
+from ktruntime.server.writer import Json, Writer
 from ktruntime.text.calls import Piece
-
-
-class MessageItem(BaseModel):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Content
-
-
-class CallItem(BaseModel):
-    type: Literal["function_call"]
-    call_id: str
-    name: str
-    arguments: str
-
-
-class OutputItem(BaseModel):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Content
-
-
-class ReasoningItem(BaseModel):
-    type: Literal["reasoning"]
-    content: Content = None
-
-
-def _typed(item: object) -> object:
-    return {"type": "message"} | item if isinstance(item, dict) else item
-
-
-Item = Annotated[
-    MessageItem | CallItem | OutputItem | ReasoningItem,
-    Field(discriminator="type"),
-    BeforeValidator(_typed),
-]
-
-
-class FlatTool(Function):
-    type: Literal["function"]
-
-
-class FlatChoice(Named):
-    type: Literal["function"]
-
-
-class Format(BaseModel):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    definition: JsonSchema | None = Field(None, alias="schema")
-
-
-class Text(BaseModel):
-    format: Format | None = None
-    verbosity: Literal["medium"] | None = None
-
-
-class Reasoning(BaseModel):
-    effort: Effort | None = None
-
-
-class ResponsesBody(Body):
-    neutral = {"background": False, "truncation": "disabled", "top_logprobs": 0}  # noqa: RUF012
-    input: list[Item] | str
-    instructions: str | None = None
-    stream: bool | None = None
-    stream_options: Json | None = None
-    include: list[Literal["reasoning.encrypted_content"]] | None = None
-    max_output_tokens: Length | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    tools: Annotated[list[FlatTool], Field(max_length=MOST_TOOLS)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | FlatChoice | None = None
-    parallel_tool_calls: bool | None = None
-    text: Text | None = None
-    reasoning: Reasoning | None = None
-    chat_template_kwargs: Json | None = None
-
-    def as_chat(self) -> ChatBody:
-        same = {"model", "temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs"}
-        chat = self.model_dump(include=same | {"stream", "tool_choice"}) | {
-            "messages": self._messages(),
-            "max_tokens": self.max_output_tokens,
-            "tools": [{"type": "function", "function": tool} for tool in self.tools or ()],
-            "reasoning_effort": self.reasoning and self.reasoning.effort,
-        }
-        if isinstance(self.tool_choice, FlatChoice):
-            chat["tool_choice"] = {"type": "function", "function": self.tool_choice}
-        if form := self.text and self.text.format:
-            schema = {"schema": form.definition}
-            chat["response_format"] = {"type": form.type, "json_schema": schema}
-        return ChatBody.model_validate(chat)
-
-    def _messages(self) -> list[Json]:
-        messages: list[Json] = []
-        if self.instructions:
-            messages.append({"role": "system", "content": self.instructions})
-        if isinstance(self.input, str):
-            return [*messages, {"role": "user", "content": self.input}]
-
-        def turn() -> Json:
-            """The assistant's reasoning, text and calls are separate items, but one message."""
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": "", "tool_calls": []})
-            return messages[-1]
-
-        for item in self.input:
-            if isinstance(item, CallItem):
-                function = {"name": item.name, "arguments": item.arguments}
-                turn()["tool_calls"].append({"id": item.call_id, "function": function})
-            elif isinstance(item, OutputItem):
-                messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
-                )
-            elif isinstance(item, ReasoningItem):
-                turn()["reasoning_content"] = text_of(item.content)
-            elif item.role == "assistant":
-                turn()["content"] += text_of(item.content)
-            else:
-                messages.append({"role": item.role, "content": item.content})
-        return messages
-
 
 # By the type of an output item: what the events about its text are called.
 TEXT_EVENTS = {
@@ -160,6 +26,7 @@ class ResponsesWriter(Writer):
     def __init__(self, service: Service, choices: list[Choice], body: ResponsesBody) -> None:
         super().__init__(service, choices)
         self._items: list[Json] = []
+        self._text: list[str] = []  # of the last item
         self._events = 0
         repeated = {"instructions", "max_output_tokens", "tools", "tool_choice", "reasoning"}
         sampling = choices[0].request.sampling
@@ -199,8 +66,7 @@ class ResponsesWriter(Writer):
                 continue
             if not self._items or self._items[-1]["type"] != ITEM_TYPES[piece.kind]:
                 yield from self._open(ITEM_TYPES[piece.kind])
-            holder, key = self._text_place()
-            holder[key] += piece.text
+            self._text.append(piece.text)
             yield self._text_event("delta", delta=piece.text)
 
     def end(self) -> Iterator[Json]:
@@ -221,6 +87,8 @@ class ResponsesWriter(Writer):
         yield {"type": f"response.{status}", "response": self._response | ending}
 
     def failed(self, error: ApiError) -> Iterator[Json]:
+        if self._items:
+            self._store_text()
         failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         yield {"type": "response.failed", "response": self._response | failure}
 
@@ -243,7 +111,7 @@ class ResponsesWriter(Writer):
     def _close(self, status: str) -> Iterator[Json]:
         if not self._items:
             return
-        item, (holder, key) = self._items[-1], self._text_place()
+        item, (holder, key) = self._items[-1], self._store_text()
         item["status"] = status
         named = {"name": item["name"]} if "name" in item else {}
         yield self._text_event("done", **{key: holder[key]}, **named)
@@ -251,9 +119,12 @@ class ResponsesWriter(Writer):
             yield self._part_event("content_part.done", part=holder)
         yield self._event("output_item.done", item=item)
 
-    def _text_place(self) -> tuple[Json, str]:
+    def _store_text(self) -> tuple[Json, str]:
+        """Puts the last item's text into it, and says where."""
         item = self._items[-1]
-        return (item["content"][0], "text") if "content" in item else (item, "arguments")
+        holder, key = (item["content"][0], "text") if "content" in item else (item, "arguments")
+        holder[key], self._text = "".join(self._text), []
+        return holder, key
 
     def _text_event(self, stage: str, **fields: Any) -> Json:
         kind = self._items[-1]["type"]

@@ -1,12 +1,15 @@
 """Turns the body of a request into the engine's requests. It runs in worker threads."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from ktformats.pack import Pack
+from ktruntime.console import as_typed
 from ktruntime.engine.defaults import default_sampling, with_overrides
 from ktruntime.engine.request import Logprobs, Request, Sampling, check_ids
+from ktruntime.errors import ContextExceededError
 from ktruntime.options import ChatOptions, ServerOptions
 from ktruntime.server.errors import ApiError
 from ktruntime.server.link import EngineLink
@@ -22,6 +25,7 @@ from ktruntime.text.reply import Reply
 from ktruntime.text.tokenizer import Tokenizer
 
 CHAT_PARTS = ("messages", "tools", "chat_template_kwargs")
+MOST_TOKENIZED = 1 << 18  # by /tokenize and /detokenize, unless the context is longer
 SEED_STRIDE = 1 << 64  # so that no choice repeats the first choice of another seed
 
 Scored = tuple[int, Logprobs | None]
@@ -44,7 +48,8 @@ class Service:
         self, pack: Pack, chat: ChatOptions, options: ServerOptions, link: EngineLink
     ) -> None:
         self.options, self.link = options, link
-        self.name = options.served_model_name or Path(pack.manifest.source.name).name or "ktpack"
+        name = options.served_model_name or Path(pack.manifest.source.name).name or "ktpack"
+        self.name = as_typed(name).encode(errors="replace").decode()
         self.tokenizer = Tokenizer(pack)
         self._chat = Chat(pack, self.tokenizer, chat)
         self._sampling = default_sampling(pack)
@@ -58,7 +63,7 @@ class Service:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
         conversation = self._conversation(body)
-        prompt = self._chat.prompt(conversation)
+        prompt = self._chat.prompt(conversation, context)
         if prompt.grammar and body.ignore_eos:
             raise ApiError("A schema ends the answer, so drop ignore_eos.", param="ignore_eos")
         requests = self._requests(
@@ -75,13 +80,12 @@ class Service:
         ]
 
     def completion(self, body: CompletionBody, context: int) -> list[Choice]:
-        prompts: list[Any] = [body.prompt]
-        if isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int):
-            prompts = body.prompt
         scores = bool(body.echo) and body.logprobs is not None
         choices: list[Choice] = []
-        for prompt in prompts:
-            ids = self.tokenizer.encode(prompt, True) if isinstance(prompt, str) else prompt
+        for prompt in body.prompts:
+            ids = (
+                self.tokenizer.encode(prompt, True, context) if isinstance(prompt, str) else prompt
+            )
             requests = self._requests(
                 body,
                 ids,
@@ -90,23 +94,31 @@ class Service:
                 logprobs=body.logprobs,
                 score_prompt="logprobs" if scores else None,
             )
-            text = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
+            echo = ""
+            if body.echo:
+                echo = prompt if isinstance(prompt, str) else self.tokenizer.decode(ids)
             for number, request in enumerate(requests):
                 reply = Reply(self.tokenizer, body.stops, continues=ids)
-                choices.append(
-                    Choice(len(choices), request, reply, not number, text if body.echo else "")
-                )
+                choices.append(Choice(len(choices), request, reply, not number, echo))
         return choices
 
-    def tokenize(self, body: TokenizeBody) -> list[int]:
+    def tokenize(self, body: TokenizeBody, context: int) -> list[int]:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError("Give either prompt or messages.")
         if body.prompt is not None:
-            return self.tokenizer.encode(body.prompt, body.add_special_tokens)
-        chat = ChatBody.model_validate({name: getattr(body, name) for name in CHAT_PARTS})
-        return self.tokenizer.encode(self._chat.render(self._conversation(chat)))
+            text, special = body.prompt, body.add_special_tokens
+        else:
+            chat = ChatBody.model_validate({name: getattr(body, name) for name in CHAT_PARTS})
+            text, special = self._chat.render(self._conversation(chat)), False
+        most = max(context, MOST_TOKENIZED)
+        with suppress(ContextExceededError):
+            if len(ids := self.tokenizer.encode(text, special, most)) <= most:
+                return ids
+        raise ApiError(f"The text has more than {most:,} tokens. Send it in parts.")
 
-    def detokenize(self, ids: list[int]) -> str:
+    def detokenize(self, ids: list[int], context: int) -> str:
+        if len(ids) > (most := max(context, MOST_TOKENIZED)):
+            raise ApiError(f"These are more than {most:,} tokens. Send them in parts.")
         check_ids("tokens", ids, self.tokenizer.vocab)
         return self.tokenizer.decode(ids)
 

@@ -8,14 +8,17 @@ from pydantic_core import from_json
 from ktformats.errors import KtError
 from ktformats.pack import Pack
 from ktruntime.options import ChatOptions
+from ktruntime.text import confined
 from ktruntime.text.calls import Dialect
 from ktruntime.text.dialects import dialect_of
-from ktruntime.text.grammar import Grammar
+from ktruntime.text.grammar import answer_grammar
 from ktruntime.text.parser import END_THINK, THINK, AnswerParser
 from ktruntime.text.reply import Reply
 from ktruntime.text.schemas import Schema, Tool, as_json
 from ktruntime.text.template import SWITCHES, Message, Template, find_template
 from ktruntime.text.tokenizer import Tokenizer
+
+MOST_GRAMMAR_SECONDS = 2  # the engine compiles it again, and no other answer moves meanwhile
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Chat:
         source = find_template(pack, tokenizer, options.chat_template)
         self._template = Template(source, tokenizer.named_tokens) if source else None
         self.dialect = dialect_of(source or "")
-        self.can_think = END_THINK in (source or "")
+        self._has_think_block = END_THINK in (source or "")
         self._thinking = {"auto": None, "on": True, "off": False}[options.thinking]
         if self._thinking and not self.can_think:
             raise KtError("This model's chat template has no think block. Drop --thinking on.")
@@ -51,9 +54,14 @@ class Chat:
     def has_template(self) -> bool:
         return self._template is not None
 
-    def prompt(self, conversation: Conversation) -> Prompt:
+    @property
+    def can_think(self) -> bool:
+        return self._has_think_block or bool(self._template and self._template.has_thinking_switch)
+
+    def prompt(self, conversation: Conversation, context: int | None = None) -> Prompt:
         text = self.render(conversation)
-        return Prompt(text, self._tokenizer.encode(text), self._grammar(conversation, text))
+        ids = self._tokenizer.encode(text, context=context)
+        return Prompt(text, ids, self._grammar(conversation, text))
 
     def reply(self, conversation: Conversation, prompt: Prompt, stops: list[str]) -> Reply:
         parser = AnswerParser(_ends_with(prompt.text, THINK), self.dialect, conversation.tools)
@@ -79,19 +87,30 @@ class Chat:
             dialect = self._require_dialect()
             if not template.shows_tools:
                 messages = _with_tools_described(messages, conversation.tools, dialect)
-        variables = conversation.variables
-        wishes = (*map(variables.get, SWITCHES), conversation.thinking, self._thinking)
-        thinking = next((bool(wish) for wish in wishes if wish is not None), None)
+        variables, thinking = conversation.variables, self._wants_thinking(conversation)
         if thinking is not None:
             variables = variables | dict.fromkeys(SWITCHES, thinking)
         text = template.render(
             messages, [tool.definition for tool in conversation.tools], variables
         )
-        if thinking is None or not self.can_think or template.has_thinking_switch:
+        if thinking is None or not self._has_think_block or template.has_thinking_switch:
             return text
         # The template has no switch, so the think block is opened or closed here.
         opened = text if _ends_with(text, THINK) else f"{text}{THINK}\n"
         return opened if thinking else f"{opened}\n{END_THINK}\n\n"
+
+    def _wants_thinking(self, conversation: Conversation) -> bool | None:
+        """Clients send "off" to every model, and it holds for one that cannot think."""
+        wishes = {name: conversation.variables.get(name) for name in SWITCHES}
+        for name, wish in wishes.items():
+            if wish not in (None, True, False):
+                raise KtError(f"In chat_template_kwargs, {name} must be true or false.")
+            if wish and not self.can_think:
+                raise KtError(
+                    f"This model does not reason, so {name} cannot turn that on. Drop it."
+                )
+        ranked = (*wishes.values(), conversation.thinking, self._thinking)
+        return next((bool(wish) for wish in ranked if wish is not None), None)
 
     def _require_dialect(self) -> Dialect:
         if self.dialect is None:
@@ -100,9 +119,7 @@ class Chat:
 
     def _adapted(self, template: Template, message: Message) -> Message:
         """The message, with its tool calls in the form that this template wants."""
-        if not (calls := message.get("tool_calls")):
-            return message
-        if template.arguments_type is str:
+        if not (calls := message.get("tool_calls")) or template.arguments_type is str:
             return message
         parsed = [(call["function"]["name"], _arguments(call["function"])) for call in calls]
         if template.arguments_type is dict:
@@ -114,20 +131,21 @@ class Chat:
         return plain | {"content": message["content"] + gap + self._require_dialect().write(parsed)}
 
     def _grammar(self, conversation: Conversation, text: str) -> str | None:
-        tools, schema = conversation.tools, conversation.schema
-        if schema is None and not conversation.must_call and not any(t.strict for t in tools):
+        tools, must_call, schema = conversation.tools, conversation.must_call, conversation.schema
+        optional = schema is None and not must_call
+        if optional and not any(tool.strict for tool in tools):
             return None
-        grammar, forms = Grammar(self._tokenizer), []
-        optional = schema is None and not conversation.must_call
+        several, calls = conversation.parallel_calls, None
         if tools:
-            allowed, several = conversation.must_call or tools, conversation.parallel_calls
-            forms.append(grammar.calls(self._require_dialect(), allowed, several, optional))
-        if schema is not None and not conversation.must_call:
-            forms.append(grammar.json(schema))
-        opened = _ends_with(text, THINK)
-        may_think = opened or (self.can_think and not _ends_with(text, END_THINK))
-        reasoning = grammar.reasoning(opened) if may_think else ""
-        return grammar.finish(f"{reasoning} ({' | '.join(forms)})")
+            calls = (self._require_dialect(), must_call or tools, several, optional)
+        thinking: bool | None = _ends_with(text, THINK)
+        if not thinking and self._has_think_block and not _ends_with(text, END_THINK):
+            thinking = None
+        parts = (self._tokenizer.atoms, thinking, calls, None if must_call else schema)
+        try:
+            return confined.run(MOST_GRAMMAR_SECONDS, answer_grammar, *parts)
+        except confined.OverLimitError as error:
+            raise KtError(f"The schema cannot be enforced: it {error}. Simplify it.") from None
 
 
 def _ends_with(text: str, tag: str) -> bool:

@@ -13,7 +13,8 @@ def read_config(pack: Pack, name: str) -> dict[str, Any]:
 
 
 def configured_stop_ids(pack: Pack) -> frozenset[int]:
-    config, ids = read_config(pack, CONFIG), []
+    config = read_config(pack, CONFIG)
+    ids: list[object] = []
     for values in (config, text_config(config), read_config(pack, GENERATION_CONFIG)):
         listed = values.get("eos_token_id")
         ids += listed if isinstance(listed, list) else [listed]

@@ -1,15 +1,19 @@
-"""Writes the grammar of a whole answer, in llguidance's Lark syntax: reasoning, calls, JSON."""
+"""Writes the grammar of a whole answer, in llguidance's Lark syntax: reasoning, calls, JSON.
+
+A schema from a request can take any time or memory here, so call this through `confined`.
+"""
 
 import json
 import re
+from functools import cache
+from typing import NoReturn
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from ktformats.errors import KtError
 from ktruntime.text.calls import Dialect, Tags
 from ktruntime.text.parser import END_THINK, THINK
 from ktruntime.text.schemas import Parameter, Schema, Tool, as_json
-from ktruntime.text.tokenizer import Tokenizer
 
 # Fixed spacing, because a model that may write white space freely may never write anything else.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -17,6 +21,8 @@ ANY_TEXT = "/(?s:.*)/"
 ANY_KEY = r"/[\w.-]{1,128}/"
 PLAIN_ENUM_WORDS = frozenset({"type", "enum", "title", "description", "default"})
 GAP = r"/[ \n]{1,2}/?"
+LONGEST_GRAMMAR = 4 << 20  # characters
+TRIED_BYTES = 4
 # What a tool's schema may say about its arguments as a whole, when they are written one by one.
 TAGGED_WORDS = frozenset(
     {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
@@ -24,23 +30,42 @@ TAGGED_WORDS = frozenset(
 )
 
 
+def answer_grammar(
+    atoms: dict[str, int],
+    thinking: bool | None,
+    calls: tuple[Dialect, list[Tool], bool, bool] | None,
+    schema: Schema | None,
+) -> str:
+    """`thinking` says whether the think block is open; with None the model may open it.
+
+    `calls` are the arguments of `Grammar.calls`.
+    """
+    grammar = Grammar(atoms)
+    forms = [grammar.calls(*calls)] if calls else []
+    if schema is not None:
+        forms.append(grammar.json(schema))
+    reasoning = "" if thinking is False else grammar.reasoning(opened=bool(thinking))
+    return grammar.finish(f"{reasoning} ({' | '.join(forms)})")
+
+
 class Grammar:
     """Each method returns an expression, and may add rules for it."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._vocabulary = vocabulary = tokenizer.for_grammars
-        # To llguidance these are not text, and have to be named by id.
-        self._atoms = {
-            text: id for text, id in tokenizer.added.items() if vocabulary.is_special_token(id)
-        }
+    def __init__(self, atoms: dict[str, int]) -> None:
+        """`atoms` are the tokens that llguidance does not take for text, but knows by id."""
+        self._atoms = atoms
         self._rules: list[str] = []
+        self._schemas: dict[str, str] = {}  # by its body, the name of a rule
 
     def finish(self, start: str) -> str:
         grammar = "\n".join([f"start: {start}", *self._rules])
-        failed, problems = LLMatcher.validate_grammar_with_warnings(grammar, self._vocabulary)
+        if len(grammar) > LONGEST_GRAMMAR:
+            _refuse(f"its grammar has more than {LONGEST_GRAMMAR:,} characters")
+        failed, problems = LLMatcher.validate_grammar_with_warnings(grammar, None)
         if failed:
-            problem = re.sub(r"^at \d+\(\d+\): ", "", problems[0].splitlines()[0])[:300]
-            raise KtError(f"The schema cannot be enforced: {problem}")
+            _refuse(problems[0])
+        for body in self._schemas:
+            _try_opening(f"start: {body}")
         return grammar
 
     def reasoning(self, opened: bool) -> str:
@@ -49,7 +74,10 @@ class Grammar:
 
     def json(self, schema: Schema, strict: bool = True) -> str:
         options = JSON_STYLE | {"lenient": not strict, "coerce_one_of": not strict}
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': options})}")
+        body = f"%json {json.dumps(schema | {'x-guidance': options})}"
+        if body not in self._schemas:
+            self._schemas[body] = self._rule(body)
+        return self._schemas[body]
 
     def calls(self, dialect: Dialect, tools: list[Tool], several: bool, optional: bool) -> str:
         """`optional` allows any text instead of the calls, or before them."""
@@ -82,10 +110,8 @@ class Grammar:
                     f"This model's tool calls cannot enforce {min(others)!r} at the top of the "
                     f"schema of {tool.name}. Move it into a property, or turn `strict` off."
                 )
-            required = tool.root.get("required")
             arguments = " ".join(
-                self._argument(dialect.tags, tool, key)
-                + ("" if isinstance(required, list) and key in required else "?")
+                self._argument(dialect.tags, tool, key) + ("" if key in tool.required else "?")
                 for key in tool.properties
             )
             if tool.parameters and not tool.strict and "properties" not in tool.root:
@@ -141,3 +167,25 @@ class Grammar:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {body}")
         return name
+
+
+def _try_opening(grammar: str) -> None:
+    """Some schemas compile, and then fail or take minutes on the bytes that they force."""
+    matcher = LLMatcher(_bytes_as_tokens(), grammar, log_level=0)
+    for _ in range(TRIED_BYTES):
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+        if matcher.is_error():
+            _refuse(matcher.get_error().replace("NoExtensionBias", "no value fits it"))
+        if allowed.bit_count() != 1 or matcher.is_accepting():
+            return
+        matcher.consume_token(allowed.bit_length() - 1)
+
+
+@cache
+def _bytes_as_tokens() -> LLTokenizer:
+    return LLTokenizer("byte")
+
+
+def _refuse(report: str) -> NoReturn:
+    problem = re.sub(r"^at \d+\(\d+\): ", "", report.partition("\n")[0])[:300]
+    raise KtError(f"The schema cannot be enforced: {problem.rstrip('.:')}. Simplify it.")

@@ -7,6 +7,7 @@ from ktruntime.text.scanner import CutTextError, Reading, UnexpectedTextError
 from ktruntime.text.schemas import Tool
 
 THINK, END_THINK = "<think>", "</think>"
+SLICE = 256  # characters; each step of reading copies what is left of one
 
 
 class AnswerParser:
@@ -16,14 +17,29 @@ class AnswerParser:
         self._dialect = dialect if tools else None
         self._reader = CallReader(tools)
         self._reading = self._read()
+        self._unfed: list[str] = []
 
     def add(self, text: str, last: bool = False) -> list[Piece]:
         reader = self._reader
-        reader.text += text
-        reader.ended = last
-        next(self._reading, None)
+        for start in range(0, len(text), SLICE):
+            self._feed(text[start : start + SLICE])
+        if last:
+            reader.ended = True
+            self._feed("")
         pieces, reader.pieces = reader.pieces, []
         return pieces
+
+    def _feed(self, text: str) -> None:
+        """A reader that holds back white space learns nothing from more, and would scan it all.
+
+        A single character of it may be the beginning of a marker.
+        """
+        reader = self._reader
+        self._unfed.append(text)
+        if not (text.isspace() and len(reader.text) > 1 and reader.text.isspace()):
+            reader.text += "".join(self._unfed)
+            self._unfed.clear()
+            next(self._reading, None)
 
     def _read(self) -> Reading[None]:
         reader, dialect = self._reader, self._dialect

@@ -37,8 +37,6 @@ class Reply:
             hidden = token in self._special and self._special[token] not in self._markup
             if finish != "stop" and not hidden:
                 text = self._detokenizer.add(token)
-        if self.finish:
-            text += self._detokenizer.end()
         text, cut = self._before_stop(text)
         if self._parser:
             was_thinking = self._parser.thinking

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pydantic_core import from_json
@@ -18,7 +19,6 @@ TYPE_NAMES = {
     type(None): "null",
 }
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Coder writes these
-MOST_BRANCHES = 256  # references may form a loop
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Tool:
     strict: bool = False
     definition: dict[str, Any] = field(default_factory=dict)  # as the template gets it
 
-    @property
+    @cached_property
     def root(self) -> Schema:
         """The schema of the arguments, behind a reference if that is all there is."""
         reference = self.parameters.get("$ref")
@@ -47,6 +47,8 @@ class Tool:
             return list(map(moved, value)) if isinstance(value, list) and name != "enum" else value
 
         schema = self.properties[key] if isinstance(self.properties[key], dict) else {}
+        if '"$ref"' not in as_json(schema):
+            return schema
         whole = {name: value for name, value in self.parameters.items() if name != "$id"}
         return moved(schema) | {"$defs": {"tool": moved(whole)}}
 
@@ -54,6 +56,11 @@ class Tool:
     def properties(self) -> dict[str, Any]:
         properties = self.root.get("properties")
         return properties if isinstance(properties, dict) else {}
+
+    @cached_property
+    def required(self) -> set[str]:
+        names = self.root.get("required")
+        return {key for key in names if isinstance(key, str)} if isinstance(names, list) else set()
 
 
 def as_json(value: object) -> str:
@@ -66,10 +73,11 @@ class Parameter:
     def __init__(self, tool: Tool, key: str) -> None:
         self.types: set[str] = set()  # empty when the schema does not say
         restricted = False
-        branches = [tool.properties.get(key)]
+        branches, seen = [tool.properties.get(key)], set()  # references may form a loop
         for branch in branches:
-            if not isinstance(branch, dict) or len(branches) > MOST_BRANCHES:
+            if not isinstance(branch, dict) or id(branch) in seen:
                 continue
+            seen.add(id(branch))
             restricted |= not STRING_RULES.isdisjoint(branch)
             names = [name for name in _listed(branch.get("type")) if isinstance(name, str)]
             self.types |= {"number" if name == "integer" else name for name in names}

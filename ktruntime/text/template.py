@@ -1,29 +1,31 @@
-"""Renders a chat template as transformers does, in a sandbox, and learns what it can handle."""
+"""Finds a pack's chat template, renders it within limits, and learns what it can handle."""
 
-import json
-from datetime import datetime
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.sandbox import SandboxedEnvironment
+from typing import Any
 
 from ktformats.errors import KtError
 from ktformats.pack import CHAT_TEMPLATE, Pack
 from ktformats.text import decode_text, read_text
+from ktruntime.text import confined, rendering
 from ktruntime.text.dialects.dsml import MARK
 from ktruntime.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 SWITCHES = ("enable_thinking", "thinking")  # templates use one or the other
 RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
+MOST_SECONDS = 5
 
 # DeepSeek-V3.2 is published with a Python encoder and no template.
 DEEPSEEK_V32 = """\
 {#- Calls are written in ｜DSML｜, and they and the tools arrive as text. -#}
 {{- bos_token + messages | selectattr('role', 'eq', 'system') | join('\\n\\n', 'content') -}}
 {%- set turns = messages | rejectattr('role', 'eq', 'system') | list -%}
+{%- set last = namespace(question=0) -%}
+{%- for turn in turns -%}
+  {%- set last.question = loop.index if turn.role == 'user' else last.question -%}
+{%- endfor -%}
 {%- for turn in turns -%}
   {%- if turn.role == 'assistant' -%}
     {{- '\\n\\n' if turn.content.startswith('<｜DSML｜') -}}
@@ -39,7 +41,7 @@ DEEPSEEK_V32 = """\
       {{- '\\n</function_results>\\n\\n' if next.role != 'tool' -}}
     {%- endif -%}
     {%- if loop.last or next.role == 'assistant' -%}
-      {%- set current = not turns[loop.index:] | selectattr('role', 'eq', 'user') | list -%}
+      {%- set current = loop.index >= last.question -%}
       {{- '<think>' + next.get('reasoning_content', '') if thinking and current -}}
       {{- '</think>' if not (thinking and loop.last) -}}
     {%- endif -%}
@@ -49,44 +51,24 @@ DEEPSEEK_V32 = """\
 
 
 def find_template(pack: Pack, tokenizer: Tokenizer, file: str | None) -> str | None:
-    if file:
-        return read_text(Path(file))
+    if file is not None:
+        if file.lower().endswith(".json") or not (text := read_text(Path(file))).strip():
+            raise KtError(f"{file} is not a Jinja template. Give --chat-template a file of Jinja.")
+        return text
     if (data := pack.small_file(CHAT_TEMPLATE)) is not None:
         return decode_text(data, CHAT_TEMPLATE)
     source = tokenizer.config.get("chat_template")
-    if isinstance(source, list):
-        source = next((one["template"] for one in source if one["name"] == "default"), None)
+    if isinstance(source, list) and all(isinstance(one, dict) for one in source):
+        source = next((one.get("template") for one in source if one.get("name") == "default"), None)
+    if not isinstance(source, str | None):
+        raise KtError("The pack's chat template is not text. Give one with --chat-template.")
     return source or (DEEPSEEK_V32 if MARK in tokenizer.added else None)
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
 class Template:
     def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
-        # Not the immutable sandbox: templates from GGUF files append to lists.
-        environment = SandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters.update(tojson=_to_json, from_json=json.loads)
-        environment.globals.update(
-            named_tokens,
-            raise_exception=_refuse,
-            strftime_now=lambda form: datetime.now().strftime(form),
-        )
-        try:
-            self._compiled = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise KtError(
-                f"The chat template has an error in line {error.lineno}: {error.message} "
-                "Give a correct one with --chat-template."
-            ) from None
+        self._source, self._defaults = source, {"documents": None, **named_tokens}
+        self._run(rendering.check)
 
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
@@ -94,10 +76,7 @@ class Template:
         if taken := RESERVED & variables.keys():
             raise KtError(f"chat_template_kwargs may not set {min(taken)!r}.")
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
-        try:
-            return self._compiled.render({"documents": None} | variables | given)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise KtError(f"The chat template cannot render these messages: {error}") from None
+        return self._run(rendering.render, self._defaults | variables | given)
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -125,3 +104,12 @@ class Template:
             return self.render([{"role": "user", "content": "Hi"}, *messages], tools, variables)
         except KtError:
             return ""
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return confined.run(MOST_SECONDS, function, self._source, *arguments)
+        except confined.OverLimitError as error:
+            raise KtError(
+                f"The chat template {error}. Send fewer messages, or give another with "
+                "--chat-template."
+            ) from None

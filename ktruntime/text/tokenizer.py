@@ -1,21 +1,23 @@
 """The pack's tokenizer, through the `tokenizers` library."""
 
+import codecs
 import re
 from collections.abc import Sequence
 from functools import cached_property
 
 import tokenizers
 from llguidance import LLTokenizer
-from tokenizers.decoders import DecodeStream
 
 from ktformats.errors import KtError
 from ktformats.pack import TOKENIZER, TOKENIZER_CONFIG, Pack
 from ktformats.text import decode_text
+from ktruntime.errors import ContextExceededError
 from ktruntime.text.config import configured_stop_ids, read_config
 
 # These end a turn wherever a vocabulary has them, though some configs leave them out.
 TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "[EOS]", "<|user|>", "<|observation|>", "[e~[")
-INCOMPLETE = "\ufffd"
+USUAL_TOKEN_BYTES = 4
+SLICE = 1 << 14  # characters
 
 # Byte-level BPE writes printable bytes as themselves, and the others as characters from 256 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -41,9 +43,10 @@ class Tokenizer:
         self.vocab = pack.architecture.vocab
         self.config = read_config(pack, TOKENIZER_CONFIG)
         self.named_tokens: dict[str, str] = {
-            name: value["content"] if isinstance(value, dict) else value
+            name: text
             for name, value in self.config.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
+            if name.endswith("_token")
+            and isinstance(text := value.get("content") if isinstance(value, dict) else value, str)
         }
         added = self.backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
@@ -55,13 +58,17 @@ class Tokenizer:
             id for id in ends if id is not None and id < self.vocab
         }
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def encode(
+        self, text: str, add_special_tokens: bool = False, context: int | None = None
+    ) -> list[int]:
+        """A text far beyond `context` is refused early: it would take seconds and gigabytes."""
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError:
             raise KtError("The text is not valid Unicode. Send it as UTF-8.") from None
-        # Unlike `encode`, this releases the GIL.
-        ids = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if context and size > max(SLICE, USUAL_TOKEN_BYTES * context):
+            self._count_in_slices(text, context)
+        ids = self._ids(text, add_special_tokens)
         bos = self._named_id("bos_token") if self.config.get("add_bos_token") else None
         return [bos, *ids] if add_special_tokens and bos is not None and ids[:1] != [bos] else ids
 
@@ -77,7 +84,7 @@ class Tokenizer:
             return bytes(_BYTE_OF[character] for character in piece)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes([int(piece[3:5], 16)])
-        return piece.replace("▁", " ").encode()
+        return self.decode([id, id])[len(self.decode([id])) :].encode()  # with its leading space
 
     @cached_property
     def for_grammars(self) -> LLTokenizer:
@@ -88,8 +95,26 @@ class Tokenizer:
             raise KtError(f"This tokenizer does not support structured output: {error}.") from None
 
     @cached_property
+    def atoms(self) -> dict[str, int]:
+        """The tokens that llguidance does not take for text."""
+        special = self.for_grammars.is_special_token
+        return {text: id for text, id in self.added.items() if special(id)}
+
+    @cached_property
     def _byte_level(self) -> bool:
         return "ByteLevel" in str(self.backend.decoder)
+
+    def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """Unlike the library's `encode`, this releases the GIL."""
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def _count_in_slices(self, text: str, context: int) -> None:
+        """A cut may add some tokens, so only twice the context is taken for proof."""
+        count = 0
+        for start in range(0, len(text), SLICE):
+            count += len(self._ids(text[start : start + SLICE]))
+            if count > 2 * context and (read := start + SLICE) < len(text):
+                raise ContextExceededError(context, f"about {count * len(text) // read}")
 
     def _named_id(self, name: str) -> int | None:
         text = self.named_tokens.get(name)
@@ -97,29 +122,17 @@ class Tokenizer:
 
 
 class Detokenizer:
-    """Gives text token by token, and only whole characters."""
+    """Gives text token by token, and only whole characters: one that is cut never appears."""
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
-        """`before` is text to continue, which decides whether a first space is kept."""
-        self._tokenizer = tokenizer
-        self._before = list(before[-4:])
-        if tokenizer.decode(self._before).endswith(INCOMPLETE):
-            self._before = []
-        self._stream = DecodeStream(self._before, skip_special_tokens=False)
-        self._held: list[int] = []
+        """`before` is text to continue, which may end inside a character."""
+        self._tokenizer, self._at_start = tokenizer, not before
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        self._decode(b"".join(map(tokenizer.token_bytes, before[-3:])))
 
     def add(self, token: int) -> str:
-        self._held.append(token)
-        try:
-            text = self._stream.step(self._tokenizer.backend, token)
-        except Exception:  # with byte fallback, an invalid byte rewrites text already given
-            self._stream = DecodeStream(self._held, skip_special_tokens=False)
-            text = self._tokenizer.decode(self._held)
-        if text:
-            self._before, self._held = self._held, []
-        return text or ""
-
-    def end(self) -> str:
-        """What was held back, without the character that was cut."""
-        decode = self._tokenizer.decode
-        return decode(self._before + self._held)[len(decode(self._before)) :].rstrip(INCOMPLETE)
+        data = self._tokenizer.token_bytes(token)
+        if self._at_start and not self._tokenizer.decode([token]).startswith(" "):
+            data = data.removeprefix(b" ")  # SentencePiece puts one in front of every text
+        self._at_start = False
+        return self._decode(data)

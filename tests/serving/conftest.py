@@ -37,6 +37,14 @@ def server(pack):
         yield server
 
 
+@pytest.fixture(scope="session")
+def other(pack_with):
+    """A server whose defaults differ."""
+    pack = pack_with({"generation_config.json": {"top_k": 1}})
+    with serving(pack, "--no-prefix-cache", "--thinking", "off") as server:
+        yield server
+
+
 @pytest.fixture
 def scripted_model(monkeypatch):
     monkeypatch.setitem(sys.modules, "ktruntime.model", SimpleNamespace(load_model=ScriptedModel))

@@ -1,6 +1,11 @@
 """Each dialect's spelling of a call, and the markers that its vocabulary has as single tokens."""
 
+from itertools import pairwise
+
 from ktruntime.text.dialects import DIALECTS
+from ktruntime.text.parser import AnswerParser
+from ktruntime.text.reply import joined
+from ktruntime.text.schemas import Tool
 
 BY_NAME = {dialect.name: dialect for dialect in DIALECTS}
 SAMPLES = {  # f(s="x")
@@ -45,3 +50,11 @@ CALLS = [
     ("f", {"s": "42", "n": 42, "flag": True, "items": [1.5], "maybe": "7"}),
     ("f", {"s": ' <b>"é"</b> }\\\n\n```', "maybe": None}),
 ]
+TOOLS = [Tool("f", PARAMETERS), Tool("g")]
+
+
+def parse(name, text, cuts=(), thinking=False):
+    parser = AnswerParser(thinking, BY_NAME[name], TOOLS)
+    chunks = [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]
+    pieces = [piece for chunk in chunks for piece in parser.add(chunk)] + parser.add("", last=True)
+    return [(piece.kind, piece.text) for piece in joined(pieces)]

@@ -7,7 +7,6 @@ import openai
 import pydantic
 import pytest
 
-from serving.harness import serving
 from serving.scripted import do, say
 
 WEATHER = {
@@ -56,15 +55,14 @@ def test_reasoning_is_kept_apart(ask, opened):
     assert (message.reasoning_content, message.content) == ("Let me see.", "Four.")
 
 
-def test_the_thinking_switch(server, pack):
+def test_the_thinking_switch(server, other):
     def ending(server, **variables):
         body = {"messages": [{"role": "user", "content": "Hi"}], "chat_template_kwargs": variables}
         ids = server.post("/tokenize", body).json()["tokens"]
         return server.post("/detokenize", {"tokens": ids}).json()["prompt"].split("assistant\n")[1]
 
     assert (ending(server), ending(server, thinking=False)) == ("", "<think></think>")
-    with serving(pack, "--thinking", "off") as other:
-        assert (ending(other), ending(other, enable_thinking=True)) == ("<think></think>", "")
+    assert (ending(other), ending(other, enable_thinking=True)) == ("<think></think>", "")
 
 
 def test_a_call_without_arguments_and_one_with(ask):

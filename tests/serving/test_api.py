@@ -2,11 +2,12 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from serving.harness import VOCAB, serving
+from serving.harness import VOCAB
 from serving.scripted import do, say
 
 
@@ -63,6 +64,7 @@ def test_stop_strings_span_tokens(server, text, limit, expected, finish):
 
 def test_characters_arrive_whole(server):
     assert deltas(server.chat(say("你好 🙂"), stream=True))[0] == ["你", "好", " ", "🙂"]
+    assert server.chat(say("你好 🙂")).choices[0].message.content == "你好 🙂"
 
 
 def test_a_stream_cut_inside_a_character_still_ends_properly(server):
@@ -105,11 +107,10 @@ def test_seeds_repeat_and_vary(server):
     assert texts(temperature=0) == texts(temperature=0) == texts(top_p=0) != first[:1]
 
 
-def test_defaults_come_from_the_generation_config(pack_with, server):
+def test_defaults_come_from_the_generation_config(server, other):
     greedy = server.complete("Once", temperature=0).choices[0].text
-    with serving(pack_with({"generation_config.json": {"top_k": 1}})) as other:
-        assert other.complete("Once").choices[0].text == greedy
-        assert other.complete("Once", seed=1, extra_body={"top_k": 0}).choices[0].text != greedy
+    assert other.complete("Once").choices[0].text == greedy
+    assert other.complete("Once", seed=1, extra_body={"top_k": 0}).choices[0].text != greedy
 
 
 def test_bias_and_penalties_reach_the_sampler(server):
@@ -162,18 +163,31 @@ def test_lists_of_prompts(server):
         assert answer.usage.prompt_tokens == sum(map(len, ids))
 
 
-def test_a_new_turn_prefills_only_its_new_part(server, pack):
+def test_a_new_turn_prefills_only_its_new_part(server, other):
     messages = [{"role": "user", "content": "long " * 60 + say("Yes.")}]
     first = server.chat(messages)
     messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": say("No.")}]
     options = {"logprobs": True, "top_logprobs": 5}
     second = server.chat(messages, **options)
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
-    with serving(pack, "--no-prefix-cache") as fresh:
-        fresh.chat(messages)
-        uncached = fresh.chat(messages, **options)
+    options["extra_body"] = {"chat_template_kwargs": {"thinking": True}}
+    other.chat(messages, **options)
+    uncached = other.chat(messages, **options)
     assert uncached.usage.prompt_tokens_details.cached_tokens == 0
     assert uncached.choices == second.choices
+
+
+def test_overlapping_clients_get_what_they_would_get_alone(server, other):
+    def ask(server, number):
+        system = {"role": "system", "content": "Rules. " * 20 + str(number % 3) * 70}
+        messages = [system, {"role": "user", "content": do("sleep", 0.005) + str(number)}]
+        options = {"temperature": 0, "max_tokens": 8, "logprobs": True, "reasoning_effort": "none"}
+        return server.chat(messages, **options).choices[0].model_dump_json()
+
+    alone = [ask(other, number) for number in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(ask, [server] * 6, range(6))) == alone
+    assert len(set(alone)) == 6
 
 
 def test_the_context_limit(server):

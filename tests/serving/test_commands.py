@@ -1,5 +1,8 @@
 """`ktruntime.load`, `generate` and `chat` on the scripted model."""
 
+import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +13,8 @@ from click.testing import CliRunner
 import ktruntime
 from ktformats.errors import KtError
 from ktruntime import cli
-from serving.harness import SCRIPTED
+from ktruntime.options import ChatOptions
+from serving.harness import SCRIPTED, TEMPLATE
 from serving.scripted import do, say
 
 pytestmark = pytest.mark.usefixtures("scripted_model")
@@ -40,12 +44,18 @@ def test_generate_follows_the_logits(pack):
 def test_load_refuses_bad_input(pack):
     with pytest.raises(KtError, match="Unknown option 'thread'"):
         ktruntime.load(pack, thread=2)
+    for value in (2.5, float("nan"), float("inf"), [2]):
+        with pytest.raises(KtError, match="Invalid value for threads"):
+            ktruntime.load(pack, threads=value)
     with ktruntime.load(pack, context=64) as engine:
         for ids, message in [([], "empty"), ([384], "384"), ([1] * 65, "65"), ("a", "whole")]:
             with pytest.raises(KtError, match=message):
                 engine.logits(ids)
         with pytest.raises(KtError, match="'temp'"):
             engine.generate([1], temp=0)
+        for bias in ({"5": 1}, {5: "1"}, {5.5: 1}, {384: 1}, {-1: 1}, [5]):
+            with pytest.raises(KtError, match="logit_bias"):
+                engine.generate([1], logit_bias=bias)
         assert len(engine.logits([1] * 64)) == 64
 
 
@@ -82,6 +92,55 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(pack):
         out, errors = process.communicate(say("next") + "\n", timeout=60)
     assert process.returncode == 0 and "interrupted" in errors
     assert out.endswith("\nnext\n") and len(out) < 400
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_text_reads_the_same_however_it_was_saved(run, tmp_path, encoding):
+    def saved(text, encoding):
+        marked = "\ufeff" + text.replace("\n", "\r\n")
+        return marked.encode(encoding) if encoding else text.encode()
+
+    def outputs(encoding):
+        """Unscripted, the model answers with a hash of the prompt."""
+        (file := tmp_path / "模 板.jinja").write_bytes(saved("你\n" + TEMPLATE, encoding))
+        flags = ["--chat-template", str(file), "--temperature", "0", "--max-tokens", "9"]
+        lines = saved('"""上\nb"""\nc\\\nd\n', encoding)  # 上 has a byte that is "\n"
+        results = run("generate", "-", *flags, input=lines), run("chat", *flags, input=lines)
+        return [(one.stdout, re.findall(r"(\d+) prompt tokens", one.stderr)) for one in results]
+
+    clean = outputs(None)
+    assert outputs(encoding) == clean and [len(answers) for _, answers in clean] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("empty.jinja", b"\n", "not a Jinja template"),
+        ("chat_template.json", b'{"chat_template": "a"}', "not a Jinja template"),
+        ("latin.jinja", b"caf\xe9", "Save it as UTF-8"),
+    ],
+)
+def test_a_file_that_is_no_template(run, tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    result = run("generate", "Hi", "--chat-template", str(tmp_path / name))
+    assert result.exit_code == 1 and message in result.stderr
+
+
+def test_choices_may_be_in_capitals(run):
+    result = run("generate", say("ok"), "--thinking", "OFF", "--speculate", "NGram")
+    assert result.stdout == "ok\n"
+    assert ChatOptions(thinking="On").thinking == "on"
+
+
+def test_an_ascii_locale_and_a_path_with_spaces_and_chinese(pack, tmp_path):
+    shutil.copytree(pack, tmp_path / "我的 pack")
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    locale["PYTHONIOENCODING"] = "latin-1"  # click replaces an ASCII stream by itself
+    prompt = "é" + say("你好")
+    command = [*SCRIPTED, "generate", f"{tmp_path}/我的 pack/", prompt, "--raw"]
+    result = subprocess.run(command, env=os.environ | locale, capture_output=True)
+    assert result.stdout.decode() == "你好\n", result.stderr
+    assert f"[{len(prompt.encode())} prompt tokens" in result.stderr.decode()
 
 
 def test_help_imports_nothing_heavy():

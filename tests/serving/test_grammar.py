@@ -49,7 +49,7 @@ def allows(tokenizer, grammar, text):
 @pytest.mark.parametrize("name", BY_NAME)
 @pytest.mark.parametrize("optional", [False, True])
 def test_the_grammar_allows_what_the_dialect_writes(tokenizer, name, optional):
-    dialect, builder = BY_NAME[name], Grammar(tokenizer)
+    dialect, builder = BY_NAME[name], Grammar(tokenizer.atoms)
     tools = [Tool("f", PARAMETERS, strict=True), Tool("g")]
     start = f"{builder.reasoning(True)} {builder.calls(dialect, tools, True, optional)}"
     grammar = builder.finish(start)
@@ -65,7 +65,11 @@ def test_the_grammar_allows_what_the_dialect_writes(tokenizer, name, optional):
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_random_tokens_under_the_grammar_give_valid_calls(tokenizer, name):
-    dialect, builder, tools = BY_NAME[name], Grammar(tokenizer), [Tool("f", BOUNDED, strict=True)]
+    dialect, builder, tools = (
+        BY_NAME[name],
+        Grammar(tokenizer.atoms),
+        [Tool("f", BOUNDED, strict=True)],
+    )
     grammar = builder.finish(builder.calls(dialect, tools, several=False, optional=False))
     random = np.random.default_rng(0)
     for _ in range(5):
@@ -86,7 +90,7 @@ def test_random_tokens_under_the_grammar_give_valid_calls(tokenizer, name):
 def test_a_rule_that_tags_cannot_express_is_refused(tokenizer):
     tool = Tool("f", BOUNDED | {"minProperties": 3}, strict=True)
     with pytest.raises(KtError, match="minProperties"):
-        Grammar(tokenizer).calls(BY_NAME["GLM-4.7"], [tool], several=True, optional=False)
+        Grammar(tokenizer.atoms).calls(BY_NAME["GLM-4.7"], [tool], several=True, optional=False)
 
 
 PAIR = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
@@ -106,7 +110,24 @@ WORDS = {"type": "string", "enum": ["x", "yyyy"], "minLength": 3}
     ],
 )
 def test_tagged_arguments_follow_the_whole_schema(tokenizer, name, schema, good, bad):
-    dialect, builder = BY_NAME[name], Grammar(tokenizer)
+    dialect, builder = BY_NAME[name], Grammar(tokenizer.atoms)
     grammar = builder.finish(builder.calls(dialect, [Tool("f", schema)], False, optional=False))
     assert allows(tokenizer, grammar, dialect.write([("f", good)]))
     assert bad is None or not allows(tokenizer, grammar, dialect.write([("f", bad)]))
+
+
+def test_answers_that_share_a_grammar_each_start_at_its_beginning(tokenizer):
+    first = Constraint(tokenizer.for_grammars, 'start: "ab"')
+    first.advance(*tokenizer.encode("a"))
+    second = Constraint(tokenizer.for_grammars, 'start: "ab"')
+    following = [int(one.masked(np.zeros(tokenizer.vocab)).argmax()) for one in (first, second)]
+    assert following == tokenizer.encode("ba")
+
+
+def test_a_grammar_grows_in_proportion_to_a_tools_arguments(tokenizer):
+    def size(count):
+        properties = {f"k{at}": {"type": "integer", "maximum": at} for at in range(count)}
+        builder, tools = Grammar(tokenizer.atoms), [Tool("f", {"properties": properties})]
+        return len(builder.finish(builder.calls(BY_NAME["GLM-4.7"], tools, False, False)))
+
+    assert size(100) < 11 * size(10)

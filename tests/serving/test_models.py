@@ -6,7 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ktruntime
+from ktkernels.memory import Arena
+from ktruntime.engine.request import Request, Sampling
 from serving.harness import REAL, serving
+from speculation.answers import answers
+from stepping import random_ids
 
 TOPICS = ["rivers", "Python", "the moon", "bread", "猫", "chess", "rain", "trains"]
 RULES = ["You answer in plain words and keep it short. " * 7, "You are a poet."]
@@ -18,6 +22,55 @@ def test_generate_follows_the_logits_without_a_tokenizer(pack_with):
         answer = engine.generate(prompt, max_tokens=30, temperature=0)
         assert engine.logits(prompt + answer)[99:-1].argmax(1).tolist() == answer
         assert engine.generate(prompt, max_tokens=30, temperature=0) == answer
+
+
+@pytest.mark.parametrize("speculate", ["off", "mtp"])
+def test_an_earlier_request_leaves_no_trace(tiny_pack, speculate):
+    """The cache has four pages, so each request lands on those of the one before."""
+    pack = tiny_pack("glm4_moe", mtp=True)
+    options = {"threads": 1, "kv_tokens": 256, "context": 256, "speculate": speculate}
+    options["speculative_num_steps"] = 2 if speculate == "mtp" else None
+    shorter, asked, longer = (
+        Request(random_ids(length, 300, seed=length), 12, Sampling(seed=1), logprobs=3)
+        for length in (20, 140, 240)
+    )
+    with ktruntime.load(pack, **options) as engine:
+        fresh = answers(engine, [asked])
+    for earlier in (shorter, longer):
+        with ktruntime.load(pack, **options) as engine:
+            assert answers(engine, [earlier]) != fresh
+            assert answers(engine, [asked]) == fresh
+            assert bool(engine.speculator.drafted) == (speculate == "mtp")
+
+
+def test_the_whole_context_gives_the_same_logits_at_any_chunk_size(pack):
+    def logits(chunk_size):
+        with ktruntime.load(pack, threads=1, kv_tokens=1024, chunk_size=chunk_size) as engine:
+            assert engine.context == 1024
+            return engine.logits(random_ids(1024, 300))
+
+    assert logits(1024).equal(logits(100))
+
+
+def test_scratch_memory_follows_top_k_and_not_the_experts(tiny_pack, monkeypatch):
+    sizes, array = [], Arena.array
+
+    def counting(*arguments):
+        sizes.append((result := array(*arguments)).nbytes)
+        return result
+
+    def taken(pack, chunk_size):
+        sizes.clear()
+        ktruntime.load(pack, threads=1, kv_tokens=1024, chunk_size=chunk_size).close()
+        return sum(sizes)
+
+    def for_512_more_tokens(experts):
+        shape = {"num_local_experts": experts, "num_hidden_layers": 1, "intermediate_size": 128}
+        pack = tiny_pack("mixtral", numa=1, hidden_size=128, **shape)
+        return taken(pack, 1024) - taken(pack, 512)
+
+    monkeypatch.setattr(Arena, "array", counting)
+    assert 0 < for_512_more_tokens(256) < 1.5 * for_512_more_tokens(8)
 
 
 def ask(server, number):

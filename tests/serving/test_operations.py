@@ -72,6 +72,17 @@ def test_leaving_during_prefill_stops_it(narrow, stream):
     assert narrow.metric("prefilled_tokens_total") <= left + 2 * 16
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_during_decoding_stops_it(narrow, stream):
+    before = narrow.metric("generated_tokens_total")
+    with posted(narrow, {"prompt": do("sleep", 0.3), "stream": stream, "seed": 1} | ENDLESS):
+        until(lambda: narrow.metric("generated_tokens_total") > before)
+    left = narrow.metric("generated_tokens_total")
+    narrow.wait_until_idle()
+    assert narrow.metric("generated_tokens_total") <= left + 2
+    assert narrow.metric("kv_pages_used") == 0
+
+
 def test_a_long_prefill_sends_keep_alives(narrow):
     body = {"prompt": do("sleep", 0.1) + "long" * 10, "max_tokens": 1, "stream": True}
     assert narrow.post("/v1/completions", body).text.startswith(": keep-alive\n\n")

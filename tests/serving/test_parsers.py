@@ -1,24 +1,15 @@
 import json
-from itertools import pairwise
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ktruntime.text.parser import AnswerParser
+from ktruntime.text.parser import SLICE, AnswerParser
 from ktruntime.text.reply import joined
-from ktruntime.text.schemas import Tool
-from serving.dialects import BY_NAME, CALLS, PARAMETERS, SAMPLES
+from ktruntime.text.scanner import Scanner
+from serving.dialects import BY_NAME, CALLS, SAMPLES, TOOLS, parse
 
-TOOLS = [Tool("f", PARAMETERS), Tool("g")]
 every_dialect = pytest.mark.parametrize("name", BY_NAME)
-
-
-def parse(name, text, cuts=(), thinking=False):
-    parser = AnswerParser(thinking, BY_NAME[name], TOOLS)
-    chunks = [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]
-    pieces = [piece for chunk in chunks for piece in parser.add(chunk)] + parser.add("", last=True)
-    return [(piece.kind, piece.text) for piece in joined(pieces)]
 
 
 @every_dialect
@@ -96,3 +87,31 @@ def test_what_only_looks_like_markup_is_content(text):
 def test_kimi_keeps_its_call_ids():
     call, _ = AnswerParser(False, BY_NAME["Kimi-K2"], TOOLS).add(SAMPLES["Kimi-K2"])
     assert call.id == "functions.f:0"
+
+
+@every_dialect
+@pytest.mark.parametrize("filler", [" \n", "[{", "<a"])
+def test_reading_takes_work_in_proportion_to_the_text(name, filler, monkeypatch):
+    """Work is counted as the length of the unread text, each time that it is looked at."""
+    work = 0
+
+    def look(scanner):
+        nonlocal work
+        work += len(scanner.unread)
+        return scanner.unread
+
+    def keep(scanner, text):
+        scanner.unread = text
+
+    monkeypatch.setattr(Scanner, "text", property(look, keep), raising=False)
+
+    def cost(text, step):
+        before = work
+        parse(name, text, range(0, len(text), step))
+        return work - before
+
+    whole = "<think>a</think>b" + SAMPLES[name]
+    for at in range(0, len(whole) + 1, 9):
+        short, long = (cost(whole[:at] + filler * n + whole[at:], 16) for n in (100, 1000))
+        assert long < 12 * short
+    assert cost(SAMPLES[name] * 100, 10**6) < 12 * cost(SAMPLES[name] * 10, SLICE)

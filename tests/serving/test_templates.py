@@ -113,8 +113,10 @@ def test_the_parser_reads_the_calls_that_the_template_writes(chat_with, template
 
 @pytest.mark.parametrize("model", MODELS)
 def test_the_thinking_switch(chat_with, template, model):
+    chat = chat_with(template)
+
     def state(thinking):
-        text = chat_with(template).render(Conversation(TALK, thinking=thinking)).rstrip()
+        text = chat.render(Conversation(TALK, thinking=thinking)).rstrip()
         return True if text.endswith("<think>") else False if text.endswith("</think>") else None
 
     assert (state(None), state(True), state(False)) == MODELS[model][1:]
@@ -146,3 +148,24 @@ def test_deepseek_v32_needs_no_template(pack_with, chat_with, template, thinking
 def test_template_errors(chat_with, source, message):
     with pytest.raises(KtError, match=message):
         chat_with(source).render(Conversation(TALK, TOOLS if "tools" in message else []))
+
+
+@pytest.mark.parametrize("name", ["enable_thinking", "thinking"])
+def test_only_a_model_that_can_think_may_be_asked_to(chat_with, name):
+    def render(source, wish):
+        return chat_with(source).render(Conversation(TALK, variables={name: wish}))
+
+    assert render("plain", False) == render("plain", None) == "plain"
+    assert render("{{ 'Reason first.' if thinking }}", True) == "Reason first."
+    with pytest.raises(KtError, match=f"does not reason, so {name} "):
+        render("plain", True)
+    with pytest.raises(KtError, match="true or false"):
+        render("</think>", "false")
+
+
+@pytest.mark.parametrize("source", [5, ["a"], [{"name": "default", "template": {}}]])
+def test_a_template_in_the_config_must_be_text(pack_with, source):
+    files = {"chat_template.jinja": None, "tokenizer_config.json": {"chat_template": source}}
+    pack = Pack(pack_with(files))
+    with pytest.raises(KtError, match="not text"):
+        Chat(pack, Tokenizer(pack), ChatOptions())

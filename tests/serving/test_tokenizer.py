@@ -30,7 +30,7 @@ def tokenizer(request, pack, pack_with):
 
 def streamed(tokenizer, ids, before=()):
     detokenizer = Detokenizer(tokenizer, before)
-    return "".join(map(detokenizer.add, ids)) + detokenizer.end()
+    return "".join(map(detokenizer.add, ids))
 
 
 @given(st.text("a é你🙂\n", min_size=1), st.data())
@@ -60,3 +60,30 @@ def test_stop_ids_come_from_every_source(pack_with):
     tokenizer = Tokenizer(Pack(pack_with(files)))
     assert tokenizer.stop_ids == {0, 1, 7, 8, tokenizer.added["<|user|>"]}
     assert tokenizer.encode("a", add_special_tokens=True) == [1, *tokenizer.encode("a")]
+
+
+@given(st.lists(st.integers(0, 383), max_size=200))
+def test_any_bytes_are_streamed_as_the_library_decodes_them(pack, ids):
+    tokenizer = Tokenizer(Pack(pack))
+    ids += tokenizer.encode(".")
+    assert streamed(tokenizer, ids) == tokenizer.decode(ids) != streamed(tokenizer, ids[:-1])
+
+
+def test_invalid_bytes_are_not_held_back_without_end(tokenizer):
+    stray = tokenizer.encode("é")[-1]
+    assert set(map(Detokenizer(tokenizer).add, [stray] * 100)) == {"\ufffd"}
+
+
+def test_a_continuation_completes_a_character(tokenizer):
+    *start, last = tokenizer.encode("🙂")
+    assert streamed(tokenizer, [last], start) == "🙂"
+
+
+@pytest.mark.parametrize("value", [[[1]], {"content": 5}, {}])
+def test_odd_values_in_the_configs_are_passed_over(pack_with, value):
+    files = {
+        "generation_config.json": {"eos_token_id": value},
+        "tokenizer_config.json": {"eos_token": value},
+    }
+    tokenizer = Tokenizer(Pack(pack_with(files)))
+    assert tokenizer.stop_ids == {0, tokenizer.added["<|user|>"]}

@@ -1,0 +1,13 @@
+"""The errors that callers tell apart from other bad input."""
+
+from ktformats.errors import KtError
+
+
+class ContextExceededError(KtError):
+    """The prompt leaves no room for an answer."""
+
+    def __init__(self, context: int, length: int | str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {context} tokens, answer included, but "
+            f"the prompt has {length} tokens. Shorten it, or raise --context."
+        )

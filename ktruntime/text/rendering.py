@@ -1,0 +1,62 @@
+"""Runs a chat template as transformers does, in Jinja's sandbox. Call it through `confined`."""
+
+import json
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.sandbox import SandboxedEnvironment
+
+from ktformats.errors import KtError
+
+LONGEST_PROMPT = 1 << 25  # characters
+
+
+def check(source: str) -> None:
+    try:
+        _compiled(source)
+    except jinja2.TemplateSyntaxError as error:
+        problem = f"has an error in line {error.lineno}: {str(error.message).rstrip('.')}"
+    except (SyntaxError, RecursionError, ValueError) as error:  # Python's limits, not Jinja's
+        problem = f"cannot be compiled: {error}"
+    else:
+        return
+    raise KtError(f"The chat template {problem}. Give a correct one with --chat-template.")
+
+
+def render(source: str, variables: dict[str, Any]) -> str:
+    try:
+        text = _compiled(source).render(variables)
+    except MemoryError:
+        raise
+    except Exception as error:  # a template is a program, and may raise anything
+        raise KtError(f"The chat template cannot render these messages: {error!s:.1000}") from None
+    if len(text) > LONGEST_PROMPT:
+        raise KtError(
+            f"The chat template wrote more than {LONGEST_PROMPT:,} characters. Send less, or give "
+            "another with --chat-template."
+        )
+    return text
+
+
+@lru_cache(4)
+def _compiled(source: str) -> jinja2.Template:
+    # Not the immutable sandbox: templates from GGUF files append to lists.
+    environment = SandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters.update(tojson=_to_json, from_json=json.loads)
+    environment.globals.update(
+        raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+    return environment.from_string(source)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
