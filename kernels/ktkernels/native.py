@@ -8,8 +8,6 @@ import ctypes
 import hashlib
 import inspect
 import logging
-import os
-import tempfile
 import threading
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -20,6 +18,7 @@ import llvmlite.binding as llvm
 import numba
 import numpy as np
 
+from ktkernels.disk_cache import DiskCache
 from ktkernels.pointers import NUMBA_TYPES
 
 log = logging.getLogger(__name__)
@@ -52,6 +51,9 @@ def cpu_has(*features: str) -> bool:
     return {f"+{feature}" for feature in features} <= set(cpu_features().split(","))
 
 
+LARGE_REGISTERS = cpu_has("avx512f")  # 32 that each hold a whole vector, and masks beside them
+
+
 def cpu_name() -> str:
     return str(numba.config.CPU_NAME or llvm.get_host_cpu_name())
 
@@ -62,41 +64,11 @@ def _target_machine() -> Any:
 
 
 @cache
-def cache_folder() -> Path | None:
+def kernel_cache() -> DiskCache:
     digest = hashlib.sha256(f"{numba.__version__} {cpu_name()} {cpu_features()}".encode())
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    for root in (home / "ktpack", Path(tempfile.gettempdir()) / f"ktpack-{os.getuid()}"):
-        try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # What is found here gets executed, so the folder must be this user's own.
-            if root.stat().st_uid == os.getuid() and os.access(root, os.W_OK):
-                folder = root / f"kernels-{digest.hexdigest()[:16]}"
-                folder.mkdir(exist_ok=True)
-                return folder
-        except OSError:
-            pass
-        log.warning("Cannot keep compiled kernels in %s. Set XDG_CACHE_HOME.", root)
-    return None
-
-
-def cached(name: str, build: Callable[[], bytes]) -> bytes:
-    """Returns what `build` made on an earlier run, if that is still intact."""
-    folder = cache_folder()
-    if folder is None:
-        return build()
-    path = folder / name
-    stored = path.read_bytes() if path.exists() else b""
-    if stored[:32] == hashlib.sha256(stored[32:]).digest():
-        return stored[32:]
-    data, partial = build(), folder / f"{name}.{os.getpid()}"
-    try:
-        partial.write_bytes(hashlib.sha256(data).digest() + data)
-        partial.replace(path)
-    except OSError as error:
-        log.warning("Cannot keep %s (%s); it will be made again next time.", path, error.strerror)
-    return data
+    return DiskCache(f"kernels-{digest.hexdigest()[:16]}")
 
 
 @cache
@@ -124,7 +96,7 @@ class Kernel:
     def address(self) -> int:
         with _compiling:
             if not self._address:
-                code = cached(self.name, lambda: _target_machine().emit_object(self._module()))
+                code = kernel_cache().get(self.name, self._object_file)
                 self._engine = llvm.create_mcjit_compiler(
                     llvm.parse_assembly(""), _target_machine()
                 )
@@ -146,6 +118,9 @@ class Kernel:
     def assembly(self) -> str:
         with _compiling:
             return str(_target_machine().emit_assembly(self._module()))
+
+    def _object_file(self) -> bytes:
+        return bytes(_target_machine().emit_object(self._module()))
 
     def _module(self) -> Any:
         _announce_compiling()

@@ -1,12 +1,13 @@
 import os
 import threading
 import time
+import zlib
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from ktkernels import native
 from ktkernels.bandwidth import BandwidthProbe
 from ktkernels.native import Kernel
 from ktkernels.pointers import Longs
@@ -33,11 +34,8 @@ def count_items(worker: Longs, rows: int, counts: Longs, teams: int, misses: Lon
 
 @pytest.fixture(scope="module")
 def counting():
-    kernel = Kernel(count_items)
-    with pytest.MonkeyPatch.context() as patch:  # the cache knows nothing of this file's changes
-        patch.setattr(native, "cache_folder", lambda: None)
-        assert kernel.address
-    return kernel
+    # The cache knows nothing of this file's changes.
+    return Kernel(count_items, str(zlib.crc32(Path(__file__).read_bytes())))
 
 
 @pytest.mark.parametrize(("threads", "pools"), [(1, 1), (2, 1), (2, 2), (7, 3), (24, 2)])
@@ -65,8 +63,8 @@ def test_workers_are_pinned_rest_when_idle_and_end_on_close(counting):
     assert os.sched_getaffinity(0) == mask
 
     def asleep(thread):
-        with open(f"/proc/self/task/{thread.native_id}/stat") as stat:  # noqa: PTH123
-            return stat.read().rpartition(")")[2].split()[0] == "S"
+        stat = Path(f"/proc/self/task/{thread.native_id}/stat").read_text()
+        return stat.rpartition(")")[2].split()[0] == "S"
 
     assert any(time.sleep(0.05) or all(map(asleep, workers)) for _ in range(200))
     pool.run(program, 1)
@@ -75,22 +73,6 @@ def test_workers_are_pinned_rest_when_idle_and_end_on_close(counting):
     assert not any(thread.is_alive() for thread in workers)
     with pytest.raises(RuntimeError, match="closed"):
         pool.run(program, 1)
-
-
-def test_compiled_kernels_are_reused_unless_damaged(tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "cache_folder", lambda: tmp_path)
-    assert native.cached("kernel", lambda: b"first") == b"first"
-    assert native.cached("kernel", lambda: b"second") == b"first"
-    (tmp_path / "kernel").write_bytes((tmp_path / "kernel").read_bytes()[:-1])
-    assert native.cached("kernel", lambda: b"third") == b"third"
-
-
-def test_an_unusable_cache_folder_falls_back_loudly(tmp_path, monkeypatch, caplog):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    monkeypatch.setattr(native.tempfile, "gettempdir", lambda: str(tmp_path))
-    assert tmp_path in native.cache_folder.__wrapped__().parents
-    assert "XDG_CACHE_HOME" in caplog.text
 
 
 def test_the_bandwidth_probe_gives_a_rate():

@@ -7,7 +7,7 @@ import numpy as np
 
 from ktkernels.isa.instruction_set import scratch_bytes
 from ktkernels.memory import Arena
-from ktkernels.native import Kernel, cached
+from ktkernels.native import Kernel, kernel_cache
 from ktkernels.tiles import BLOCK, INT4_UNIT, LINE, PANEL, SPARE_ROWS
 
 TOKEN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -34,4 +34,4 @@ def time_kernel(kernel: Kernel, tokens: int) -> float:
 
 def measured_crossover(few: Kernel, many: Kernel) -> int:
     """Timed on the first start only. Both kernels give the same bits, so any answer is safe."""
-    return int(cached("crossover", lambda: b"%d" % crossover(time_kernel, few, many)))
+    return int(kernel_cache().get("crossover", lambda: b"%d" % crossover(time_kernel, few, many)))
