@@ -95,9 +95,9 @@ def shuffle(b: Builder, first: Value, second: Value, order: Iterable[int]) -> Va
     return b.shuffle_vector(first, second, lanes_of(I32, len(indices))(indices))
 
 
-def spread(b: Builder, value: Value) -> Value:
+def spread(b: Builder, value: Value, lanes: int = LANES) -> Value:
     first = b.insert_element(lanes_of(value.type)(None), value, I32(0))
-    return shuffle(b, first, first, [0] * LANES)
+    return shuffle(b, first, first, [0] * lanes)
 
 
 def prefetch(b: Builder, pointer: Value, locality: int) -> None:

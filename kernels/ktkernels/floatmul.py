@@ -11,14 +11,16 @@ from numba.core.cgutils import alloca_once_value, for_range
 
 from ktkernels import emit
 from ktkernels.emit import F16, F32, FLOATS, I8, I16, I64, INTS, Builder, Value, at, lanes_of, read
-from ktkernels.native import Kernel, cpu_has, helper
+from ktkernels.native import LARGE_REGISTERS, Kernel, helper
 from ktkernels.pointers import Bytes, Floats, Longs
-from ktkernels.system import assembly, call_kernel
+from ktkernels.system import assembly, call_kernel, pinned
 from ktkernels.tiles import LINE, PANEL
 from ktkernels.worker import FLOAT_KERNEL
 
 FLOAT32, BFLOAT16, FLOAT16, INT8 = range(1, 5)
-WIDE, ROWS = 4 if cpu_has("avx512f") else 1, 6  # what fits in the registers
+# What fits in the registers: one panel by ROWS rows, or WIDE panels by WIDE_ROWS.
+ROWS = 6
+WIDE, WIDE_ROWS = (4, ROWS) if LARGE_REGISTERS else (2, 2)
 
 
 def _widen(b: Builder, pointer: Value, kind: int) -> Value:
@@ -35,6 +37,8 @@ def _widen(b: Builder, pointer: Value, kind: int) -> Value:
 def _emit_block(b: Builder, kind: int, panels: int, rows: int, *values: Value) -> None:
     weights, panel_stride, step, count, x, x_stride, out, out_stride, adds, ahead = values
     inputs = [b.gep(x, [b.mul(x_stride, I64(row))]) for row in range(rows)]
+    if not LARGE_REGISTERS:  # or LLVM adds up the strides again in every turn of a short loop
+        inputs = [pinned(b, row) for row in inputs]
     starts = [at(b, weights, b.mul(panel_stride, I64(panel))) for panel in range(panels)]
     targets = {
         (panel, row): at(b, b.gep(out, [b.mul(out_stride, I64(row))]), panel * LINE)
@@ -62,11 +66,11 @@ def _emit_block(b: Builder, kind: int, panels: int, rows: int, *values: Value) -
         emit.write(b, target, b.load(sums[place]))
 
 
-def _block(panels: int) -> Any:
+def _block(panels: int, most: int) -> Any:
     def block(b: Builder, kind: Value, rows: Value, *values: Value) -> None:
         def of_kind(kind: int) -> None:
             emit.for_each_count(
-                b, rows, range(1, ROWS + 1), lambda n: _emit_block(b, kind, panels, n, *values)
+                b, rows, range(1, most + 1), lambda n: _emit_block(b, kind, panels, n, *values)
             )
 
         emit.for_each_count(b, kind, (FLOAT32, BFLOAT16, FLOAT16, INT8), of_kind)
@@ -74,7 +78,7 @@ def _block(panels: int) -> Any:
     return emit.operation(types.void)(block)
 
 
-_wide_block, _narrow_block = _block(WIDE), _block(1)
+_wide_block, _narrow_block = _block(WIDE, WIDE_ROWS), _block(1, ROWS)
 
 
 @Kernel
@@ -99,7 +103,7 @@ def multiply_floats(
     """
     panel, blocks = 0, (rows + ROWS - 1) // ROWS
     while panel < panels:
-        wide = WIDE > 1 and panel + WIDE <= panels
+        wide = (WIDE_ROWS == ROWS or rows <= WIDE_ROWS) and panel + WIDE <= panels
         matrix = weights + panel * panel_stride, panel_stride, step, count
         for index in range(blocks):
             first, last = rows * index // blocks, rows * (index + 1) // blocks

@@ -2,7 +2,7 @@
 
 from ktkernels.activations import quantize_in_place
 from ktkernels.floatmul import element_bytes, float_product
-from ktkernels.native import Kernel, helper
+from ktkernels.native import LARGE_REGISTERS, Kernel, helper
 from ktkernels.pointers import Bytes, Floats, Longs
 from ktkernels.system import call_kernel
 from ktkernels.tiles import BLOCK, LINE, PANEL, unit_bytes
@@ -33,6 +33,9 @@ def panels_per_item(panels: int, workers: int, tokens: int) -> int:
     """A power of two: few enough to balance the workers, many enough to keep the kernel busy."""
     size = 1 if tokens <= FEW_TOKENS else 4
     while size < MOST_PANELS and 2 * size * workers * ITEMS_PER_WORKER <= panels:
+        size *= 2
+    # AVX2 gains much from longer runs: it takes them if every worker still gets equally many.
+    while not LARGE_REGISTERS and size < MOST_PANELS and panels % (4 * size * workers) == 0:
         size *= 2
     return size
 

@@ -10,7 +10,7 @@ from ktkernels import emit
 from ktkernels.emit import F64, I64, VOID, Builder, Value, operation
 
 ON_X86 = platform.machine() == "x86_64"
-FUTEX, MBIND, MOVE_PAGES = (202, 237, 279) if ON_X86 else (98, 235, 239)
+FUTEX, MBIND = (202, 237) if ON_X86 else (98, 235)
 FUTEX_WAIT, FUTEX_WAKE = 128, 129  # private to this process
 
 
@@ -33,6 +33,13 @@ def release(b: Builder, pointer: Value, value: Value) -> None:
 def assembly(b: Builder, text: str, *values: Value) -> None:
     kind = ir.FunctionType(VOID, [value.type for value in values])
     b.asm(kind, text, "r," * len(values) + "~{memory}", values, side_effect=True)
+
+
+def pinned(b: Builder, value: Value) -> Value:
+    """The same value in a register, here and now: LLVM can neither move nor rewrite it."""
+    place = "x" if isinstance(value.type, ir.VectorType) else "r"
+    kind = ir.FunctionType(value.type, [value.type])
+    return b.asm(kind, "", f"={place},0", [value], side_effect=True)
 
 
 @operation(types.void)

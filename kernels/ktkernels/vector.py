@@ -32,7 +32,7 @@ from ktkernels.emit import (
     lanes_of,
     operation,
 )
-from ktkernels.native import helper
+from ktkernels.native import LARGE_REGISTERS, helper
 from ktkernels.pointers import NUMBA_TYPES, Bytes, Floats, Ints, Longs, Shorts
 
 Vector = Any
@@ -128,14 +128,24 @@ def load(b: Builder, pointer: Value, count: Value = None) -> Value:
     return call(b, "llvm.masked.load.v16f32.p0", kind, source, I32(1), mask, kind(None))
 
 
+def _store_first(b: Builder, pointer: Value, value: Value, count: Value) -> None:
+    mask, target = _first_lanes(b, count), emit.at(b, pointer, 0)
+    call(b, "llvm.masked.store.v16f32.p0", emit.VOID, value, target, I32(1), mask)
+
+
 @operation(types.void)
 def store(b: Builder, pointer: Value, value: Value, count: Value = None) -> None:
     """Integers are cut to the pointer's width. With a count, only that many lanes are written."""
-    if count is not None:
-        mask, target = _first_lanes(b, count), emit.at(b, pointer, 0)
-        call(b, "llvm.masked.store.v16f32.p0", emit.VOID, value, target, I32(1), mask)
-    else:
+    if count is None:
         emit.write(b, pointer, b.trunc(value, lanes_of(pointer.type.pointee)))
+    elif LARGE_REGISTERS:
+        _store_first(b, pointer, value, count)
+    else:  # AVX2's masked store is microcoded on Zen
+        with b.if_else(b.icmp_signed("<", count, I64(LANES)), likely=False) as (some, every):
+            with some:
+                _store_first(b, pointer, value, count)
+            with every:
+                emit.write(b, pointer, value)
 
 
 @operation(lambda kind: int_vector if kind == types.int64 else float_vector)

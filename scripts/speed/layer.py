@@ -81,7 +81,7 @@ def against_limits(folder: Path, threads: int | None, rounds: int) -> Iterator[R
             with closing(
                 TimedLayer(shape.pack(folder, bits), shape, threads, 256 * per_token)
             ) as layer:
-                memory, peak = BandwidthProbe(layer.pool), PeakProbe(layer.pool)
+                memory, peak = BandwidthProbe(layer.pool), PeakProbe(layer.pool, bits)
                 seconds, bandwidth = in_turns(rounds, partial(layer.seconds, 1), memory.measure)
                 rate = TOP_K * layer.expert_bytes / seconds / 1e9
                 yield Row(

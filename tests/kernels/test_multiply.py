@@ -29,8 +29,8 @@ def operands(bits, panels, units, tokens, extreme, seed):
     codes = rng.integers(0, 256, (panels, units, UNIT_BYTES[bits]), np.uint8)
     x = rng.integers(-127, 128, (tokens, units * 128), np.int8)
     if extreme:  # whole rows at the limits: where a narrow sum would saturate
-        codes[:] = rng.choice([0, 255], (panels, 1, 1))
-        x[:] = rng.choice([-127, 127], (tokens, 1))
+        codes[:] = np.where((np.arange(panels) + seed) % 2, 0, 255)[:, None, None]
+        x[:] = np.where((np.arange(tokens) + seed // 2) % 2, -127, 127)[:, None]
     if bits == 4:
         steps = (
             np.full((panels, units, 64), 17)
@@ -47,11 +47,11 @@ def multiply(kernel, codes, scales, x, x_scales):
     rows[:tokens, :columns] = x
     rows.view(np.float32)[:tokens, -16], rows.view(np.int32)[:tokens, -15] = x_scales, x.sum(1)
     out = np.full((tokens + 1, 16 * panels + 3), GUARD)
-    scratch = np.zeros(scratch_bytes(columns) + 64, np.uint8)
+    scratch = np.full(scratch_bytes(columns) + 64, 99, np.uint8)
     bits = 4 if unit == UNIT_BYTES[4] else 8
     inputs = rows, rows.shape[1], tokens
     kernel(codes, scales, bits, panels, units, *inputs, out, out.shape[1], scratch, codes)
-    assert (out[-1] == GUARD).all() and (out[:, -3:] == GUARD).all() and not scratch[-64:].any()
+    assert (out[-1] == GUARD).all() and (out[:, -3:] == GUARD).all() and (scratch[-64:] == 99).all()
     return out[:-1, :-3]
 
 
@@ -80,16 +80,19 @@ def test_every_instruction_set_equals_the_portable_kernel(name):
     @cases
     @example(bits=8, panels=4, units=144, tokens=9, extreme=True, seed=0)
     @example(bits=4, panels=5, units=144, tokens=1, extreme=True, seed=1)
+    @example(bits=4, panels=2, units=144, tokens=19, extreme=True, seed=1)
     def check(**case):
         inputs = operands(**case)
         assert np.array_equal(multiply(kernel, *inputs), multiply(PORTABLE.multiply, *inputs))
 
     check()
-    for tokens in range(1, 35):  # each count has its own machine code
-        for bits in (4, 8):
-            check.hypothesis.inner_test(
-                bits=bits, panels=5, units=2, tokens=tokens, extreme=False, seed=0
-            )
+    for bits in (4, 8):
+        # Each count of tokens has its own machine code, and so has one token by four panels.
+        for panels, tokens in [(4, 1), (12, 1), *((5, count) for count in range(1, 39))]:
+            for extreme in (False, True):
+                check.hypothesis.inner_test(
+                    bits=bits, panels=panels, units=2, tokens=tokens, extreme=extreme, seed=0
+                )
     assert before is None or emulated_products(name) > before + 1000
 
 
@@ -111,6 +114,18 @@ def test_the_kernels_compile_and_agree_for_a_cpu_without_avx512():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", chosen]
     result = subprocess.run(command, env=older, capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
+
+
+@x86_only
+def test_the_vnni_kernel_compiles_where_it_cannot_run():
+    if cpu_has("avx512vnni"):
+        pytest.skip("the other tests already ran the VNNI kernel")
+    newer = os.environ | {"NUMBA_CPU_NAME": "cascadelake", "NUMBA_CPU_FEATURES": "+avx512f"}
+    script = "from ktkernels.isa import AVX512VNNI; print(AVX512VNNI.multiply.assembly())"
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=newer, capture_output=True, text=True
+    )
+    assert "vpdpbusd" in result.stdout, result.stderr
 
 
 @x86_only

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 
 from ktkernels.native import Kernel
 
+STREAM_DISTANCE = 4096  # bytes between the prefetch and the read, when few tokens stream weights
+
 
 @dataclass(frozen=True)
 class InstructionSet:

@@ -1,13 +1,24 @@
-"""Emits the reading of weight lines, which all the fast kernels share."""
+"""Emits the reading of weight lines as whole 512-bit registers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from numba import types
 
-from ktkernels.emit import I8, I16, I32, I64, INTS, Builder, Value, at, lanes_of, operation, read
-from ktkernels.emit import shuffle as shuffle_lanes
-from ktkernels.emit import write as write_lanes
+from ktkernels.emit import (
+    I8,
+    I16,
+    I64,
+    INTS,
+    Builder,
+    Value,
+    at,
+    lanes_of,
+    operation,
+    read,
+    shuffle,
+    write,
+)
 from ktkernels.tiles import LINE
 
 BYTES, SHORTS = lanes_of(I8, 64), lanes_of(I16, 32)
@@ -30,8 +41,8 @@ def read_group(b: Builder, bits: int, unit: Value, group: Value) -> Group:
     # Reading the header `group` bytes late brings each row's byte to the front of its lane.
     steps, bases = (read(b, at(b, at(b, unit, offset), group), BYTES) for offset in (0, LINE))
     fronts = [byte - byte % 4 for byte in range(64)]
-    step = shuffle_lanes(b, steps, BYTES([0] * 64), [64 if i % 2 else fronts[i] for i in range(64)])
-    base = shuffle_lanes(b, bases, bases, fronts)
+    step = shuffle(b, steps, BYTES([0] * 64), [64 if i % 2 else fronts[i] for i in range(64)])
+    base = shuffle(b, bases, bases, fronts)
     lines = at(b, unit, b.add(b.mul(group, I64(4 * LINE)), I64(2 * LINE)))
 
     def expand(i: int) -> Value:
@@ -51,10 +62,4 @@ def expand_group(b: Builder, to: Value, unit: Value, group: Value) -> None:
     lines = [(i, source.line(i)) for i in source.order]
     to = at(b, to, b.mul(group, I64(LINES_PER_GROUP * LINE)))
     for i, line in lines:
-        write_lanes(b, at(b, to, i * LINE), line)
-
-
-def read_trailer(b: Builder, row: Value, stride: Value) -> tuple[Value, Value]:
-    """The address of an activation row's scale, and its sum."""
-    trailer = at(b, row, b.sub(stride, I64(LINE)))
-    return trailer, read(b, at(b, trailer, 4), I32)
+        write(b, at(b, to, i * LINE), line)
