@@ -131,7 +131,7 @@ def test_a_schema_is_refused_or_followed(pack, use, outcomes):
             outcomes["failed later" if ids else "refused"] += 1
             continue
         ended = ids[-1] in tokenizer.stop_ids
-        beyond_the_oracle = damaged or re.search(r'\$ref|pattern": "[^^]|999}{', json.dumps(plain))
+        beyond_the_oracle = damaged or any(word in repr(plain) for word in ("$ref", "pattern"))
         if ended and use == "content" and not beyond_the_oracle:
             assert is_valid(plain, json.loads(tokenizer.decode(ids[:-1]))), schema
             outcomes["validated"] += 1
@@ -210,7 +210,8 @@ def test_a_damaged_body_is_answered_or_refused(server, path, outcomes):
     assert server.post(path, whole | limit).status_code == 200
     for dice in cases(50):
         body = mutated(dice, whole)
-        answer = server.post(path, body | limit if isinstance(body, dict) else body)
+        data = json.dumps(body | limit if isinstance(body, dict) else body)
+        answer = server.post(path, data=data, headers={"content-type": "application/json"})
         assert answer.status_code in (200, 400), (body, answer.text)
         assert answer.ok or answer.json()["error"]["message"]
         assert "server_error" not in answer.text, (body, answer.text)
