@@ -22,7 +22,14 @@ class Location(click.ParamType):
         return self._kind(os.path.expanduser(value))  # noqa: PTH111
 
 
-PATH, SOURCE = Location(Path), Location(str)
+class NewFile(Location):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if str(value).endswith("/"):
+            self.fail(f"{value} is a folder's name. Add the file's.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+PATH, SOURCE, NEW_FILE = Location(Path), Location(str), NewFile(Path)
 EXPERT_FORMAT = click.Choice(["amxint4", "amxint8"], case_sensitive=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -1,23 +1,25 @@
 """`ktconvert export`, `archive` and `extract`"""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import click
 
-from ktconvert.options import EXPERT_FORMAT, PATH, SOURCE, mtp_origin_option, threads_option
+from ktconvert.options import (
+    EXPERT_FORMAT,
+    NEW_FILE,
+    PATH,
+    SOURCE,
+    mtp_origin_option,
+    threads_option,
+)
 from ktruntime.console import user_errors
 
-Command = Callable[..., None]
-
-
-def output_option(metavar: str, help: str) -> Callable[[Command], Command]:
-    return click.option("-o", "--output", type=PATH, required=True, metavar=metavar, help=help)
+NEW_FOLDER = "A new or empty folder."
 
 
 @click.command()
 @click.argument("pack", type=PATH)
-@output_option("FOLDER", "A new or empty folder.")
+@click.option("-o", "--output", type=PATH, required=True, metavar="FOLDER", help=NEW_FOLDER)
 @click.option(
     "--to", type=EXPERT_FORMAT, help="KTransformers' method.  [default: the pack's width]"
 )
@@ -56,7 +58,14 @@ def export(
 
 @click.command()
 @click.argument("pack", type=PATH)
-@output_option("FILE", "A new file, such as pack.tar.zst.")
+@click.option(
+    "-o",
+    "--output",
+    type=NEW_FILE,
+    required=True,
+    metavar="FILE",
+    help="A new file, such as pack.tar.zst.",
+)
 @click.option(
     "--level", type=click.IntRange(1, 19), default=1, show_default=True, help="zstandard's level."
 )
@@ -73,7 +82,7 @@ def archive(pack: Path, output: Path, level: int, threads: int | None) -> None:
 
 @click.command()
 @click.argument("file", type=PATH)
-@output_option("PACK", "A new or empty folder.")
+@click.option("-o", "--output", type=PATH, required=True, metavar="PACK", help=NEW_FOLDER)
 def extract(file: Path, output: Path) -> None:
     """Check an archive and restore the pack in it."""
     with user_errors():

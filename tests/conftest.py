@@ -4,6 +4,7 @@ With pytest-xdist the workers share one scratch folder, and each has cores of it
 """
 
 import fcntl
+import gc
 import hashlib
 import logging
 import os
@@ -54,6 +55,10 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         root = os.environ["KTPACK_TEST_SCRATCH"] = tempfile.mkdtemp(prefix="ktpack-tests-")
         config.add_cleanup(lambda: shutil.rmtree(root))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through torch and transformers again
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -6,7 +6,7 @@ from ktconvert.origin import open_origin, outline, require_same_model
 from ktconvert.sources.source import Source
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.layers import LayerCheck
-from ktconvert.verify.reference import Reference
+from ktconvert.verify.reference import LEAST_TOKENS, MOST_WINDOWS, WINDOW, Reference
 from ktconvert.verify.tensors import check_files, compare_sketches, compare_tensors
 from ktconvert.workers import worker_threads
 from ktformats.errors import KtError
@@ -14,8 +14,6 @@ from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZE
 from ktformats.text import read_text
 from ktkernels.topology import read_topology
 from ktruntime.sample_text import sample_ids
-
-WINDOW, MOST_WINDOWS, LEAST_TOKENS = 512, 4, 4
 
 
 def verify_pack(

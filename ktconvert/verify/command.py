@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from ktconvert.options import PATH, SOURCE, json_option, mtp_origin_option
+from ktconvert.options import NEW_FILE, PATH, SOURCE, json_option, mtp_origin_option
 from ktformats.errors import KtError
 from ktruntime.console import explain, user_errors
 
@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
     metavar="FILE",
     help="Measure on the first 2,048 tokens of this text.  [default: 512 tokens of English]",
 )
-@click.option("--report", type=PATH, metavar="FILE.html", help="Write a page with plots.")
+@click.option("--report", type=NEW_FILE, metavar="FILE.html", help="Write a page with plots.")
 @click.option(
-    "--save-reference", type=PATH, metavar="FILE.npz", help="Keep a small digest of the source."
+    "--save-reference", type=NEW_FILE, metavar="FILE.npz", help="Keep a small digest of the source."
 )
 @click.option("--reference", type=PATH, metavar="FILE.npz", help="Compare with such a digest.")
 @click.option("--no-card", is_flag=True, help="Do not record the figures in the pack's README.md.")
@@ -49,10 +49,13 @@ def verify(
     if reference and (against or text):
         raise click.UsageError("--reference excludes --against, and brings its own --text.")
     with user_errors():
+        from ktconvert.output import holds_pack
         from ktconvert.verify.checks import verify_pack
         from ktconvert.verify.findings import card_figures, json_facts, render
         from ktconvert.verify.report import write_report
 
+        if against and holds_pack(Path(against)) and not holds_pack(pack):
+            raise KtError(f"{against} is the pack. Give it first, and its source after --against.")
         _check_destination(report, ".html")
         _check_destination(save_reference, ".npz")
         findings = verify_pack(pack, against, mtp_from, text, reference, save_reference)

@@ -25,7 +25,7 @@ class Divergence:
     def add_routes(self, part: str, window: int, got: Tensor, expected: Tensor | None) -> None:
         if expected is not None:
             self._saved.keep(f"{part}.routes", window, expected.short())
-        theirs = self._saved.kept(f"{part}.routes", window)
+        theirs = self._saved.kept(f"{part}.routes", window, len(got))
         self._routes[part].append((theirs[..., None] == got[:, None]).any(-1))
 
     def route_agreement(self, part: str) -> float | None:
@@ -37,8 +37,8 @@ class Divergence:
             totals = torch.cat([some.logsumexp(-1, True) for some in expected.split(ROWS_AT_ONCE)])
             self._saved.keep("top_tokens", window, top.indices.int())
             self._saved.keep("top_logprobs", window, top.values - totals)
-        tokens = self._saved.kept("top_tokens", window).long()
-        logprobs = self._saved.kept("top_logprobs", window)
+        tokens = self._saved.kept("top_tokens", window, len(got)).long()
+        logprobs = self._saved.kept("top_logprobs", window, len(got))
         self._agreements.append(got.argmax(-1) == tokens[:, 0])
         for rows in torch.arange(len(got)).split(ROWS_AT_ONCE):
             own = got[rows].log_softmax(-1)

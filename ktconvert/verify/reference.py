@@ -17,7 +17,18 @@ from ktformats.errors import KtError
 from ktformats.manifest import write_atomically
 
 VERSION = 1
+WINDOW, MOST_WINDOWS, LEAST_TOKENS = 512, 4, 4
 SKETCH = 8  # a matrix W is kept as L W R, of this many rows and columns
+DAMAGE = (
+    BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    TypeError,
+    ValueError,
+    RuntimeError,
+    MemoryError,
+)
 
 
 @cache
@@ -60,8 +71,11 @@ class Reference:
             if about["version"] > VERSION:
                 raise KtError(f"{path} is from a newer ktpack. Upgrade ktpack.")
             by_label = dict(zip(about["labels"], sketches.reshape(-1, SKETCH**2 + 1), strict=True))
-            return cls(about["source"], about["model"], about["windows"], by_label, arrays)
-        except (BadZipFile, zlib.error, EOFError, KeyError, TypeError, ValueError, RuntimeError):
+            model, windows = dict(about["model"]), about["windows"]
+            if not _are_windows(windows, model["vocab"]):
+                raise ValueError
+            return cls(about["source"], model, windows, by_label, arrays)
+        except DAMAGE:
             raise KtError(
                 f"{path} is damaged, or is not a reference file. Copy it again, or make one with "
                 "--against SOURCE --save-reference FILE."
@@ -70,7 +84,15 @@ class Reference:
     def keep(self, name: str, window: int, values: Tensor) -> None:
         self.outputs[f"{name}.{window}"] = values.numpy()
 
-    def kept(self, name: str, window: int) -> Tensor:
-        if (values := self.outputs.get(f"{name}.{window}")) is None:
+    def kept(self, name: str, window: int, rows: int) -> Tensor:
+        values = self.outputs.get(f"{name}.{window}")
+        if values is None or values.shape[:-1] != (rows,):
             raise KtError(f"The reference file lacks its {name}. Copy or make it again.")
         return torch.from_numpy(values)
+
+
+def _are_windows(windows: list[list[int]], vocab: int) -> bool:
+    return 1 <= len(windows) <= MOST_WINDOWS and all(
+        LEAST_TOKENS <= len(ids) <= WINDOW and all(type(i) is int and 0 <= i < vocab for i in ids)
+        for ids in windows
+    )

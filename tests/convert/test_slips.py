@@ -42,6 +42,7 @@ print(*sys.modules, file=sys.stderr)"""
         ("serve pack", "`ktruntime serve`"),
         ("model pack --to amxint4", "folder follows -o"),
         ("archive pack", "Missing option '-o'"),
+        ("archive pack -o backups/", "Add the file's"),
         ("export pack -o out --mtp-from model", "needs --source"),
         ("verify pack --reference a.npz --against model", "excludes --against"),
         ("--to amxint4 --output=", "it is empty"),
@@ -54,6 +55,11 @@ def test_usage_errors(ktconvert, line, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     message = ktconvert(*line.split(), status=2).stderr
     assert "Usage: ktconvert" in message and expected in message
+
+
+def test_pack_and_source_exchanged(checkpoint, tiny_pack, ktconvert):
+    command = "verify", checkpoint("mixtral")[0], "--against", tiny_pack("mixtral")
+    assert "is the pack. Give it first" in ktconvert(*command, status=1).stderr
 
 
 def test_no_choice_minds_case():

@@ -11,6 +11,7 @@ from ktconvert.convert import convert
 from ktconvert.verify import tensors
 from ktconvert.verify.checks import verify_pack
 from ktconvert.verify.divergence import coarse_divergence
+from ktconvert.verify.reference import Reference
 from pack_edits import exchange, flip_byte, read_tensor, write_tensor
 
 
@@ -86,6 +87,22 @@ def test_a_damaged_file(check, saved, tmp_path):
     (tmp_path / "short").write_bytes(good.read_bytes()[:-100])
     for file in (tmp_path / flipped, tmp_path / "short", pack / "config.json"):
         assert "not a reference file" in check(pack, 1, file)["faults"][0]
+
+
+@pytest.mark.parametrize(
+    ("windows", "expected"),
+    [
+        ([], "not a reference file"),
+        ([[1, 2, 3, 10**6]], "not a reference file"),
+        ([[1] * 100_000], "not a reference file"),
+        ([[1, 2, 3, 4]], "lacks its layer-001.routes"),
+    ],
+)
+def test_a_file_whose_tokens_do_not_fit(check, saved, tmp_path, windows, expected):
+    reference = Reference.load(saved[1])
+    reference.windows = windows
+    reference.save(tmp_path / "odd.npz")
+    assert expected in check(saved[0], 1, tmp_path / "odd.npz")["faults"][0]
 
 
 def test_the_command_saves_only_after_a_pass(ktconvert, check, checkpoint, tiny_pack, tmp_path):
