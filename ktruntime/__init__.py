@@ -16,9 +16,11 @@ def load(pack: Path | str, **options: Any) -> "Engine":
     require_linux()
     from ktformats.pack import Pack
     from ktruntime.engine.engine import Engine
+    from ktruntime.follower import lead_or_follow
     from ktruntime.hub import locate
     from ktruntime.options import EngineOptions
     from ktruntime.settings import choose
 
     chosen = choose(EngineOptions, options)
-    return Engine(Pack(locate(pack)), chosen)
+    lead_or_follow(folder := locate(pack), chosen)
+    return Engine(Pack(folder, chosen.needs_whole_pack), chosen)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from ktruntime.console import user_errors
+from ktruntime.follower import lead_or_follow
 from ktruntime.hub import PackLocation
 from ktruntime.options import BenchOptions
 from ktruntime.settings import POSITIVE, flags
@@ -27,5 +28,6 @@ def bench(
     with user_errors():
         from ktruntime.speed import Workload, measure, render
 
-        result = measure(pack, BenchOptions(**values), Workload(prompt, generate, batch), rounds)
+        lead_or_follow(pack, options := BenchOptions(**values))
+        result = measure(pack, options, Workload(prompt, generate, batch), rounds)
     click.echo(json.dumps(result) if as_json else render(result))

@@ -9,6 +9,7 @@ from ktruntime.bench import bench
 from ktruntime.console import log_to_stderr, user_errors
 from ktruntime.doctor.command import doctor
 from ktruntime.doctor.system import require_linux
+from ktruntime.follower import lead_or_follow
 from ktruntime.hub import PackLocation
 from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions, ServerOptions
 from ktruntime.planning.command import plan
@@ -41,6 +42,7 @@ def serve(pack: Path, **values: Any) -> None:
 
     with user_errors():
         engine, chat = take(EngineOptions, values), take(ChatOptions, values)
+        lead_or_follow(pack, engine)
         launch.serve(pack, engine, chat, take(ServerOptions, values))
 
 
@@ -55,6 +57,7 @@ def chat(pack: Path, system: str | None, **values: Any) -> None:
     from ktruntime import terminal
 
     with user_errors():
+        lead_or_follow(pack, take(EngineOptions, values))
         terminal.chat(pack, system, values)
 
 
@@ -73,6 +76,7 @@ def generate(pack: Path, prompt: str, system: str | None, raw: bool, **values: A
     if raw and (system or take(ChatOptions, values) != ChatOptions()):
         raise click.UsageError("--raw excludes --system, --chat-template and --thinking.")
     with user_errors():
+        lead_or_follow(pack, take(EngineOptions, values))
         terminal.generate(pack, prompt, system, raw, values)
 
 

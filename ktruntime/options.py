@@ -88,6 +88,10 @@ class ModelOptions(GpuOptions):
         if self.speculative_num_steps and self.speculate == "off":
             raise KtError("--speculative-num-steps needs --speculate auto, mtp or ngram.")
 
+    @property
+    def needs_whole_pack(self) -> bool:
+        return self.pipeline_parallel_size == 1
+
     def flags_needing_gpu(self) -> list[str]:
         ratio = ["--gpu-experts-ratio"] if self.gpu_experts_ratio else []
         return super().flags_needing_gpu() + ratio

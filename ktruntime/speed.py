@@ -1,22 +1,27 @@
 """Times prefill and decode on real text."""
 
 import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from ktformats.errors import KtError
 from ktformats.pack import Pack
+from ktformats.tiles import deal
 from ktkernels.bandwidth import read_bandwidth
 from ktruntime.engine.engine import Engine
 from ktruntime.engine.request import Request, Sampling
 from ktruntime.model import Model
 from ktruntime.model.cpu.backend import CpuBackend
+from ktruntime.model.group import ALONE
 from ktruntime.options import BenchOptions, EngineOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.sample_text import sample_ids
-from ktruntime.step import PAGE, Segment
+from ktruntime.step import PAGE, Draw, Segment
 
 
 @dataclass(frozen=True)
@@ -39,22 +44,42 @@ class Workload:
         return [ids[i * self.length : (i + 1) * self.length] for i in range(self.batch)]
 
 
+def _run(model: Model, steps: Iterable[list[Segment]], at_once: int) -> None:
+    begun: deque[Callable[[Sequence[Draw]], object]] = deque()
+    for segments in steps:
+        begun.append(model.begin(segments))
+        if len(begun) == at_once:
+            begun.popleft()(())
+    for finish in begun:
+        finish(())
+
+
 def prefill_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
     began = time.perf_counter()
-    for sequence, text in enumerate(texts):
-        for start in range(0, work.prompt, model.chunk_size):
-            stop = min(start + model.chunk_size, work.prompt)
-            model.step(
-                [Segment(text[start:stop], start, work.pages(sequence), stop == work.prompt)]
-            )
+    _run(
+        model,
+        (
+            [Segment(text[start:stop], start, work.pages(sequence), stop == work.prompt)]
+            for sequence, text in enumerate(texts)
+            for start, stop in pairwise([*range(0, work.prompt, model.chunk_size), work.prompt])
+        ),
+        model.stages,
+    )
     return work.batch * work.prompt / (time.perf_counter() - began)
 
 
 def decode_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
     """Goes on from the prefilled prompts with the texts' own tokens, as llama-bench does."""
-    began = time.perf_counter()
-    for at in range(work.prompt, work.length):
-        model.step([Segment(t[at : at + 1], at, work.pages(i), 1) for i, t in enumerate(texts)])
+    began, batches = time.perf_counter(), [run for run in deal(len(texts), model.stages) if run]
+    _run(
+        model,
+        (
+            [Segment(texts[i][at : at + 1], at, work.pages(i), 1) for i in batch]
+            for at in range(work.prompt, work.length)
+            for batch in batches
+        ),
+        len(batches),
+    )
     return work.batch * work.generate / (time.perf_counter() - began)
 
 
@@ -80,7 +105,7 @@ def weight_bytes_per_token(pack: Pack) -> int:
 
 
 def measure(folder: Path, options: BenchOptions, work: Workload, rounds: int) -> dict[str, Any]:
-    pack = Pack(folder)
+    pack = Pack(folder, options.needs_whole_pack)
     serving = EngineOptions(**asdict(options), max_running_requests=work.batch, prefix_cache=False)
     with Engine(pack, serving) as engine:
         model, speculates = engine.model, options.speculate != "off"
@@ -100,7 +125,7 @@ def measure(folder: Path, options: BenchOptions, work: Workload, rounds: int) ->
         if speculates:
             result["draft_tokens"] = engine.speculator.drafted
             result["accepted_draft_tokens"] = engine.speculator.accepted
-        if isinstance(ops := model.backend, CpuBackend):
+        if isinstance(ops := model.backend, CpuBackend) and model.group is ALONE:
             bandwidth = read_bandwidth(ops.pool)
             result |= {"kernels": ops.pool.kernels.name, "threads": ops.pool.threads}
             result["read_bandwidth_gb_s"] = bandwidth / 1e9

@@ -40,7 +40,7 @@ class Speaker:
     """Everything but the model, so that bad input is refused before the slow load."""
 
     def __init__(self, folder: Path, values: dict[str, Any]) -> None:
-        self.pack = Pack(folder)
+        self.pack = Pack(folder, take(EngineOptions, values).needs_whole_pack)
         self.tokenizer = Tokenizer(self.pack)
         self.chat = Chat(self.pack, self.tokenizer, take(ChatOptions, values))
         sampling = asdict(take(SamplingOptions, values))

@@ -47,6 +47,20 @@ class TensorSpec:
         index, takers = self.taker
         return deal(blocks(self.shape[self.role == "down"]), takers, expert)[index]
 
+    def held_of(self, expert: int) -> tuple[range, ...]:
+        own, axis = self.held_blocks(expert), self.role == "down"
+        run = range(self.shape[axis])[BLOCK * own.start : BLOCK * own.stop]
+        return (self.held[0], run) if axis else (run, self.held[1])
+
+    @property
+    def first_held_expert(self) -> int:
+        return next((expert for expert in range(self.experts) if self.held_blocks(expert)), 0)
+
+    @property
+    def most_held_blocks(self) -> int:
+        """Of any expert, on any rank."""
+        return -(-blocks(self.shape[self.role == "down"]) // self.taker[1])
+
     def from_block_edges(self) -> "TensorSpec":
         """With its window widened to begin where blocks do, as a matrix is loaded."""
         window = (range(run.start - run.start % BLOCK, run.stop) for run in self.window)

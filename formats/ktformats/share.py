@@ -8,8 +8,11 @@ from ktformats.errors import KtError
 from ktformats.parts import Part, TensorSpec
 from ktformats.tiles import BLOCK, blocks, deal
 
-# Token ids become vectors on the leader alone.
-INPUT_ROLES = ("embedding", "mtp_embedding", "mtp_embedding_norm", "mtp_hidden_norm", "mtp_merge")
+# Token ids become vectors on one rank, and a bias must enter the ranks' sum once.
+FIRST_RANK_ROLES = (
+    *("embedding", "mtp_embedding", "mtp_embedding_norm", "mtp_hidden_norm", "mtp_merge"),
+    "o_bias",
+)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Share:
             tensors = {
                 role: self._narrowed(spec, windows.get(role))
                 for role, spec in part.tensors.items()
-                if self.leads or role not in INPUT_ROLES
+                if self.rank == 0 or role not in FIRST_RANK_ROLES
             }
             held += [replace(part, tensors=tensors)] if tensors else []
         return held

@@ -3,11 +3,12 @@
 import operator
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable
 from contextlib import closing
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from ktformats.errors import KtError
 from ktformats.pack import TOKENIZER, Pack
@@ -19,7 +20,7 @@ from ktruntime.engine.request import Request, Update
 from ktruntime.engine.scheduler import Scheduler
 from ktruntime.options import EngineOptions
 from ktruntime.speculation.speculator import Speculator
-from ktruntime.step import PAGE, Segment, StepCancelled
+from ktruntime.step import PAGE, Draw, Segment, StepCancelled
 from ktruntime.text.config import configured_stop_ids
 from ktruntime.text.tokenizer import Tokenizer
 
@@ -29,17 +30,27 @@ if TYPE_CHECKING:
     from ktruntime.model.runner import StepOutput
 
 
+class OpenStep(NamedTuple):
+    plan: dict[Job, Segment]
+    drafts: dict[Job, list[int]]
+    began: float | None  # if it only decodes
+    finish: Callable[[list[Draw]], "StepOutput"]
+
+
 class Engine:
-    def __init__(self, pack: Pack, options: EngineOptions) -> None:
+    def __init__(
+        self, pack: Pack, options: EngineOptions, on_failure: Callable[[str], None] | None = None
+    ) -> None:
+        """`on_failure` gets the cause, in another thread, as soon as another rank is lost."""
         from ktruntime.model import load_model  # imports torch
 
         self.pack = pack
         self._sampling = default_sampling(pack)
-        self.model = model = load_model(pack, options)
+        self.model = model = load_model(pack, options, on_failure)
         self.context = min(model.context, model.pages * PAGE)
         cache = PageCache(model.pages, options.prefix_cache)
         usual = min(model.chunk_size, options.chunk_size)
-        self.scheduler = Scheduler(cache, usual, options.max_running_requests)
+        self.scheduler = Scheduler(cache, usual, options.max_running_requests, model.stages)
         if model.threshold:
             self.scheduler.long_steps = range(model.threshold, model.chunk_size + 1)
         try:
@@ -51,6 +62,7 @@ class Engine:
         self.abandoned: Callable[[], Container[int]] = tuple
         self.prefilled = 0  # prompt tokens computed; whoever reports them resets it
         self._jobs: dict[int, Job] = {}
+        self._open: deque[OpenStep] = deque()
         self._lock = threading.Lock()
         self._closed = False
 
@@ -135,25 +147,43 @@ class Engine:
             self.speculator.forget(job)
 
     def step(self) -> list[Update]:
+        """Keeps every stage busy, and finishes the oldest step."""
+        while len(self._open) < self.model.stages and (begun := self._begin()):
+            self._open.append(begun)
+        return self._finish(self._open.popleft()) if self._open else []
+
+    def _begin(self) -> OpenStep | None:
         plan = {self._jobs[sequence.id]: segment for sequence, segment in self.scheduler.schedule()}
-        began, speculator = time.perf_counter(), self.speculator
-        decoding = all(len(s.tokens) == s.logits == 1 and j.answering for j, s in plan.items())
-        drafts = speculator.draft(list(plan)) if decoding else {}
+        if not plan:
+            return None
+        began = time.perf_counter()
+        decoding = all(job.decodes(segment) for job, segment in plan.items())
+        drafts = self.speculator.draft(list(plan)) if decoding else {}
         for job, draft in drafts.items():
             tokens, table = [*plan[job].tokens, *draft], job.sequence.table
             plan[job] = Segment(tokens, table.filled, table.pages, len(tokens))
         self.model.interrupted = lambda: self._mostly_abandoned(plan)
         try:
-            output = self._run(plan)
+            finish = self.model.begin(list(plan.values()))
         except StepCancelled:
-            return []
-        if decoding:
+            for job in plan:
+                self.scheduler.recall(job.sequence)
+            return None
+        return OpenStep(plan, drafts, began if decoding else None, finish)
+
+    def _finish(self, step: OpenStep) -> list[Update]:
+        (plan, drafts, began, finish), speculator = step, self.speculator
+        output = finish(self._draws(plan))
+        if began is not None:
             speculator.timed(len(plan), sum(map(len, drafts.values())), time.perf_counter() - began)
 
         updates: list[Update] = []
-        done, logits = [], output.logits.numpy()
+        done, logits, row = [], output.logits.numpy(), 0
         for job, segment in plan.items():
             rows, logits = logits[: segment.logits], logits[segment.logits :]
+            first, row = row, row + len(segment.tokens)
+            if self._jobs.get(job.request.id) is not job:  # cancelled while the step was open
+                continue
             end = segment.start + len(segment.tokens)
             self.prefilled += max(0, min(end, len(job.request.prompt)) - segment.start)
             if job in drafts:
@@ -163,24 +193,22 @@ class Engine:
                 speculator.accepted += len(news) - 1
             elif segment.logits:
                 updates += job.read(rows, end)
-            done.append((job, segment, end))
-        if speculator.mtp:  # before the pages are published
+            done.append((job, segment, end, first))
+        if speculator.mtp and done:  # before the pages are published
             speculator.mtp.follow(done, output.hidden)
-        for job, _, end in done:
+        for job, _, end, _ in done:
             self.scheduler.record(job.sequence, end)
         for update in updates:
             if update.finish:
                 self.cancel(update.id)
         return updates
 
-    def _run(self, plan: dict[Job, Segment]) -> "StepOutput":
+    def _draws(self, plan: dict[Job, Segment]) -> list[Draw]:
         """A card samples by itself, unless some request needs its logits."""
-        segments = list(plan.values())
-        if sample := self.model.sampling_step:
-            draws = [draw for job, segment in plan.items() for draw in job.draws(segment)]
-            if draws and all(draws):
-                return sample(segments, list(filter(None, draws)))
-        return self.model.step(segments)
+        if not self.model.samples:
+            return []
+        draws = [draw for job, segment in plan.items() for draw in job.draws(segment)]
+        return list(filter(None, draws)) if all(draws) else []
 
     def _mostly_abandoned(self, plan: dict[Job, Segment]) -> bool:
         """Cancelling a step also discards the others' share of it."""

@@ -26,13 +26,19 @@ class Job:
         self._longest = min(context, len(prompt) + wanted)
 
     @property
-    def answering(self) -> bool:
-        return len(self.sequence.tokens) > len(self.request.prompt)
-
-    @property
     def room(self) -> int:
         """How many more tokens the answer may have."""
         return self._longest - len(self.sequence.tokens)
+
+    def decodes(self, segment: Segment) -> bool:
+        """Whether the segment is just the answer's latest token, with all before it recorded."""
+        sequence = self.sequence
+        return (
+            len(self.request.prompt)
+            <= segment.start
+            == sequence.table.filled
+            == (len(sequence.tokens) - 1)
+        )
 
     def guess(self, logits: np.ndarray, ahead: int) -> int:
         """A draft, with the noise that the real token will get, so that they agree more often."""

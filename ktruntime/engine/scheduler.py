@@ -15,24 +15,32 @@ class Sequence:
     table: Table = field(default_factory=Table)
     cached: int = 0  # positions that were never computed for this sequence
     reached: int = 0  # the furthest it has been, which a preemption does not undo
+    open_ends: deque[int] = field(default_factory=deque)  # of its segments in unfinished steps
+
+    @property
+    def scheduled(self) -> int:
+        return self.open_ends[-1] if self.open_ends else self.table.filled
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.table.filled
+        return len(self.tokens) - self.scheduled
 
 
 Plan = list[tuple[Sequence, Segment]]
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence waits again."""
+    """First come, first served. When pages run out, the youngest sequence waits again.
 
-    def __init__(self, cache: PageCache, chunk_size: int, max_running: int) -> None:
-        self.cache = cache
-        self.chunk_size = chunk_size
-        self.long_steps = range(
-            0
-        )  # sizes beyond `chunk_size` that pay, because a card streams them
+    In a pipeline, a step for each stage is open. Every stage runs them in order, so a later step
+    may read what an earlier one writes, and may get the pages that an earlier one still reads.
+    """
+
+    def __init__(
+        self, cache: PageCache, chunk_size: int, max_running: int, stages: int = 1
+    ) -> None:
+        self.cache, self.chunk_size, self.stages = cache, chunk_size, stages
+        self.long_steps = range(0)  # sizes beyond `chunk_size` that pay, since a card streams them
         self.max_running = min(max_running, chunk_size)
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
@@ -46,19 +54,26 @@ class Scheduler:
         self.cache.release(sequence.table, sequence.tokens)
 
     def schedule(self) -> Plan:
+        """Each of its sequences must get a `record` or a `recall`, unless it is removed."""
         for sequence in self.running:
-            if sequence.pending > 1:  # a sibling may have computed its next pages meanwhile
+            # A sibling may have computed its next pages meanwhile.
+            if sequence.pending > 1 and not sequence.open_ends:
                 self._reuse(sequence)
         self._admit()
         shares, plan = self._shares(), []
         for sequence in self.running:  # preemption shortens the list from its end
-            start = sequence.table.filled
-            end = start + shares[sequence]
+            start = sequence.scheduled
+            end = start + shares.get(sequence, 0)
             if end > start and self._make_room(sequence, end):
                 logits = max(0, end - max(start, sequence.logits_from))
                 segment = Segment(sequence.tokens[start:end], start, sequence.table.pages, logits)
+                sequence.open_ends.append(end)
                 plan.append((sequence, segment))
         return plan
+
+    def recall(self, sequence: Sequence) -> None:
+        """Its latest step has not run."""
+        sequence.open_ends.pop()
 
     def lend(self, sequence: Sequence, drafts: int) -> int:
         """Makes room for up to that many drafts, until `record`, without preempting anyone."""
@@ -69,10 +84,12 @@ class Scheduler:
 
     def record(self, sequence: Sequence, filled: int) -> None:
         """Notes that the first `filled` of the sequence's tokens are now in its pages."""
+        sequence.open_ends.popleft()
         sequence.table.filled = filled
         sequence.reached = max(sequence.reached, filled)
         sequence.logits_from = max(sequence.logits_from, filled)
-        self.cache.trim(sequence.table)
+        if not sequence.open_ends:
+            self.cache.trim(sequence.table)
         self.cache.publish(sequence.table, sequence.tokens)
 
     def audit(self) -> None:
@@ -102,16 +119,18 @@ class Scheduler:
             self.running.append(self.waiting.popleft())
 
     def _shares(self) -> dict[Sequence, int]:
-        """Every decode gets its token. Short prompts may pass long ones, with half of the rest."""
-        shares = {sequence: int(sequence.pending == 1) for sequence in self.running}
-        budget = self._step_size() - sum(shares.values())
+        """Decodes come first. Short prompts may pass long ones, with half of the rest."""
+        decodes = [sequence for sequence in self.running if sequence.pending == 1]
+        prefills = [sequence for sequence in self.running if sequence.pending > 1]
+        shares = dict.fromkeys(decodes[: -(-len(self.running) // self.stages)], 1)
+        budget = self._step_size() - len(shares)
         reserved = budget // 2
-        for sequence in self.running:
-            if not shares[sequence] and sequence.pending <= budget - reserved:
+        for sequence in prefills:
+            if sequence.pending <= budget - reserved:
                 shares[sequence] = sequence.pending
                 budget -= sequence.pending
-        for sequence in self.running:
-            if not shares[sequence]:
+        for sequence in prefills:
+            if sequence not in shares:
                 shares[sequence] = min(sequence.pending, budget)
                 budget -= shares[sequence]
         return shares
@@ -125,6 +144,8 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, tokens: int) -> bool:
         while not self.cache.grow(sequence.table, tokens):
+            if self.running[-1].open_ends:
+                return False
             youngest = self.running.pop()
             self.cache.release(youngest.table, youngest.tokens)
             self.waiting.appendleft(youngest)

@@ -1,14 +1,20 @@
-"""The attention half of a layer: grouped-query, or latent with an optional indexer."""
+"""The attention half of a layer: grouped-query, or latent with an optional indexer.
+
+A rank computes its own heads, so its result is a part of a sum.
+"""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ktformats.architecture import Architecture, Gqa, Indexer, Mla, Rope
 from ktformats.parts import Part
-from ktruntime.caches import CacheShape, cache_shapes
+from ktruntime.caches import CacheShape, cache_shapes, query_heads
 from ktruntime.model.backend import Backend, Batch
+from ktruntime.model.group import Group
+from ktruntime.model.windows import matrices
 
 # The vendors' modelling files fix these, whatever rms_norm_eps says.
 LATENT_EPS = INDEXER_EPS = 1e-6
@@ -33,44 +39,62 @@ def layer_vectors(ops: Backend, part: Part, *roles: str) -> dict[str, Tensor]:
 
 
 class GroupedAttention:
-    def __init__(self, ops: Backend, model: Architecture, shape: Gqa, part: Part) -> None:
+    def __init__(
+        self, ops: Backend, model: Architecture, shape: Gqa, part: Part, group: Group
+    ) -> None:
         self.ops, self.shape, self.eps = ops, shape, model.eps
-        self.qkv = ops.matrices(*(part.tensors[role] for role in "qkv"))
-        self.o = ops.matrices(part.tensors["o"])
-        self.vectors = layer_vectors(ops, part, "q_norm", "k_norm", *(f"{r}_bias" for r in "qkvo"))
+        self.qkv = matrices(ops, *(part.tensors[role] for role in "qkv"))
+        self.o = matrices(ops, part.tensors["o"])
+        self.biases = layer_vectors(ops, part, *(f"{role}_bias" for role in "qkvo"))
+        self.norms = list(layer_vectors(ops, part, "q_norm", "k_norm").values())
+        self.peers = group if shape.qk_norm == "all heads" and group.share.size > 1 else None
         self.cache = ops.cache(*cache_shapes(model, part))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         assert batch.angles is not None
-        q, k, v = map(self._heads, "qkv", self.qkv(x))
-        q, k = (self.ops.rope(each, batch.angles, self.shape.rope.interleaved) for each in (q, k))
-        mixed = self.cache.attend(q, k, v, self.shape.scale, batch)
+        ops, shape = self.ops, self.shape
+        q, k, v = map(self._biased, "qkv", self.qkv(x))
+        if self.peers:
+            both = ops.outside(self._norm_with_peers, ops.join(q, k))
+            q, k = both.split([q.shape[1], k.shape[1]], 1)
+        elif self.norms:
+            q, k = map(self._norm, (q, k), self.norms)
+        q, k, v = (each.unflatten(1, (-1, shape.head_dim)) for each in (q, k, v))
+        q, k = (ops.rope(each, batch.angles, shape.rope.interleaved) for each in (q, k))
+        mixed = self.cache.attend(q, k, v, shape.scale, batch)
         return self._biased("o", self.o(mixed.flatten(1))[0])
 
     def _biased(self, role: str, x: Tensor) -> Tensor:
-        bias = self.vectors.get(f"{role}_bias")
+        bias = self.biases.get(f"{role}_bias")
         return x if bias is None else self.ops.add(x, bias)
 
-    def _heads(self, role: str, x: Tensor) -> Tensor:
-        x = self._biased(role, x)
-        if (weight := self.vectors.get(f"{role}_norm")) is not None:  # of one head, or of all
-            x = self.ops.norm(x.unflatten(1, (-1, len(weight))), weight, self.eps).flatten(1)
-        return x.unflatten(1, (-1, self.shape.head_dim))
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Over each head or over all, as the weight's length says."""
+        return self.ops.norm(x.unflatten(1, (-1, len(weight))), weight, self.eps).flatten(1)
+
+    def _norm_with_peers(self, both: Tensor) -> Tensor:
+        """Several ranks may have one key head, so keys too count by the rank's share of queries."""
+        assert self.peers
+        q, k = both.split([len(weight) for weight in self.norms], 1)
+        own = torch.stack([q.square().mean(1), k.square().mean(1)], 1)
+        means = self.peers.sum(own * (q.shape[1] / (self.shape.heads * self.shape.head_dim)))
+        factors = (means + self.eps).rsqrt().split(1, 1)
+        return torch.cat([x * f * weight for x, f, weight in zip((q, k), factors, self.norms)], 1)
 
 
 class LatentAttention:
     """Always in the absorbed form: queries move into the latent space, and keys stay there."""
 
     def __init__(self, ops: Backend, model: Architecture, shape: Mla, part: Part) -> None:
-        self.ops, self.shape = ops, shape
+        self.ops, self.shape = ops, replace(shape, heads=query_heads(model, part))
         tensors, (latents, *index_keys) = part.tensors, cache_shapes(model, part)
         self.compress = ops.matrices(tensors["q_a"], tensors["kv_a"])
-        self.q_b, self.o = ops.matrices(tensors["q_b"]), ops.matrices(tensors["o"])
+        self.q_b, self.o = matrices(ops, tensors["q_b"]), matrices(ops, tensors["o"])
         self.q_norm, self.kv_norm = (
             ops.vector(tensors["q_a_norm"]),
             ops.vector(tensors["kv_a_norm"]),
         )
-        self.to_latent, self.to_value = ops.absorbed(tensors["kv_b"], shape)
+        self.to_latent, self.to_value = ops.absorbed(tensors["kv_b"], self.shape)
         self.cache = ops.cache(latents)
         self.indexer = None
         if shape.indexer and index_keys:
@@ -112,8 +136,8 @@ class SparseIndexer:
 
 
 def attention_for(
-    ops: Backend, model: Architecture, part: Part
+    ops: Backend, model: Architecture, part: Part, group: Group
 ) -> GroupedAttention | LatentAttention:
     if isinstance(model.attention, Gqa):
-        return GroupedAttention(ops, model, model.attention, part)
+        return GroupedAttention(ops, model, model.attention, part, group)
     return LatentAttention(ops, model, model.attention, part)

@@ -54,7 +54,8 @@ class Cache(Protocol):
 
 
 class Backend(Protocol):
-    # Weights and caches. Their contents may arrive only with `finish_loading`.
+    # Weights, as far as their specs are `held`, and caches.
+    # Their contents may arrive only with `finish_loading`.
     def vector(self, spec: TensorSpec) -> Tensor: ...
     def table(self, spec: TensorSpec) -> Lookup: ...
     def matrices(self, *specs: TensorSpec) -> Matrices: ...
@@ -75,6 +76,10 @@ class Backend(Protocol):
 
         A result is valid until the next call.
         """
+        ...
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
+        """Torch code, which may talk to other ranks. `width` is its result's, if not that of x."""
         ...
 
     def close(self) -> None: ...

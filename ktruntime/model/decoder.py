@@ -6,16 +6,17 @@ from functools import partial
 from torch import Tensor
 
 from ktformats.architecture import Architecture
-from ktformats.errors import KtError
-from ktformats.parts import PROJECTIONS, Part
+from ktformats.parts import PROJECTIONS, Part, TensorSpec
 from ktruntime.model.attention import attention_for, layer_vectors, rope_frequencies
 from ktruntime.model.backend import Backend, Batch, Routing, Wait
+from ktruntime.model.group import ALONE, Group
+from ktruntime.model.windows import matrices
 
 
 class Mlp:
     def __init__(self, ops: Backend, part: Part, prefix: str) -> None:
         gate, up, down = (part.tensors[prefix + role] for role in PROJECTIONS)
-        self.ops, self.gate_up, self.down = ops, ops.matrices(gate, up), ops.matrices(down)
+        self.ops, self.gate_up, self.down = ops, matrices(ops, gate, up), matrices(ops, down)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.ops.silu_product(*self.gate_up(x)))[0]
@@ -48,11 +49,13 @@ class Mixture:
 
 
 class Layer:
-    def __init__(self, ops: Backend, model: Architecture, part: Part, deferred: int = 0) -> None:
-        self.ops, self.model, self.deferred = ops, model, deferred
+    def __init__(
+        self, ops: Backend, model: Architecture, part: Part, deferred: int = 0, group: Group = ALONE
+    ) -> None:
+        self.ops, self.model, self.deferred, self.group = ops, model, deferred, group
         self.attention_norm = ops.vector(part.tensors["attention_norm"])
         self.ffn_norm = ops.vector(part.tensors["ffn_norm"])
-        self.attention = attention_for(ops, model, part)
+        self.attention = attention_for(ops, model, part, group)
         self.ffn = Mixture(ops, model, part) if "router" in part.tensors else Mlp(ops, part, "mlp_")
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -60,19 +63,18 @@ class Layer:
 
     def begin(self, x: Tensor, batch: Batch) -> Wait:
         """Does everything that need not wait for routed experts."""
-        ops, eps, scale = self.ops, self.model.eps, self.model.residual_scale
-        x = ops.add(x, self.attention(ops.norm(x, self.attention_norm, eps), batch), scale)
+        ops, eps = self.ops, self.model.eps
+        x = self._add(x, self.attention(ops.norm(x, self.attention_norm, eps), batch))
         normed, late, batch.late = ops.norm(x, self.ffn_norm, eps), batch.late, None
         if isinstance(self.ffn, Mixture):
             wait, batch.late = self.ffn.begin(normed, self.deferred)
         else:
             wait = partial(self.ffn, normed)
+        return lambda: self._add(x, wait() if late is None else ops.add(wait(), late()))
 
-        def finish() -> Tensor:
-            out = ops.add(x, wait(), scale)
-            return out if late is None else ops.add(out, late(), scale)
-
-        return finish
+    def _add(self, x: Tensor, own: Tensor) -> Tensor:
+        total = self.ops.outside(self.group.sum, own) if self.group.share.size > 1 else own
+        return self.ops.add(x, total, self.model.residual_scale)
 
 
 class Positions:
@@ -88,25 +90,44 @@ class Positions:
         return Batch(batch.positions, batch.tables, batch.pages, angles)
 
 
-class Decoder:
-    def __init__(
-        self, ops: Backend, model: Architecture, parts: Mapping[str, Part], deferred: int = 0
-    ) -> None:
-        if deferred >= model.router.top_k:
-            raise KtError(
-                f"A token of this model has {model.router.top_k} experts, "
-                f"so --deferred-experts can be at most {model.router.top_k - 1}."
-            )
-        self.ops, self.model = ops, model
-        self.embedding = ops.table(parts["embedding"].tensors["embedding"])
-        self.positions = Positions(ops, model)
-        layers = [part for part in parts.values() if part.kind == "layer"]
-        self.layers = [Layer(ops, model, p, 0 if p is layers[-1] else deferred) for p in layers]
-        self.final_norm = ops.vector(parts["head"].tensors["final_norm"])
-        self.head = ops.matrices(parts["head"].tensors["head"])
+class Head:
+    def __init__(self, ops: Backend, model: Architecture, spec: TensorSpec, group: Group) -> None:
+        self.ops, self.model, self.group = ops, model, group
+        self.product = matrices(ops, spec)
 
-    def hidden(self, ids: Tensor, batch: Batch) -> Tensor:
-        return self.transform([self.embed(ids)], [batch])[0]
+    def __call__(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """Only the first peer's `hidden` counts, and only it gets all the logits."""
+        ops, group, vocab = self.ops, self.group, self.model.vocab
+        x = ops.take(hidden, rows, self.model.logit_scale)
+        if group.share.size == 1:
+            return self.product(x)[0]
+        own = self.product(ops.outside(group.spread, x))[0]
+        width = vocab if group.share.rank == 0 else own.shape[1]
+        return ops.outside(partial(group.gather, width=vocab), own, width)
+
+
+class Decoder:
+    """Those layers that `parts` has. Only the leader embeds, and only its stage has the head."""
+
+    def __init__(
+        self,
+        ops: Backend,
+        model: Architecture,
+        parts: Mapping[str, Part],
+        deferred: int = 0,
+        group: Group = ALONE,
+    ) -> None:
+        self.ops, self.model, self.group = ops, model, group
+        if "embedding" in parts:
+            self.embedding = ops.table(parts["embedding"].tensors["embedding"])
+        self.positions = Positions(ops, model)
+        *early, last = (part for part in parts.values() if part.kind == "layer")
+        self.layers = [Layer(ops, model, part, deferred, group) for part in early]
+        self.layers.append(Layer(ops, model, last, 0, group))
+        self.has_all_layers = group.share.stages == 1
+        if "head" in parts:
+            self.final_norm = ops.vector(parts["head"].tensors["final_norm"])
+            self.logits = Head(ops, model, parts["head"].tensors["head"], group)
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.embedding(ids, self.model.embedding_scale)
@@ -117,13 +138,18 @@ class Decoder:
         batches: Sequence[Batch],
         between_layers: Callable[[], None] = lambda: None,
     ) -> list[Tensor]:
-        """A layer's experts get all chunks before any is waited for. Empties `chunks`."""
+        """A layer's experts get all chunks before any is waited for. Empties `chunks`.
+
+        Only the first peer's chunks count.
+        """
+        if self.group.share.size > 1:
+            chunks = [self.ops.outside(self.group.spread, chunks.pop(0)) for _ in batches]
         batches = [self.positions(batch) for batch in batches]
         for layer in self.layers:
             between_layers()
             waits = [layer.begin(chunks.pop(0), batch) for batch in batches]
             chunks = [waits.pop(0)() for _ in batches]
-        return [self.ops.norm(x, self.final_norm, self.model.eps) for x in chunks]
+        return list(map(self.normalize, chunks)) if self.has_all_layers else chunks
 
-    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
-        return self.head(self.ops.take(hidden, rows, self.model.logit_scale))[0]
+    def normalize(self, x: Tensor) -> Tensor:
+        return self.ops.norm(x, self.final_norm, self.model.eps)

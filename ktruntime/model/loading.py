@@ -1,6 +1,9 @@
 """Puts a pack on this machine, as planned."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from ktformats.dequantize import PackWeights
 from ktformats.pack import Pack
@@ -9,45 +12,92 @@ from ktkernels.pool import Pool
 from ktruntime.doctor.residency import log_residency
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.cpu.reader import PackReader
+from ktruntime.model.group import ALONE, Group
+from ktruntime.model.ranks.agreement import Introduction, agreed_members
+from ktruntime.model.ranks.connected import Ranks
+from ktruntime.model.ranks.launch import LocalRanks
+from ktruntime.model.ranks.reader import SharedReader
+from ktruntime.model.recorded import RecordedModel
 from ktruntime.model.reference import ReferenceBackend
 from ktruntime.model.runner import Capacity, Model
 from ktruntime.model.self_check import checked_kernels
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.members import this_member
+from ktruntime.planning.members import default_tensor_size, this_member
+from ktruntime.planning.plan import Plan
 from ktruntime.planning.ranks import plan_ranks
 from ktruntime.planning.report import decisions, node_bytes
+from ktruntime.seats import torchrun_seat
 
 log = logging.getLogger(__name__)
 
 
-def load_model(pack: Pack, options: ModelOptions) -> Model:
-    (plan,) = plan_ranks(Footprint.of_pack(pack), [this_member(options)])
+def load_model(
+    pack: Pack, options: ModelOptions, on_failure: Callable[[str], None] | None = None
+) -> Model:
+    """As the leader, if there are several ranks."""
+    if seat := torchrun_seat(options):
+        options = seat.sized(options)
+        return load_rank(pack, options, Ranks(seat, options, on_failure))
+    footprint = Footprint.of_pack(pack)
+    size = options.tensor_parallel_size or default_tensor_size(footprint, options)
+    options = replace(options, tensor_parallel_size=size)
+    if (world := size * options.pipeline_parallel_size) == 1:
+        (plan,) = plan_ranks(footprint, [this_member(options)])
+        return _load(pack, plan, options, ALONE)
+    local = LocalRanks(pack.folder, options, world)
+    return load_rank(pack, options, Ranks(local.seat, options, on_failure, local))
+
+
+def load_rank(pack: Pack, options: ModelOptions, ranks: Ranks) -> Model:
+    seat, model = ranks.seat, None
+    try:
+        with ranks.failing_together():
+            everyone = ranks.exchange(Introduction.of_this_rank(pack, options, seat.local_rank))
+            plans = None
+            if seat.rank == 0:
+                plans = plan_ranks(Footprint.of_pack(pack), agreed_members(everyone))
+            plans = ranks.exchange(plans)[0]
+            ranks.use_cards([plan.card is not None for plan in plans if plan.share.rank == 0])
+            model = _load(pack, plans[seat.rank], options, ranks)
+            model.chunk_size = min(ranks.exchange(model.chunk_size))
+    except BaseException:
+        (model or ranks).close()
+        raise
+    ranks.serving = True
+    return model
+
+
+def _load(whole: Pack, plan: Plan, options: ModelOptions, group: Group) -> Model:
+    pack = whole.holding(plan.footprint.parts)
     capacity = Capacity(plan.context, plan.pages, options.chunk_size)
-    mtp = pack.parts[part_name("mtp", 0)] if plan.footprint.drafts else None
-    shape = pack.architecture, pack.parts, capacity, options.deferred_experts, mtp
+    mtp = pack.parts.get(part_name("mtp", 0))
+    shape = pack.architecture, pack.parts, capacity, options.deferred_experts, mtp, group
     if options.backend == "reference":
-        return Model(_reference(pack), *shape)
+        return RecordedModel(_reference(pack), *shape)
 
     for label, text in decisions(plan):
         log.info("%s: %s", label, text)
     kernels = checked_kernels(pack, plan.teams, options.kv_bits)
     log.info("Kernels: %s, which passed their self-check.", kernels.name)
+    weights = plan.host.dense + plan.host.experts
     # A small pack may stay in the file cache, which makes the next start quick. Otherwise the
     # cache would fill a node, and push the weights to another.
-    weights = plan.host.dense + plan.host.experts
-    keep_cached = len(plan.hardware.free) == 1 and weights < plan.host.free / 4
-    reader, pool = PackReader(pack, check=True, keep_cached=keep_cached), Pool(plan.teams, kernels)
+    large = group.largest(len(plan.hardware.free) > 1 or weights > plan.host.free / 4)
+    reader = PackReader(pack, check=True, keep_cached=not large)
+    if large and plan.share.size > 1:
+        reader = SharedReader(pack, meet=partial(group.largest, 0))
+    pool = Pool(plan.teams, kernels)
     model: Model
     try:
         if card := plan.card:
             from ktruntime.model.gpu import load_hybrid
 
             model = load_hybrid(
-                pack, options, capacity, pool, reader, card.device, card.experts, mtp
+                options, capacity, pool, reader, card.device, card.experts, mtp, group
             )
         else:
-            model = Model(CpuBackend(reader, pool, capacity, options.kv_bits), *shape)
+            model = RecordedModel(CpuBackend(reader, pool, capacity, options.kv_bits), *shape)
     except BaseException:
         pool.close()
         raise
@@ -57,6 +107,7 @@ def load_model(pack: Pack, options: ModelOptions) -> Model:
 
 def _reference(pack: Pack) -> ReferenceBackend:
     log.warning("The reference back end computes in float32, and is very slow.")
-    for name in pack.manifest.files:
-        pack.check_file(name)
+    for part in pack.parts:
+        for name in pack.files(part):
+            pack.check_file(name)
     return ReferenceBackend(PackWeights(pack))

@@ -5,7 +5,7 @@ from torch import Tensor
 from ktformats.architecture import Architecture
 from ktformats.parts import Part
 from ktruntime.model.backend import Backend
-from ktruntime.model.decoder import Decoder, Layer
+from ktruntime.model.decoder import Decoder, Head, Layer
 
 
 class MtpInput:
@@ -26,15 +26,15 @@ class MtpDecoder(Decoder):
     """A decoder of that one layer. It borrows the tables that it lacks from the model's."""
 
     def __init__(self, main: Decoder, part: Part) -> None:
-        ops, own = main.ops, part.tensors
-        self.ops, self.model, self.positions = ops, main.model, main.positions
-        self.embedding = (
-            ops.table(own["mtp_embedding"]) if "mtp_embedding" in own else main.embedding
-        )
-        self.input = MtpInput(ops, main.model, part)
-        self.layers = [Layer(ops, main.model, part)]
+        ops, model, group, own = main.ops, main.model, main.group, part.tensors
+        self.ops, self.model, self.group, self.positions = ops, model, group, main.positions
+        if group.share.leads:
+            table = own.get("mtp_embedding")
+            self.embedding = ops.table(table) if table else main.embedding
+            self.input = MtpInput(ops, model, part)
+        self.layers, self.has_all_layers = [Layer(ops, model, part, 0, group)], True
         self.final_norm = ops.vector(own["mtp_final_norm"])
-        self.head = ops.matrices(own["mtp_head"]) if "mtp_head" in own else main.head
+        self.logits = Head(ops, model, own["mtp_head"], group) if "mtp_head" in own else main.logits
 
     def merge(self, next_ids: Tensor, states: Tensor) -> Tensor:
         return self.input(self.embed(next_ids), states)

@@ -32,14 +32,21 @@ SCORES_AT_ONCE = 1 << 23
 
 
 def project(weights: Weights, spec: TensorSpec, expert: int | None, x: Tensor) -> Tensor:
-    out = x.new_empty(len(x), spec.shape[0])
-    for rows in row_runs(spec, WEIGHTS_AT_ONCE):
-        out[:, rows] = x @ weights.read(spec, expert, rows).T
+    rows, columns = spec.held if expert is None else spec.held_of(expert)
+    out = x.new_empty(len(x), len(rows))
+    for run in row_runs(spec, WEIGHTS_AT_ONCE):
+        start, stop = max(run.start, rows.start), min(run.stop, rows.stop)
+        if start < stop:
+            matrix = weights.read(spec, expert, slice(start, stop))[:, columns.start : columns.stop]
+            out[:, start - rows.start : stop - rows.start] = x @ matrix.T
     return out
 
 
 class TorchOps:
     """The operations that hold no state, on any device."""
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
+        return function(x)
 
     def take(self, x: Tensor, rows: Tensor, scale: float) -> Tensor:
         return x[rows] * scale
@@ -160,7 +167,8 @@ class ReferenceBackend(TorchOps):
         self.weights = weights
 
     def vector(self, spec: TensorSpec) -> Tensor:
-        return self.weights.read(spec)
+        (run,) = spec.held
+        return self.weights.read(spec)[run.start : run.stop]
 
     def table(self, spec: TensorSpec) -> Lookup:
         def lookup(ids: Tensor, scale: float) -> Tensor:
@@ -176,7 +184,8 @@ class ReferenceBackend(TorchOps):
         size, nope = attention.nope_dim + attention.value_dim, attention.nope_dim
 
         def head(index: int, start: int, stop: int) -> Tensor:
-            return self.weights.read(spec, None, slice(index * size + start, index * size + stop))
+            first = spec.held[0].start + index * size
+            return self.weights.read(spec, None, slice(first + start, first + stop))
 
         heads = range(attention.heads)
         return (

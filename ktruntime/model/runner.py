@@ -1,7 +1,9 @@
 """Runs steps: any number of tokens from each of any number of sequences."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -10,8 +12,9 @@ from torch import Tensor
 from ktformats.architecture import Architecture
 from ktformats.errors import KtError
 from ktformats.parts import Part
-from ktruntime.model.backend import Backend, Batch
+from ktruntime.model.backend import Backend
 from ktruntime.model.decoder import Decoder
+from ktruntime.model.group import ALONE, Group, Order
 from ktruntime.model.mtp import MtpDecoder
 from ktruntime.step import PAGE, Draw, Segment
 
@@ -31,11 +34,16 @@ class StepOutput:
     logits: Tensor  # of the tokens asked for
 
 
-def last_rows(x: Tensor, segments: Sequence[Segment]) -> list[Tensor]:
-    return [rows[-1:].clone() for rows in x.split([len(each.tokens) for each in segments])]
+def wanted_rows(segments: Sequence[Segment]) -> list[int]:
+    ends = accumulate(len(segment.tokens) for segment in segments)
+    return [row for each, end in zip(segments, ends) for row in range(end - each.logits, end)]
 
 
-class Model:
+class Model(ABC):
+    """The leader's model has the other ranks join its calls, with blanks for its tensors."""
+
+    samples = False  # whether it takes draws, and then gives tokens in place of their logits
+
     def __init__(
         self,
         ops: Backend,
@@ -44,16 +52,15 @@ class Model:
         capacity: Capacity,
         deferred: int = 0,
         mtp: Part | None = None,
+        group: Group = ALONE,
     ) -> None:
-        self.architecture, self.backend = model, ops
+        self.architecture, self.backend, self.group = model, ops, group
         self.context, self.pages = capacity.context, capacity.pages
-        self.chunk_size = capacity.chunk_size
+        self.chunk_size, self.stages = capacity.chunk_size, group.share.stages
         self.threshold: int | None = None  # the fewest tokens for which a card streams the experts
-        # A card's long steps, which take seconds, call this between layers. True cancels them.
+        # A single card's long steps, which take seconds, call this between layers. True cancels.
         self.interrupted: Callable[[], bool] = lambda: False
-        # Where there is one, a step that gives the drawn tokens in place of their logits.
-        self.sampling_step: Callable[[Sequence[Segment], Sequence[Draw]], StepOutput] | None = None
-        self.decoder = Decoder(ops, model, parts, deferred)
+        self.decoder = Decoder(ops, model, parts, deferred, group)
         self.mtp = MtpDecoder(self.decoder, mtp) if mtp else None
         ops.finish_loading()
 
@@ -62,72 +69,102 @@ class Model:
         self._page_lists = np.zeros(self.chunk_size * -(-self.context // PAGE), np.int32)
         self._prepare()
 
-    def _prepare(self) -> None:
-        ops, decoder, rows = self.backend, self.decoder, self.chunk_size
-        ids, positions, tables, wanted = torch.from_numpy(self._inputs)
-        pages = torch.from_numpy(self._page_lists)
-
-        def hidden(count: int) -> Tensor:
-            self._hidden = decoder.hidden(
-                ids[:count], Batch(positions[:count], tables[:count], pages)
-            )
-            return self._hidden
-
-        self._run_layers = ops.record(hidden, rows)
-        self._run_head = ops.record(
-            lambda count: decoder.logits(self._hidden, wanted[:count]), rows
-        )
-        if mtp := self.mtp:
-            width = self.architecture.hidden
-            self._states = np.zeros((rows, width + -width % 16), np.float32)[:, :width]
-            states, in_order = torch.from_numpy(self._states), torch.arange(rows).int()
-
-            def predicted(count: int) -> Tensor:
-                batch = Batch(positions[:count], tables[:count], pages)
-                return mtp.transform([mtp.merge(ids[:count], states[:count])], [batch])[0]
-
-            self._run_mtp = ops.record(predicted, rows)
-            self._in_order = in_order  # a recording holds only its address
-            self._run_mtp_head = ops.record(lambda n: mtp.logits(states, in_order[:n]), rows)
-
     def step(self, segments: Sequence[Segment]) -> StepOutput:
-        return self._run(*self._lay_out(segments))
+        return self.begin(segments)(())
+
+    def begin(self, segments: Sequence[Segment]) -> Callable[[Sequence[Draw]], StepOutput]:
+        """Returns what finishes the step. A step for each stage may be open, to end in order."""
+        hidden, rows = self.forward(segments), wanted_rows(segments)
+        if self.stages == 1:
+            return lambda draws: StepOutput(hidden, self.logits(hidden, rows, draws))
+        order = Order("forward", len(hidden), segments)
+        returned = self.group.send_round(order, self.download(hidden))
+
+        def finish(draws: Sequence[Draw]) -> StepOutput:
+            hidden = self._normalize(returned())
+            return StepOutput(hidden, self.logits(hidden, rows, draws))
+
+        return finish
+
+    def forward(self, segments: Sequence[Segment], x: Tensor | None = None) -> Tensor:
+        """This rank's layers. The first rank of a later stage gives their input, on the host."""
+        total, listed_pages = self._lay_out(segments)
+        with self.group.telling(Order("forward", total, segments)):
+            return self._forward(total, listed_pages, x)
+
+    def logits(self, hidden: Tensor, rows: Sequence[int], draws: Sequence[Draw] = ()) -> Tensor:
+        """Of some rows of the latest step's final states."""
+        if not rows:
+            return torch.empty(0, self.architecture.vocab)
+        self._inputs[3, : len(rows)] = rows
+        with self.group.telling(Order("logits", len(rows))):
+            return self._logits(hidden, len(rows), draws)
 
     def predict(self, segments: Sequence[Segment], states: Sequence[Tensor]) -> list[Tensor]:
         """Runs the MTP layer, and returns a copy of each segment's last output.
 
         Each segment comes with the states of its positions, and holds the tokens that follow them.
         """
-        total, _, _ = self._lay_out(segments)
-        np.concatenate([each.numpy() for each in states], out=self._states[:total])
-        return last_rows(self._run_mtp(total), segments)
+        total, listed_pages = self._lay_out(segments)
+        with self.group.telling(Order("predict", total, segments)):
+            outputs = self._predict(states, total, listed_pages)
+        return [rows[-1:].clone() for rows in outputs.split([len(s.tokens) for s in segments])]
 
     def draft_logits(self, outputs: Sequence[Tensor]) -> Tensor:
         """For results of `predict`: the logits of the token after the one that followed."""
-        np.concatenate([each.numpy() for each in outputs], out=self._states[: len(outputs)])
-        return self._run_mtp_head(len(outputs))
+        with self.group.telling(Order("draft_logits", len(outputs))):
+            return self._draft_logits(outputs)
 
-    def _lay_out(self, segments: Sequence[Segment]) -> tuple[int, int, int]:
-        """Fills the input buffers, and counts the tokens, the listed pages and the logits."""
+    def routing_counts(self) -> dict[str, list[int]]:
+        """By MoE layer, how often each expert was chosen. They are gathered only with a card."""
+        return {}
+
+    def close(self) -> None:
+        try:
+            self.group.close()
+        finally:
+            self.backend.close()
+
+    @abstractmethod
+    def blank(self, rows: int) -> Tensor:
+        """States on the model's device whose values do not matter."""
+
+    @abstractmethod
+    def download(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _prepare(self) -> None: ...
+
+    @abstractmethod
+    def _forward(self, total: int, listed_pages: int, x: Tensor | None) -> Tensor: ...
+
+    @abstractmethod
+    def _normalize(self, x: Tensor) -> Tensor:
+        """Takes what the last stage returns, on the host."""
+
+    @abstractmethod
+    def _logits(self, hidden: Tensor, count: int, draws: Sequence[Draw]) -> Tensor: ...
+
+    @abstractmethod
+    def _predict(self, states: Sequence[Tensor], total: int, listed_pages: int) -> Tensor: ...
+
+    @abstractmethod
+    def _draft_logits(self, outputs: Sequence[Tensor]) -> Tensor: ...
+
+    def _lay_out(self, segments: Sequence[Segment]) -> tuple[int, int]:
+        """Fills the input buffers, and counts the tokens and the listed pages."""
         total = sum(len(segment.tokens) for segment in segments)
         if not 0 < total <= self.chunk_size:
             raise KtError(f"A step takes 1 to {self.chunk_size} tokens, not {total}.")
-        ids, positions, tables, wanted = self._inputs
-        row = table = outputs = 0
+        ids, positions, tables, _ = self._inputs
+        row = table = 0
         for segment in segments:
             count, pages = len(segment.tokens), self._checked_pages(segment)
             ids[row : row + count], tables[row : row + count] = segment.tokens, table
             positions[row : row + count] = np.arange(segment.start, segment.start + count)
             self._page_lists[table : table + len(pages)] = pages
             row, table = row + count, table + len(pages)
-            wanted[outputs : outputs + segment.logits] = np.arange(row - segment.logits, row)
-            outputs += segment.logits
-        return total, table, outputs
-
-    def _run(self, total: int, listed_pages: int, outputs: int) -> StepOutput:
-        hidden = self._run_layers(total)
-        logits = self._run_head(outputs) if outputs else torch.empty(0, self.architecture.vocab)
-        return StepOutput(hidden, logits)
+        return total, table
 
     def _checked_pages(self, segment: Segment) -> Sequence[int]:
         """The kernels trust every index, so all of them are checked here."""
@@ -143,10 +180,3 @@ class Model:
         if len(pages) * PAGE < end or min(pages) < 0 or max(pages) >= self.pages:
             raise KtError(f"{end:,} tokens need {-(-end // PAGE)} of the {self.pages} cache pages.")
         return pages
-
-    def routing_counts(self) -> dict[str, list[int]]:
-        """By MoE layer, how often each expert was chosen. They are gathered only with a card."""
-        return {}
-
-    def close(self) -> None:
-        self.backend.close()

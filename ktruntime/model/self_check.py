@@ -16,13 +16,14 @@ from ktformats.pack import Pack
 from ktkernels.isa import INSTRUCTION_SETS, KernelSet, choose_kernels
 from ktkernels.pool import Pool
 from ktkernels.topology import Team
-from ktruntime.caches import cache_shapes
+from ktruntime.caches import cache_shapes, query_heads
 from ktruntime.model.backend import Backend, Batch, Experts, Routing
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.cpu.experts import CpuExperts
 from ktruntime.model.cpu.reader import PackReader
 from ktruntime.model.reference import ReferenceBackend
 from ktruntime.model.runner import Capacity
+from ktruntime.model.windows import matrices
 
 log = logging.getLogger(__name__)
 
@@ -63,26 +64,28 @@ def _probes(pack: Pack, kv_bits: int) -> Iterator[Probe]:
     def noise(*shape: int) -> Tensor:
         return torch.randn(TOKENS, *shape, generator=generator)
 
-    matrices = [spec for spec in layer.tensors.values() if spec.storage == "dense"]
-    smallest = min(matrices, key=lambda spec: prod(spec.shape))
-    inputs, hidden = noise(smallest.shape[1]), noise(model.hidden)
+    quantized = [spec for spec in layer.tensors.values() if spec.storage == "dense"]
+    smallest = min(quantized, key=lambda spec: prod(spec.shape))
+    inputs, hidden = noise(len(smallest.held[1])), noise(model.hidden)
 
     def dense(ops: Backend) -> Callable[[int], Tensor]:
-        product = ops.matrices(smallest)
+        product = matrices(ops, smallest)
         return lambda rows: product(inputs[:rows])[0]
 
-    ids, shares = torch.zeros(TOKENS, 1, dtype=torch.int32), torch.ones(TOKENS, 1)
+    chosen = layer.tensors["down"].first_held_expert if "router" in layer.tensors else 0
+    tables, shares = torch.zeros(TOKENS, dtype=torch.int32), torch.ones(TOKENS, 1)
+    ids = tables[:, None] + chosen
 
     def expert(ops: Backend) -> Callable[[int], Tensor]:
         held: Experts = (
-            CpuExperts(ops.recorder, ops.reader, layer, held=[0])
+            CpuExperts(ops.recorder, ops.reader, layer, held=[chosen])
             if isinstance(ops, CpuBackend)
             else ops.experts(layer)
         )
         return lambda rows: held.submit(hidden[:rows], Routing(ids[:rows], shares[:rows]))()
 
     shape = cache_shapes(model, layer)[0]
-    q, k = noise(model.attention.heads, shape.key_dim), noise(shape.heads, shape.key_dim)
+    q, k = noise(query_heads(model, layer), shape.key_dim), noise(shape.heads, shape.key_dim)
     v = None if shape.latent else noise(shape.heads, shape.value_dim)
     positions, pages = torch.arange(TOKENS).int(), torch.tensor(PAGES).int()
 
@@ -90,14 +93,14 @@ def _probes(pack: Pack, kv_bits: int) -> Iterator[Probe]:
         cache, scale = ops.cache(shape), shape.key_dim**-0.5
 
         def attend(rows: int) -> Tensor:
-            batch = Batch(positions[:rows], ids[:rows, 0], pages)
+            batch = Batch(positions[:rows], tables[:rows], pages)
             return cache.attend(q[:rows], k[:rows], v if v is None else v[:rows], scale, batch)
 
         return attend
 
     yield Probe(smallest.label(), DENSE_BOUND, dense)
     if "router" in layer.tensors:
-        yield Probe(f"{layer.name} expert 0", EXPERT_BOUND, expert)
+        yield Probe(f"{layer.name} expert {chosen}", EXPERT_BOUND, expert)
     yield Probe("attention", ATTENTION_BOUNDS[kv_bits], attention)
 
 
@@ -125,9 +128,8 @@ def _first_fault(ops: CpuBackend, probes: list[Probe], expected: list[Tensor]) -
 def _suspect_the_pack(pack: Pack, expected: list[Tensor]) -> None:
     """The weights were read unchecked, and damage to them is no fault of the kernels."""
     part = _probed_part(pack)
-    for name in pack.manifest.files:
-        if name.startswith(f"{part}."):
-            pack.check_file(name)
+    for name in pack.files(part):
+        pack.check_file(name)
     if not all(result.isfinite().all() for result in expected):
         raise pack.damaged(f"{part} has weights that are not finite")
 

@@ -61,7 +61,7 @@ def run(
     process: BaseProcess,
 ) -> None:
     link = EngineLink(process, options)
-    service = Service(Pack(pack), chat, options, link)
+    service = Service(Pack(pack, whole=False), chat, options, link)
     host, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     log.info("Listening on %s as %s", url, service.name)

@@ -1,4 +1,4 @@
-"""The engine process. It has one Python thread, so nothing competes with a step for the GIL."""
+"""The engine process. It has no other busy thread that would compete with a step for the GIL."""
 
 import ctypes
 import os
@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import time
 from collections import deque
 from contextlib import suppress
@@ -43,9 +44,20 @@ def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> Non
 
     inbox = select.poll()
     inbox.register(connection, select.POLLIN)
-    with Engine(Pack(pack), options) as engine:
+    sending = threading.Lock()
+
+    def send(message: Ready | Report | Failure) -> None:
+        with sending:
+            connection.sendall(frame(message))
+
+    def rank_lost(cause: str) -> None:
+        with suppress(ConnectionError):
+            send(Failure(cause))
+        os._exit(1)
+
+    with Engine(Pack(pack, options.needs_whole_pack), options, rank_lost) as engine:
         scheduler, cache = engine.scheduler, engine.scheduler.cache
-        connection.sendall(frame(Ready(engine.context, cache.total, scheduler.max_running)))
+        send(Ready(engine.context, cache.total, scheduler.max_running))
         updates: list[Update] = []
         unread: deque[Request | int] = deque()
         reported = 0.0
@@ -55,7 +67,7 @@ def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> Non
             sizes = len(scheduler.running), len(scheduler.waiting), cache.total - cache.available
             drafts = engine.speculator.drafted, engine.speculator.accepted
             message = Report(updates, *sizes, scheduler.preemptions, engine.prefilled, *drafts)
-            connection.sendall(frame(message))
+            send(message)
             updates, reported, engine.prefilled = [], time.monotonic(), 0
 
         def obey(message: Request | int) -> None:

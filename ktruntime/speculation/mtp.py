@@ -32,7 +32,7 @@ class MtpDrafter:
         self._model = model
         self._states: dict[Job, tuple[int, Tensor]] = {}  # positions done, and the last output
         self._rates: dict[Job, list[Rate]] = defaultdict(lambda: list(map(Rate, FIRST_GUESSES)))
-        self._drafts: dict[Job, list[int]] = {}  # that this step verifies
+        self._drafts: dict[Job, list[int]] = {}  # that open steps verify
 
     def chances(self, job: Job, most: int) -> list[float]:
         if job not in self._states or self._states[job][0] != job.sequence.table.filled:
@@ -54,24 +54,23 @@ class MtpDrafter:
                 break
             outputs = self._model.predict(list(further.values()), [states[j] for j in further])
             states = dict(zip(further, outputs))
-        self._drafts = drafts
+        self._drafts |= drafts
         return list(drafts.values())
 
-    def follow(self, work: Sequence[tuple[Job, Segment, int]], hidden: "Tensor") -> None:
-        """Takes a step's segments, each with the end of its accepted part, and its states."""
-        segments, states, row = [], [], 0
-        for job, segment, end in work:
+    def follow(self, work: Sequence[tuple[Job, Segment, int, int]], hidden: "Tensor") -> None:
+        """Takes segments, each with the end of its accepted part and its first row of `hidden`."""
+        segments, states = [], []
+        for job, segment, end, row in work:
             start, tokens = segment.start, job.sequence.tokens
             # Where nothing follows, any token keeps the entry defined.
             following = [*tokens[start + 1 : end + 1], tokens[-1]][: end - start]
             segments.append(Segment(following, start, segment.pages))
             states.append(hidden[row : row + end - start])
-            row += len(segment.tokens)
             for rate in self._rates[job]:
                 rate.fade()
             for depth, (drafted, true) in enumerate(zip(self._drafts.pop(job, ()), following)):
                 _rate(self._rates[job], depth).add(drafted == true)
-        for (job, _, end), state in zip(work, self._model.predict(segments, states)):
+        for (job, _, end, _), state in zip(work, self._model.predict(segments, states)):
             self._states[job] = end, state
 
     def forget(self, job: Job) -> None:

@@ -36,7 +36,7 @@ class StageProfile:
     def __init__(self, model: Model) -> None:
         self._accounts = {"clock": np.zeros(1, np.int64)}
         for replay in (model._run_layers, model._run_head):
-            self._instrument(replay.program)
+            self._instrument(*replay.steps)
 
     def _instrument(self, program: Program) -> None:
         stages, kernels = program.stages[:], program.kernels[:]

@@ -13,8 +13,9 @@ from ktruntime.model.cpu.reader import PackReader
 from ktruntime.model.gpu.cuda import CudaDevice
 from ktruntime.model.gpu.loading import best_kernels, load_on
 from ktruntime.model.gpu.plain import PlainKernels
+from ktruntime.model.recorded import RecordedModel
 from ktruntime.model.reference import ReferenceBackend
-from ktruntime.model.runner import Capacity, Model
+from ktruntime.model.runner import Capacity
 from ktruntime.options import ModelOptions
 from stepping import token_errors
 
@@ -46,13 +47,13 @@ def hybrid(pack, slots, device=None, kernels=None, teams=1, capacity=CAPACITY, *
 def all_cpu(pack, deferred=0, capacity=CAPACITY):
     pack = Pack(pack)
     ops = CpuBackend(PackReader(pack, check=False), pool_of(1), capacity, 16)
-    return closing(Model(ops, pack.architecture, pack.parts, capacity, deferred))
+    return closing(RecordedModel(ops, pack.architecture, pack.parts, capacity, deferred))
 
 
 def reference(pack, deferred=0):
     pack = Pack(pack)
     ops = ReferenceBackend(PackWeights(pack))
-    return Model(ops, pack.architecture, pack.parts, CAPACITY, deferred)
+    return RecordedModel(ops, pack.architecture, pack.parts, CAPACITY, deferred)
 
 
 def distance(got, expected):

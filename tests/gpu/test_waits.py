@@ -42,7 +42,7 @@ class Forgetful(Simulated):
 def test_removing_a_wait_is_noticed(tiny_pack, monkeypatch, forgotten, hasty, threshold):
     pack, device = tiny_pack("mixtral"), Forgetful(hasty)
     # Two experts to a half, so that the ring goes round within a layer, in several pieces.
-    monkeypatch.setattr(loading, "ring_bytes", lambda model: 4 * 310_000)
+    monkeypatch.setattr(loading, "ring_bytes", lambda *_: 4 * 310_000)
     monkeypatch.setattr(streaming, "STREAMED_AT_ONCE", 24)
     with all_cpu(pack) as model:
         expected = run(model, IDS)

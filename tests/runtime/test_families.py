@@ -8,8 +8,9 @@ import tiny
 from ktconvert.sources.open import open_source
 from ktformats.families import read_architecture
 from ktformats.parts import model_parts
+from ktruntime.model.recorded import RecordedModel
 from ktruntime.model.reference import ReferenceBackend
-from ktruntime.model.runner import Capacity, Model
+from ktruntime.model.runner import Capacity
 from stepping import opened, oracle_logits, random_ids, run, token_errors
 
 IDS = random_ids(150, tiny.VOCAB)
@@ -23,7 +24,9 @@ def reference_logits(folder, change=lambda model: model):
     source = open_source(folder)
     model = change(read_architecture(source.config))
     parts = {part.name: part for part in model_parts(model)}
-    return run(Model(ReferenceBackend(source), model, parts, Capacity(256, 4, 256)), IDS, CHUNKS)
+    return run(
+        RecordedModel(ReferenceBackend(source), model, parts, Capacity(256, 4, 256)), IDS, CHUNKS
+    )
 
 
 def steady(family):

@@ -29,9 +29,10 @@ def do(action, value=""):
 
 
 class ScriptedModel:
-    mtp = sampling_step = threshold = None
+    mtp = threshold = None
+    samples, stages = False, 1
 
-    def __init__(self, pack, options):
+    def __init__(self, pack, options, on_failure=None):
         time.sleep(float(os.environ.get("SCRIPTED_LOAD_SECONDS", 0)))
         self.architecture = pack.architecture
         self.context = options.context or 2048
@@ -44,7 +45,7 @@ class ScriptedModel:
     def close(self):
         pass
 
-    def step(self, segments):
+    def begin(self, segments):
         assert 0 < sum(len(segment.tokens) for segment in segments) <= self.chunk_size
         for segment in segments:
             at = np.arange(segment.start, segment.start + len(segment.tokens))
@@ -60,7 +61,7 @@ class ScriptedModel:
             rows += [self._row(seen[:end], orders) for end in ends]
         time.sleep(pause)
         logits = np.array(rows, np.float32).reshape(len(rows), self.architecture.vocab)
-        return SimpleNamespace(logits=SimpleNamespace(numpy=lambda: logits))
+        return lambda draws: SimpleNamespace(logits=SimpleNamespace(numpy=lambda: logits))
 
     def _row(self, seen, orders):
         row = 2 * np.random.default_rng(zlib.crc32(seen)).standard_normal(self.architecture.vocab)

@@ -10,8 +10,9 @@ from ktruntime.step import PAGE
 
 
 class Simulation:
-    def __init__(self, pages=8, chunk=128, running=4, keep=True):
-        self.scheduler = Scheduler(PageCache(pages, keep), chunk, running)
+    def __init__(self, pages=8, chunk=128, running=4, keep=True, stages=1):
+        self.scheduler = Scheduler(PageCache(pages, keep), chunk, running, stages)
+        self.open = []
         self.slots = {}  # by page and offset: the prefix that it was computed from
         self.lengths = {}
         self.computed = 0
@@ -25,19 +26,29 @@ class Simulation:
     def live(self):
         return [*self.scheduler.running, *self.scheduler.waiting]
 
-    def step(self):
+    def begin(self):
+        """Stages run their steps in order, so one table stands for them all."""
         plan = self.scheduler.schedule()
-        assert 0 < sum(len(segment.tokens) for _, segment in plan) <= self.scheduler.chunk_size
+        assert sum(len(segment.tokens) for _, segment in plan) <= self.scheduler.chunk_size
         for sequence, segment in plan:
             for at in range(segment.start, segment.start + len(segment.tokens)):
                 self.slots[segment.pages[at // PAGE], at % PAGE] = bytes(sequence.tokens[: at + 1])
                 self.computed += 1
         for sequence, segment in plan:
-            end, tokens = segment.start + len(segment.tokens), bytes(sequence.tokens)
-            for at in range(end):
+            tokens = bytes(sequence.tokens)
+            for at in range(segment.start + len(segment.tokens)):
                 assert self.slots[segment.pages[at // PAGE], at % PAGE] == tokens[: at + 1]
+        return plan
+
+    def step(self):
+        while len(self.open) < self.scheduler.stages and (plan := self.begin()):
+            self.open.append(plan)
+        for sequence, segment in (plan := self.open.pop(0)):
+            if sequence not in self.live():
+                continue
+            end = segment.start + len(segment.tokens)
             self.scheduler.record(sequence, end)
-            assert segment.logits == (end == len(tokens))
+            assert segment.logits == (end == len(sequence.tokens))
             sequence.tokens += [end % 3] * segment.logits
             if len(sequence.tokens) == self.lengths[sequence]:
                 self.scheduler.remove(sequence)
@@ -56,10 +67,11 @@ prompts = st.lists(runs, min_size=1, max_size=3).map(
 actions = st.tuples(prompts, st.integers(1, 64), st.integers(0, 40), st.none() | st.integers(0, 9))
 
 
-@settings(max_examples=150)
+@pytest.mark.parametrize("stages", [1, 3])
+@settings(max_examples=100)
 @given(st.lists(actions, max_size=12), st.integers(4, 7), st.sampled_from([5, 100]), st.booleans())
-def test_every_step_reads_its_own_prefix_and_no_page_is_lost(actions, pages, chunk, keep):
-    simulation = Simulation(pages, chunk, keep=keep)
+def test_every_step_reads_its_own_prefix_and_no_page_is_lost(stages, actions, pages, chunk, keep):
+    simulation = Simulation(pages, chunk, keep=keep, stages=stages)
     for prompt, answer, steps, cancel in actions:
         simulation.add(prompt, answer)
         for _ in range(steps):
@@ -86,6 +98,19 @@ def test_decodes_and_short_prompts_pass_a_long_prefill():
     simulation.step()
     long, short = simulation.add([2] * 1000), simulation.add([3] * 20)
     assert simulation.step() == {decoding: 1, short: 20, long: 107}
+
+
+def test_every_stage_gets_a_batch_of_decodes_or_a_chunk_of_one_prompt():
+    simulation = Simulation(pages=40, running=6, stages=3)
+    long = simulation.add([2] * 1000)
+    assert [len(simulation.begin()[0][1].tokens) for _ in range(3)] == [128] * 3
+    assert list(long.open_ends) == [128, 256, 384]
+
+    simulation = Simulation(pages=40, running=6, stages=3)
+    for token in range(6):
+        simulation.add([token] * 5, 50)
+    sizes = [len(simulation.step()) for _ in range(20)]
+    assert sizes[1:] == [2] * 19 and len(simulation.open) == 2
 
 
 def test_siblings_share_one_prefill():

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ktformats.architecture import Mla, Router
-from ktformats.layout import dense_file
 from ktformats.parts import Part, TensorSpec
 from ktkernels import floatmul, rowwise
 from ktkernels.deferral import split_lightest
@@ -35,8 +34,9 @@ class CpuBackend:
         self.capacity, self.kv_bits = capacity, kv_bits
 
     def _plain(self, spec: TensorSpec) -> np.ndarray:
-        array = self.pool.shared.array((*spec.shape, self.reader.pack.encoding(spec).bits // 8))
-        self.reader.request(spec.part, dense_file(spec.part), spec.role, copy_rows(array))
+        size = self.reader.pack.encoding(spec).bits // 8
+        array = self.pool.shared.array((*map(len, spec.held), size))
+        self.reader.request_plain(spec, copy_rows(array))
         return array
 
     def vector(self, spec: TensorSpec) -> Tensor:
@@ -75,6 +75,9 @@ class CpuBackend:
 
     def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
         return self.recorder.record(function, most_rows)
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
+        return self.recorder.outside(function, x, width or x.shape[1])
 
     def close(self) -> None:
         self.pool.close()

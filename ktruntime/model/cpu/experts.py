@@ -29,15 +29,15 @@ class CpuExperts:
         self.recorder, self._reader = recorder, reader
         self._gate, self._up, self._down = (part.tensors[role] for role in PROJECTIONS)
         self.up_encoding, self.down_encoding = map(reader.pack.encoding, (self._up, self._down))
-        self.count, (self.hidden, width) = self._down.experts, self._down.shape
+        self.count, self.hidden = self._down.experts, self._down.shape[0]
         arenas = recorder.pool.arenas
-        self.widest = -(-blocks(width) // len(arenas)) * BLOCK
+        self.widest = -(-self._down.most_held_blocks // len(arenas)) * BLOCK
         self.tables = PerTeam(a.array((self.count, moe.EXPERT_FIELDS), np.int64) for a in arenas)
         self._memory: list[np.ndarray] = []
         for expert in range(self.count) if held is None else held:
-            for arena, table, run in zip(
-                arenas, self.tables, deal(blocks(width), len(arenas), expert)
-            ):
+            own = self._down.held_blocks(expert)
+            runs = (own[run.start : run.stop] for run in deal(len(own), len(arenas), expert))
+            for arena, table, run in zip(arenas, self.tables, runs):
                 if run:
                     arrays = (
                         *self._gate_up(arena, expert, run),

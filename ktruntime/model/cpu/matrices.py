@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from ktformats.architecture import Mla
-from ktformats.layout import dense_file, pieces
 from ktformats.parts import TensorSpec
 from ktformats.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
 from ktkernels import floatmul
@@ -34,8 +33,8 @@ class QuantizedMatrices:
 
     def __init__(self, recorder: Recorder, reader: PackReader, specs: Sequence[TensorSpec]) -> None:
         self.recorder, self.specs = recorder, specs
-        self.encoding, self.units = reader.pack.encoding(specs[0]), blocks(specs[0].shape[1])
-        self.starts = [0, *accumulate(blocks(spec.shape[0]) * BLOCK for spec in specs)]
+        self.encoding, self.units = reader.pack.encoding(specs[0]), blocks(len(specs[0].held[1]))
+        self.starts = [0, *accumulate(blocks(len(spec.held[0])) * BLOCK for spec in specs)]
         arenas, unit = recorder.pool.arenas, UNIT_BYTES[self.encoding.bits]
         # Runs of 64 rows, which the kernels for many tokens take at once.
         runs = [range(64 * r.start, 64 * r.stop) for r in deal(self.starts[-1] // 64, len(arenas))]
@@ -44,11 +43,9 @@ class QuantizedMatrices:
             self.codes.append(codes := arena.array((len(run) // PANEL, self.units, unit)))
             self.scales.append(scales := arena.array((len(run),), np.float32))
             for spec, start in zip(specs if run else [], self.starts):
-                (piece,), origin = pieces(spec, None, 1), run.start - start
-                reader.request(
-                    spec.part, piece.file, piece.codes, copy_rows(codes, origin // PANEL)
-                )
-                reader.request(spec.part, piece.file, piece.scales, copy_rows(scales, origin))
+                origin = run.start - start
+                sinks = copy_rows(codes, origin // PANEL), copy_rows(scales, origin)
+                reader.request_packed(spec, *sinks)
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         inputs = quantize_input(self.recorder, x, self.encoding.rotated)
@@ -61,7 +58,8 @@ class QuantizedMatrices:
             quantized_linear, inputs, *matrix, targets, out.stride(0), scratch=scratch
         )
         return [
-            out[:, start : start + spec.shape[0]] for spec, start in zip(self.specs, self.starts)
+            out[:, start : start + len(spec.held[0])]
+            for spec, start in zip(self.specs, self.starts)
         ]
 
 
@@ -103,12 +101,12 @@ def exact_matrix(
     recorder: Recorder, reader: PackReader, spec: TensorSpec
 ) -> Callable[[Tensor], list[Tensor]]:
     encoding = reader.pack.encoding(spec)
-    matrix = ExactMatrix(recorder, encoding.format, encoding.bits, 1, *spec.shape)
+    matrix = ExactMatrix(recorder, encoding.format, encoding.bits, 1, *map(len, spec.held))
 
     def sink(first: int, rows: np.ndarray) -> None:
         matrix.fill(first // PANEL, rows.view(matrix.dtype)[None])
 
-    reader.request(spec.part, dense_file(spec.part), spec.role, sink, PANEL)
+    reader.request_plain(spec, sink, PANEL)
     return lambda x: [matrix(x)[:, 0]]
 
 
@@ -125,5 +123,5 @@ def absorbed_matrices(
         keys.fill(first // size * keys.head_panels, heads[:, :nope].transpose(0, 2, 1))
         values.fill(first // size * values.head_panels, heads[:, nope:])
 
-    reader.request(spec.part, dense_file(spec.part), spec.role, sink, size)
+    reader.request_plain(spec, sink, size)
     return keys, values

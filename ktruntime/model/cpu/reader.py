@@ -4,15 +4,18 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
+from ktformats.layout import dense_file, pieces
 from ktformats.pack import Pack
+from ktformats.parts import TensorSpec
 from ktformats.tensorfile import Entry
+from ktformats.tiles import BLOCK, PANEL, UNIT_BYTES, blocks
 from ktruntime.model.cpu.stream import CHUNK, FileStream
 
 log = logging.getLogger(__name__)
@@ -42,6 +45,15 @@ def copy_rows(target: np.ndarray, origin: int = 0, columns: slice = slice(None))
     return sink
 
 
+def _crop(sink: Sink, rows: range, columns: slice) -> Sink:
+    def cropped(first: int, data: np.ndarray) -> None:
+        low, high = max(first, rows.start), min(first + len(data), rows.stop)
+        if low < high:
+            sink(low - rows.start, np.ascontiguousarray(data[low - first : high - first, columns]))
+
+    return cropped
+
+
 class PackReader:
     """With `check`, whole files are read and must match their checksums."""
 
@@ -52,6 +64,22 @@ class PackReader:
     def request(self, part: str, file: str, name: str, sink: Sink, multiple: int = 1) -> None:
         self._requests[file][name].append(Request(self.entry(part, file, name), sink, multiple))
 
+    def request_plain(self, spec: TensorSpec, sink: Sink, multiple: int = 1) -> None:
+        """What is held of an unquantized tensor."""
+        (rows, *columns), size = spec.held, self.pack.encoding(spec).bits // 8
+        own = slice(size * columns[0].start, size * columns[0].stop) if columns else slice(None)
+        self.request(spec.part, dense_file(spec.part), spec.role, _crop(sink, rows, own), multiple)
+
+    def request_packed(self, spec: TensorSpec, codes: Sink, scales: Sink) -> None:
+        """The blocks that are held of a quantized dense matrix."""
+        (piece,), unit = pieces(spec, None, 1), UNIT_BYTES[self.pack.encoding(spec).bits]
+        rows, columns = spec.held
+        rows = range(rows.start, BLOCK * blocks(rows.stop))
+        panels = range(rows.start // PANEL, rows.stop // PANEL)
+        units = slice(columns.start // BLOCK * unit, blocks(columns.stop) * unit)
+        self.request(spec.part, piece.file, piece.codes, _crop(codes, panels, units))
+        self.request(spec.part, piece.file, piece.scales, _crop(scales, rows, slice(None)))
+
     def entry(self, part: str, file: str, name: str) -> Entry:
         return self.pack.entries(part, file)[name]
 
@@ -61,11 +89,8 @@ class PackReader:
         done, threads = 0, min(max(len(os.sched_getaffinity(0)), READERS[0]), READERS[1])
         executor = ThreadPoolExecutor(threads if self.check else 1)
         try:
-            largest_first = sorted(sizes, key=lambda file: -sizes[file])
-            jobs = {executor.submit(self._read_file, file): file for file in largest_first}
-            for job in as_completed(jobs):
-                job.result()
-                done, now = done + sizes[jobs[job]], time.perf_counter()
+            for file in self._read_files(executor, sizes):
+                done, now = done + sizes[file], time.perf_counter()
                 finished = done == sum(sizes.values())
                 if self.check and (finished or now - reported > SECONDS_BETWEEN_REPORTS):
                     reported, rate = now, done / (now - began) / 1e9
@@ -74,6 +99,14 @@ class PackReader:
         finally:
             executor.shutdown(cancel_futures=True)
             self._requests.clear()
+
+    def _read_files(self, executor: Executor, names: Collection[str]) -> Iterator[str]:
+        """Yields each one that is done."""
+        largest_first = sorted(names, key=lambda name: -self.pack.manifest.files[name].size)
+        jobs = {executor.submit(self._read_file, name): name for name in largest_first}
+        for job in as_completed(jobs):
+            job.result()
+            yield jobs[job]
 
     def _read_file(self, name: str) -> None:
         path, size = self.pack.folder / name, self.pack.manifest.files[name].size

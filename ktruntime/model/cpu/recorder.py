@@ -1,5 +1,6 @@
 """Records kernel calls, and lends them their buffers."""
 
+import ctypes
 import math
 import weakref
 from collections import defaultdict
@@ -30,11 +31,22 @@ def by_head(x: Tensor) -> tuple[Tensor, int, int, int, int]:
     return *strided(x), x.stride(1), x.shape[1], x.shape[2]
 
 
+def bytes_at(address: int, *shape: int) -> Tensor:
+    """A view that does not keep its memory alive."""
+    memory = (ctypes.c_uint8 * math.prod(shape)).from_address(address)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(shape)
+
+
+def _unowned(x: Tensor) -> Tensor:
+    span = (len(x) - 1) * x.stride(0) + x.shape[1]
+    return bytes_at(x.data_ptr(), 4 * span).view(torch.float32).as_strided(x.shape, x.stride())
+
+
 @dataclass(frozen=True)
 class Replay:
     pool: Pool
-    program: Program
-    memory: list[np.ndarray]  # the program's buffers, kept mapped
+    steps: list[Program | Callable[[int], object]]  # one program, unless there are other ranks
+    memory: list[np.ndarray]  # the programs' buffers, kept mapped
     result: Tensor
     views: dict[int, Tensor] = field(default_factory=dict)  # torch is slow after a step, uncached
 
@@ -42,7 +54,11 @@ class Replay:
         if rows not in self.views:
             assert 0 < rows <= len(self.result)
             self.views[rows] = self.result[:rows]
-        self.pool.run(self.program, rows)
+        for step in self.steps:
+            if not isinstance(step, Program):
+                step(rows)
+            elif step.stages:
+                self.pool.run(step, rows)
         return self.views[rows]
 
 
@@ -54,10 +70,18 @@ class Recorder:
 
     def record(self, function: Callable[[int], Tensor], most_rows: int) -> Replay:
         self._program = self.pool.program()
+        self._steps: list[Program | Callable[[int], object]] = [self._program]
         self._free: dict[tuple[int, int | None], list[np.ndarray]] = defaultdict(list)
         self._returned: list[tuple[tuple[int, int | None], np.ndarray]] = []
         self._memory: list[np.ndarray] = []
-        return Replay(self.pool, self._program, self._memory, function(most_rows))
+        return Replay(self.pool, self._steps, self._memory, function(most_rows))
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        """Ends the program, and begins another after a call of Python."""
+        out, self._program = self.floats(len(x), width), self.pool.program()
+        source, target = _unowned(x), _unowned(out)  # so that both can be lent again
+        self._steps += [lambda rows: target[:rows].copy_(function(source[:rows])), self._program]
+        return out
 
     def buffer(
         self, *shape: int, dtype: torch.dtype = torch.float32, team: int | None = None

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from ktformats.architecture import Mla
 from ktformats.dequantize import TORCH_TYPES
-from ktformats.layout import dense_file, pieces
 from ktformats.parts import Part, TensorSpec
 from ktformats.tiles import BLOCK, PANEL, blocks
 from ktruntime.caches import CacheShape
 from ktruntime.model.backend import Cache, Experts, HeadMatrices, Lookup, Matrices
-from ktruntime.model.cpu.reader import PackReader
+from ktruntime.model.cpu.reader import PackReader, Sink
 from ktruntime.model.gpu.cache import GpuCache
 from ktruntime.model.gpu.card import Card
 from ktruntime.model.gpu.experts import HybridExperts
@@ -22,6 +21,15 @@ from ktruntime.model.gpu.host import Host, HostExperts
 from ktruntime.model.gpu.operands import PackedShape, prepare
 from ktruntime.model.gpu.streaming import Ring
 from ktruntime.model.reference import TorchOps
+
+
+def _copy_to(target: Tensor) -> Sink:
+    def sink(first: int, rows: np.ndarray) -> None:
+        # A blocking copy, since the reader reuses its buffer.
+        own = target[first : first + len(rows)]
+        own.copy_(torch.from_numpy(rows).view(target.dtype).view(own.shape))
+
+    return sink
 
 
 class GpuBackend(TorchOps):
@@ -40,18 +48,11 @@ class GpuBackend(TorchOps):
         self.layers: dict[str, HybridExperts] = {}  # by part
         self.products: dict[TensorSpec, Matrices] = {}  # by their first matrix
 
-    def _load(self, part: str, file: str, name: str, target: Tensor) -> Tensor:
-        def sink(first: int, rows: np.ndarray) -> None:
-            # A blocking copy, since the reader reuses its buffer.
-            own = target[first : first + len(rows)]
-            own.copy_(torch.from_numpy(rows).view(target.dtype).view(own.shape))
-
-        self.reader.request(part, file, name, sink)
-        return target
-
     def _plain(self, spec: TensorSpec, empty: Callable[..., Tensor]) -> Tensor:
-        target = empty(spec.shape, dtype=TORCH_TYPES[self.reader.pack.encoding(spec).format])
-        return self._load(spec.part, dense_file(spec.part), spec.role, target)
+        dtype = TORCH_TYPES[self.reader.pack.encoding(spec).format]
+        target = empty(tuple(map(len, spec.held)), dtype=dtype)
+        self.reader.request_plain(spec, _copy_to(target))
+        return target
 
     def vector(self, spec: TensorSpec) -> Tensor:
         return self._plain(spec, self.device.empty)
@@ -71,17 +72,17 @@ class GpuBackend(TorchOps):
 
     def _quantized(self, specs: list[TensorSpec]) -> Matrices:
         """Matrices that share their input, stacked into one product."""
-        card, starts = self.card, [0, *accumulate(BLOCK * blocks(s.shape[0]) for s in specs)]
-        shape = PackedShape(starts[-1], specs[0].shape[1], self.reader.pack.encoding(specs[0]))
+        card, sizes = self.card, [len(spec.held[0]) for spec in specs]
+        starts = [0, *accumulate(BLOCK * blocks(size) for size in sizes)]
+        shape = PackedShape(starts[-1], len(specs[0].held[1]), self.reader.pack.encoding(specs[0]))
         matrix = shape.view(self.device.empty((shape.size,), torch.uint8), 1, card.hadamard)
         for spec, start in zip(specs, starts):
-            (piece,) = pieces(spec, None, 1)
-            self._load(spec.part, piece.file, piece.codes, matrix.codes[0, start // PANEL :])
-            self._load(spec.part, piece.file, piece.scales, matrix.scales[0, start:])
+            codes, scales = matrix.codes[0, start // PANEL :], matrix.scales[0, start:]
+            self.reader.request_packed(spec, _copy_to(codes), _copy_to(scales))
 
         def product(x: Tensor) -> list[Tensor]:
             out = card.kernels.linear(prepare(x, matrix.rotation), matrix)
-            return [out[:, start : start + spec.shape[0]] for spec, start in zip(specs, starts)]
+            return [out[:, start : start + size] for start, size in zip(starts, sizes)]
 
         return product
 

@@ -79,19 +79,24 @@ class Graphs:
         counts = [(layer.counts, layer.counts.clone()) for layer in ops.layers.values()]
         for lane in ops.host.lanes:  # the eager step's results must not stand in for the graph's
             lane.out[:rows] = torch.nan
-        try:
-            replay, result = ops.device.capture(lambda: self._step(rows, span))
-            replay()
-            error = (ops.device.download(result[:tokens]) - expected).norm() / expected.norm()
-            problem = None if error <= TOLERANCE else f"its result is off by {error:.2g}"
-        except RuntimeError as failure:
-            problem = str(failure)
-        if problem is None:
-            self.captured[rows, span] = replay, result
-        else:
+        if problem := self._record(rows, span, expected):
             log.warning("CUDA graphs are off, so decoding is slower. A graph failed: %s", problem)
             self.sizes, self.captured = [], {}
             eager = self._step(rows, span)[:tokens]  # the replay may have spoilt the cache
         for live, saved in counts:
             live.copy_(saved)
         return eager
+
+    def _record(self, rows: int, span: int, expected: Tensor) -> str | None:
+        """Returns what went wrong. Peers wait for each other's replays, so they fail together."""
+        device, group, problem = self.ops.device, self.decoder.group, None
+        try:
+            replay, result = device.capture(lambda: self._step(rows, span))
+        except RuntimeError as failure:
+            problem = str(failure)
+        if problem := group.any_problem(problem):
+            return problem
+        replay()
+        self.captured[rows, span] = replay, result
+        error = (device.download(result[: len(expected)]) - expected).norm() / expected.norm()
+        return group.any_problem(None if error <= TOLERANCE else f"it is off by {error:.2g}")

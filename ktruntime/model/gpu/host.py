@@ -1,6 +1,5 @@
 """The routed experts in host memory: run by the CPU pool beside the card, or copied to it."""
 
-import ctypes
 import math
 import mmap
 from collections.abc import Iterable, Iterator
@@ -22,7 +21,7 @@ from ktkernels.program import Program
 from ktruntime.model.backend import Routing, Wait
 from ktruntime.model.cpu.experts import CpuExperts
 from ktruntime.model.cpu.reader import PackReader
-from ktruntime.model.cpu.recorder import Recorder, by_head
+from ktruntime.model.cpu.recorder import Recorder, by_head, bytes_at
 from ktruntime.model.gpu.device import Device
 from ktruntime.model.gpu.operands import Bank, PackedShape
 
@@ -84,19 +83,17 @@ class Host:
                         tasks.wait(lane.latest)
 
 
-def _bytes_at(address: int, *shape: int) -> Tensor:
-    memory = (ctypes.c_uint8 * math.prod(shape)).from_address(address)
-    return torch.frombuffer(memory, dtype=torch.uint8).view(shape)
-
-
 class HostExperts:
-    """All experts of one layer."""
+    """This rank's slice of all experts of one layer. A slot on the card fits the widest."""
 
     def __init__(self, host: Host, reader: PackReader, part: Part) -> None:
         self.host = host
         self._experts = experts = CpuExperts(host.recorder, reader, part)
         self.count = experts.count
-        hidden, width = (BLOCK * blocks(size) for size in part.tensors["down"].shape)
+        hidden, width = (
+            BLOCK * blocks(experts.hidden),
+            BLOCK * part.tensors["down"].most_held_blocks,
+        )
         self.gate_up = PackedShape(2 * width, hidden, experts.up_encoding)
         self.down = PackedShape(hidden, width, experts.down_encoding)
         self.size = self.gate_up.size + self.down.size  # of one expert
@@ -141,10 +138,10 @@ class HostExperts:
             if count := row[moe.BLOCKS]:
                 yield (
                     count,
-                    _bytes_at(row[moe.GATE_UP], 2, count * BLOCK // PANEL, *up_panel),
-                    _bytes_at(row[moe.GATE_UP_SCALES], 2, 4 * count * BLOCK).view(torch.float32),
-                    _bytes_at(row[moe.DOWN], panels, count, unit),
-                    _bytes_at(row[moe.DOWN_SCALES], 4 * self.down.rows).view(torch.float32),
+                    bytes_at(row[moe.GATE_UP], 2, count * BLOCK // PANEL, *up_panel),
+                    bytes_at(row[moe.GATE_UP_SCALES], 2, 4 * count * BLOCK).view(torch.float32),
+                    bytes_at(row[moe.DOWN], panels, count, unit),
+                    bytes_at(row[moe.DOWN_SCALES], 4 * self.down.rows).view(torch.float32),
                 )
 
     def copy(self, expert: int, bank: Bank, slot: int) -> None:
@@ -160,6 +157,10 @@ class HostExperts:
             if first == 0:
                 bank.down.scales[slot].copy_(down_scales, non_blocking=True)
             first += count
+        if first * BLOCK < scales.shape[1]:  # whatever codes the slot still has then add nothing
+            scales[:, first * BLOCK :].zero_()
+        if first == 0:
+            bank.down.scales[slot].zero_()
 
     def addresses(self) -> Iterator[range]:
         for expert in range(self.count):

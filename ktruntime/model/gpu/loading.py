@@ -1,14 +1,14 @@
 """Puts a pack on a card and its host, and checks the result."""
 
 import logging
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 import torch
 
 from ktformats.errors import KtError
-from ktformats.pack import Pack
-from ktformats.parts import Part
+from ktformats.parts import Part, part_name
 from ktkernels.pool import Pool
 from ktruntime.gpu_memory import ring_bytes
 from ktruntime.model.cpu.reader import PackReader
@@ -23,6 +23,7 @@ from ktruntime.model.gpu.placement import place, read_counts
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.gpu.selfcheck import check_kernels
 from ktruntime.model.gpu.streaming import measure_rates
+from ktruntime.model.group import ALONE, Group
 from ktruntime.model.runner import Capacity
 from ktruntime.options import ModelOptions
 from ktruntime.step import Segment
@@ -31,7 +32,6 @@ log = logging.getLogger(__name__)
 
 
 def load_hybrid(
-    pack: Pack,
     options: ModelOptions,
     capacity: Capacity,
     pool: Pool,
@@ -39,18 +39,18 @@ def load_hybrid(
     device: str,
     gpu_experts: int,
     mtp: Part | None = None,
+    group: Group = ALONE,
 ) -> HybridModel:
     """`gpu_experts` counts all layers' slots. The model closes the pool, as does a failure."""
     try:
-        return load_on(
-            CudaDevice(device), best_kernels(), options, capacity, pool, reader, gpu_experts, mtp
-        )
+        card = CudaDevice(device), best_kernels()
+        return load_on(*card, options, capacity, pool, reader, gpu_experts, mtp, group)
     except BaseException as error:
         pool.close()
         if isinstance(error, torch.OutOfMemoryError):
             raise KtError(
-                f"{pack.folder} ran out of memory on {device}. Lower --gpu-experts, --kv-tokens or "
-                "--chunk-size, or give --gpu-prefill-threshold 0."
+                f"{reader.pack.folder} ran out of memory on {device}. Lower --gpu-experts, "
+                "--kv-tokens or --chunk-size, or give --gpu-prefill-threshold 0."
             ) from None
         raise
 
@@ -73,15 +73,19 @@ def load_on(
     reader: PackReader,
     gpu_experts: int,
     mtp: Part | None = None,
+    group: Group = ALONE,
 ) -> HybridModel:
-    pack = reader.pack
+    pack, share = reader.pack, group.share
+    if options.routing_counts and share.stages > 1:
+        options = replace(options, routing_counts=f"{options.routing_counts}.stage-{share.stage}")
     names = [p.name for p in pack.parts.values() if p.kind == "layer" and "router" in p.tensors]
     counts = read_counts(options.routing_counts, names, pack.architecture.router.experts)
-    seeds = [part.routing for part in pack.manifest.parts if part.kind == "layer" and part.routing]
-    if not counts.any() and [len(row) for row in seeds] == [len(row) for row in counts]:
+    records = {part_name(part.kind, part.index): part for part in pack.manifest.parts}
+    seeds = [records[name].routing or [] for name in names]
+    if names and not counts.any() and [len(row) for row in seeds] == [len(row) for row in counts]:
         counts = np.array(seeds, np.int64)  # from calibration
     strategy = options.expert_placement or ("frequency" if counts.any() else "uniform")
-    if strategy == "frequency" and not counts.any():
+    if strategy == "frequency" and names and not counts.any():
         raise KtError(
             "--expert-placement frequency needs counts. Serve once with --routing-counts FILE and "
             "without this flag, to gather them."
@@ -99,7 +103,7 @@ def load_on(
         )
         ops = GpuBackend(card, host, reader, capacity.pages, options.kv_bits, residents)
         try:
-            model = HybridModel(ops, pack, capacity, options, counts, mtp)
+            model = HybridModel(ops, pack, capacity, options, counts, mtp, group)
             _check(model)
             _prepare_copying(model)
             model.start_counting()
@@ -119,14 +123,21 @@ def load_on(
 
 def _check(model: HybridModel) -> None:
     """A whole step compiles the kernels for decoding, and captures and checks the first graph."""
-    check_kernels(model.ops, also=lambda: model.step([Segment([0], 0, [0], 1)]))
+
+    def step() -> None:
+        hidden = model.forward([Segment([0], 0, [0], 1)])
+        if model.group.share.stage == 0:
+            model.logits(hidden, [0])
+
+    check_kernels(model.ops, model.group, also=step)
 
 
 def _prepare_copying(model: HybridModel) -> None:
     ops, options, layers = model.ops, model.options, list(model.ops.layers.values())
     incomplete = any(len(layer.residents) < layer.host.count for layer in layers)
-    wanted, size = options.gpu_prefill_threshold, ring_bytes(model.architecture)
-    if wanted != 0 and size // 2 < max(layer.host.size for layer in layers):
+    wanted = options.gpu_prefill_threshold
+    size = ring_bytes(model.architecture, model.group.share.size)
+    if wanted != 0 and any(size // 2 < layer.host.size for layer in layers):
         raise KtError("An expert is too large to be streamed. Give --gpu-prefill-threshold 0.")
     if incomplete and (wanted != 0 or options.dynamic_experts):
         ops.device.register(whole_pages(chain(*(layer.host.addresses() for layer in layers))))
@@ -145,12 +156,13 @@ def _prepare_copying(model: HybridModel) -> None:
         return
     with ops.host.running():
         rates = measure_rates(ops.ring, layers[0])
+    threshold = model.group.largest(rates.threshold)
     log.info(
         "Experts reach the card at %.1f GB/s, and the CPU runs a layer at %.0f tokens/s, so "
         "streaming pays from %d tokens. A step may have %d.",
-        *(rates.bytes_per_second / 1e9, rates.tokens_per_second, rates.threshold, model.chunk_size),
+        *(rates.bytes_per_second / 1e9, rates.tokens_per_second, threshold, model.chunk_size),
     )
-    if rates.threshold <= model.chunk_size:
-        model.threshold = rates.threshold
+    if threshold <= model.chunk_size:
+        model.threshold = threshold
     else:
         model.chunk_size = model.rows

@@ -18,8 +18,9 @@ from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.model.gpu.graphs import Graphs
 from ktruntime.model.gpu.placement import improve, write_counts
 from ktruntime.model.gpu.sampling import draw_tokens
-from ktruntime.model.runner import Capacity, Model, StepOutput, last_rows
-from ktruntime.step import Draw, Segment, StepCancelled
+from ktruntime.model.group import ALONE, Group
+from ktruntime.model.runner import Capacity, Model
+from ktruntime.step import Draw, StepCancelled
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ MEMORY = 0.75  # how much of the usage so far still counts at the next review
 class HybridModel(Model):
     """A step's logits are on the host. Its hidden states stay on the card."""
 
+    samples = True
+
     def __init__(
         self,
         ops: GpuBackend,
@@ -39,17 +42,17 @@ class HybridModel(Model):
         options: GpuOptions,
         counts: np.ndarray,
         mtp: Part | None = None,
+        group: Group = ALONE,
     ) -> None:
         self.ops, self.options, self.rows = ops, options, capacity.chunk_size
         most = prefill_tokens(pack.architecture, self.rows, options)
-        widened = replace(capacity, chunk_size=most)
-        super().__init__(ops, pack.architecture, pack.parts, widened, options.deferred_experts, mtp)
+        widened, deferred = replace(capacity, chunk_size=most), options.deferred_experts
+        super().__init__(ops, pack.architecture, pack.parts, widened, deferred, mtp, group)
         # Without the MTP layer, so that one file of counts serves with and without it.
         self._counted = {n: each for n, each in ops.layers.items() if pack.parts[n] is not mtp}
         self._earlier_counts, self._steps = counts, 0
         self._reviewed, self._usage = np.zeros_like(counts), np.zeros(counts.shape)
         self._saves = False
-        self.sampling_step = lambda segments, draws: self._run(*self._lay_out(segments), draws)
 
     def _prepare(self) -> None:
         self.graphs, self.mtp_graphs = (
@@ -63,36 +66,56 @@ class HybridModel(Model):
         """Forgets the steps so far, which were only checks."""
         for layer in self.ops.layers.values():
             layer.counts.zero_()
-        self._steps, self._saves = 0, True
+        self._steps, self._saves = 0, self.group.share.rank == 0 and bool(self._counted)
 
-    def _run(
-        self, total: int, listed_pages: int, outputs: int, draws: Sequence[Draw] = ()
-    ) -> StepOutput:
-        inputs, device = torch.from_numpy(self._inputs), self.ops.device
+    def blank(self, rows: int) -> Tensor:
+        with self.ops.device.active():
+            return self.ops.device.zeros((rows, self.architecture.hidden))
+
+    def download(self, x: Tensor) -> Tensor:
+        with self.ops.device.active():
+            return self.ops.device.download(x)
+
+    def _forward(self, total: int, listed_pages: int, x: Tensor | None) -> Tensor:
         self._steps += 1
         if self._steps % STEPS_BETWEEN_REVIEWS == 0:
             self._review()
         with self.ops.host.running():
-            chunks = [self.decoder.embed(ids) for ids in inputs[0, :total].split(self.rows)]
-            hidden = self._transform(self.decoder, chunks, listed_pages)
-            logits = [] if outputs else [torch.empty(0, self.architecture.vocab)]
-            for first in range(0, outputs, self.rows):
-                some = slice(first, min(first + self.rows, outputs))
-                rows = self.decoder.logits(hidden, device.upload(inputs[3, some]))
-                logits.append(
-                    device.download(draw_tokens(device, rows, draws[some]) if draws else rows)
-                )
-        return StepOutput(hidden, logits[0] if len(logits) == 1 else torch.cat(logits))
+            chunks = [self._input(ids, x) for ids in self._chunk_rows(total)]
+            return self._transform(self.decoder, chunks, listed_pages)
 
-    def predict(self, segments: Sequence[Segment], states: Sequence[Tensor]) -> list[Tensor]:
+    def _chunk_rows(self, total: int) -> list[slice]:
+        return [slice(first, min(first + self.rows, total)) for first in range(0, total, self.rows)]
+
+    def _input(self, rows: slice, x: Tensor | None) -> Tensor:
+        if self.group.share.leads:
+            return self.decoder.embed(torch.from_numpy(self._inputs[0, rows]))
+        return self.blank(rows.stop - rows.start) if x is None else self.ops.device.upload(x[rows])
+
+    def _normalize(self, x: Tensor) -> Tensor:
+        with self.ops.device.active():
+            return self.decoder.normalize(self.ops.device.upload(x))
+
+    def _logits(self, hidden: Tensor, count: int, draws: Sequence[Draw]) -> Tensor:
+        device, pieces = self.ops.device, []
+        with device.active():
+            for some in self._chunk_rows(count):
+                wanted = device.upload(torch.from_numpy(self._inputs[3, some]))
+                rows = self.decoder.logits(hidden, wanted)
+                rows = draw_tokens(device, rows, draws[some]) if draws else rows
+                pieces.append(device.download(rows))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def _predict(self, states: Sequence[Tensor], total: int, listed_pages: int) -> Tensor:
         assert self.mtp
-        total, listed_pages, _ = self._lay_out(segments)
-        ids = torch.from_numpy(self._inputs[0, :total]).split(self.rows)
         with self.ops.host.running():
-            chunks = list(map(self.mtp.merge, ids, torch.cat(list(states)).split(self.rows)))
-            return last_rows(self._transform(self.mtp, chunks, listed_pages), segments)
+            chunks = list(torch.cat(list(states)).split(self.rows))
+            if self.group.share.leads:
+                ids = torch.from_numpy(self._inputs[0, :total]).split(self.rows)
+                chunks = list(map(self.mtp.merge, ids, chunks))
+            return self._transform(self.mtp, chunks, listed_pages)
 
-    def draft_logits(self, outputs: Sequence[Tensor]) -> Tensor:
+    def _draft_logits(self, outputs: Sequence[Tensor]) -> Tensor:
         assert self.mtp
         device = self.ops.device
         with device.active():
@@ -128,7 +151,7 @@ class HybridModel(Model):
         def between_layers() -> None:
             marks.append(device.mark())
             device.synchronize(marks.pop(0))
-            if self.interrupted():
+            if self.group is ALONE and self.interrupted():  # other ranks would wait in vain
                 raise StepCancelled
 
         return between_layers
@@ -154,7 +177,7 @@ class HybridModel(Model):
         return sum(len(set(new) - set(old)) for old, new in zip(before, after))
 
     def _review(self) -> None:
-        if self.options.dynamic_experts:
+        if self.options.dynamic_experts and self._counted:
             log.debug("Moved %d experts to the card.", self.rebalance())
         if self._steps % (STEPS_BETWEEN_REVIEWS * REVIEWS_BETWEEN_SAVES) == 0:
             self._save()

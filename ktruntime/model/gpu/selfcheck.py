@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor
 from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
 from ktformats.parts import Part, TensorSpec
-from ktruntime.caches import CacheShape, cache_shapes
+from ktruntime.caches import CacheShape, cache_shapes, query_heads
 from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.model.gpu.cache import GpuCache
 from ktruntime.model.gpu.plain import PlainKernels
-from ktruntime.model.reference import ReferenceCache, ReferenceExperts
+from ktruntime.model.group import Group
+from ktruntime.model.reference import ReferenceCache, ReferenceExperts, project
 from ktruntime.step import PAGE
 
 log = logging.getLogger(__name__)
@@ -52,18 +54,21 @@ class Checks:
         for part in kinds.values():
             yield from self._experts(part)
         first = next(part for part in pack.parts.values() if part.kind == "layer")
-        yield from self._attention(*cache_shapes(pack.architecture, first))
+        model = pack.architecture
+        yield from self._attention(query_heads(model, first), *cache_shapes(model, first))
 
     def _matrix(self, spec: TensorSpec) -> Iterator[Comparison]:
-        rows = self.weights.read(spec, None, slice(256))
-        for x in (_random(tokens, spec.shape[1]) for tokens in TOKENS):
-            yield spec.label(), self.ops.products[spec](self.upload(x))[0][:, :256], x @ rows.T
+        rows, columns = spec.held
+        some = replace(spec, window=(rows[:256], columns))
+        for x in (_random(tokens, len(columns)) for tokens in TOKENS):
+            got = self.ops.products[spec](self.upload(x))[0][:, :256]
+            yield spec.label(), got, project(self.weights, some, None, x)
 
     def _reference_experts(self, name: str) -> tuple[Tensor, Routing, Tensor]:
         model = self.pack.architecture
         x, shape = _random(TOKENS[-1], model.hidden), (TOKENS[-1], model.router.top_k)
         routing = Routing(torch.full(shape, -1, dtype=torch.int32), _random(*shape).abs() + 0.1)
-        routing.ids[:, -1] = 0
+        routing.ids[:, -1] = self.pack.parts[name].tensors["down"].first_held_expert
         return (
             x,
             routing,
@@ -77,19 +82,19 @@ class Checks:
         got = host.submit(x[:1], Routing(ids[:1], shares[:1]))()
         yield f"an expert of {part.name} on the CPU", got, expected[:1]
         bank = host.bank(card.device.empty((host.size,), torch.uint8), 1, card.hadamard)
-        host.copy(0, bank, 0)
-        prepared = self.ops.layers[part.name].prepare(x)
+        host.copy(int(routing.ids[0, -1]), bank, 0)
+        prepared, places = self.ops.layers[part.name].prepare(x), ids.clamp(max=0)
         for tokens in (*TOKENS, STREAMED_TOKENS):
             rows = torch.arange(tokens) % len(x)
-            some_x, slots, some_shares = (t[self.upload(rows)] for t in (prepared, ids, shares))
+            some_x, slots, some_shares = (t[self.upload(rows)] for t in (prepared, places, shares))
             out = torch.zeros_like(some_x) if tokens == STREAMED_TOKENS else None
             got = card.kernels.experts(some_x, slots, some_shares, bank, out)
             yield f"an expert of {part.name}", got[:, : x.shape[1]], expected[rows]
 
     def _attention(
-        self, shape: CacheShape, index: CacheShape | None = None
+        self, heads: int, shape: CacheShape, index: CacheShape | None = None
     ) -> Iterator[Comparison]:
-        card, tokens, heads = self.ops.card, PAGE + 6, self.pack.architecture.attention.heads
+        card, tokens = self.ops.card, PAGE + 6
         where = torch.arange(tokens).int(), torch.zeros(tokens).int(), torch.tensor([1, 0]).int()
         sent = [self.upload(each) for each in where]
         here, there = Batch(*where), Batch(sent[0], sent[1], sent[2])
@@ -126,29 +131,31 @@ class Checks:
         yield "sparse attention", got, reference.attend(q, k, v, scale, here)
 
 
-def check_kernels(ops: GpuBackend, also: Callable[[], object]) -> None:
+def check_kernels(ops: GpuBackend, group: Group, also: Callable[[], None]) -> None:
     """Falls back to plain torch, or refuses to start. `also` must run without an error."""
     checks, card = Checks(ops), ops.card
 
-    def problem() -> str | None:
+    def compare() -> str | None:
         with ops.host.running():
-            found = checks.first_problem()
-        if found is None:
-            also()
-        return found
+            return checks.first_problem()
 
     if not isinstance(card.kernels, PlainKernels):
-        try:
-            found = problem()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Triton has no one class for a missing compiler and the like
-            found = f"{type(error).__name__}: {error}"
+        found = group.any_problem(_attempt(compare)) or group.any_problem(_attempt(also))
         if found is None:
             return
         log.warning(
             "Using plain torch, which is much slower. %s failed: %s", card.kernels.name, found
         )
         card.kernels = PlainKernels()
-    if found := problem():
+    if found := compare():
         raise KtError(f"The self-check failed: {found}. Use --device cpu, and `ktruntime doctor`.")
+    also()
+
+
+def _attempt(check: Callable[[], str | None]) -> str | None:
+    try:
+        return check()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton has no one class for a missing compiler and the like
+        return f"{type(error).__name__}: {error}"

@@ -1,0 +1,200 @@
+"""The collectives between peers, and the ring of stages."""
+
+import atexit
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import functional
+
+from ktformats.errors import KtError
+from ktformats.share import Share
+from ktruntime.console import USER_ERRORS, explain
+from ktruntime.model.group import Group, Order
+from ktruntime.model.ranks.launch import LocalRanks, join
+from ktruntime.model.ranks.watchdog import DONE, Watchdog, end_process
+from ktruntime.options import ModelOptions
+from ktruntime.seats import Seat
+
+log = logging.getLogger(__name__)
+
+FOREVER = timedelta(days=3650)  # an idle rank waits for orders; the watchdog finds a lost one
+GRACE_SECONDS = 3
+
+
+class Ranks(Group):
+    """Stages talk from host to host over gloo, so they need not have the same kind of device."""
+
+    def __init__(
+        self,
+        seat: Seat,
+        options: ModelOptions,
+        on_failure: Callable[[str], None] | None,
+        local: LocalRanks | None = None,
+    ) -> None:
+        stages = options.pipeline_parallel_size
+        size = seat.world // stages
+        self.seat, self.share = seat, Share(seat.rank % size, size, seat.rank // size, stages)
+        self.serving = False  # until then every rank makes its own calls
+        self._first = seat.rank - self.share.rank
+        self._before, self._after = ((self._first + step) % seat.world for step in (-size, size))
+        self._local, self._on_failure, self._closed = local, on_failure, False
+        self._returning: deque[Any] = deque()
+        self._free = threading.Event()  # the calling thread waits for no other rank
+        self._free.set()
+        self._torch_threads = torch.get_num_threads()
+        try:
+            join(seat, options.rank_timeout)
+        except BaseException:
+            if local:
+                local.close(0)
+            raise
+        torch.set_num_threads(1)  # more would spin on the other ranks' cores
+        self._watchdog = Watchdog(options.rank_timeout, self._failed)
+        self._watchdog.start()
+        atexit.register(self.close)
+        with self.failing_together():
+            self._everyone = dist.new_group(timeout=FOREVER)
+            groups = [dist.new_group(self._ranks_of(stage), FOREVER) for stage in range(stages)]
+        self._peers = self._devices = groups[self.share.stage]
+
+    def _ranks_of(self, stage: int) -> list[int]:
+        return list(range(stage * self.share.size, (stage + 1) * self.share.size))
+
+    def use_cards(self, stages: list[bool]) -> None:
+        for stage, has_cards in enumerate(stages):
+            if has_cards and self.share.size > 1:
+                group = dist.new_group(self._ranks_of(stage), backend="nccl")
+                self._devices = group if stage == self.share.stage else self._devices
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value."""
+        values = [None] * self.seat.world
+        dist.all_gather_object(values, value, self._everyone)
+        return values
+
+    # Between peers
+
+    @contextmanager
+    def telling(self, order: Order) -> Iterator[None]:
+        with self.failing_together():
+            if self.serving and self.share.rank == 0 and self.share.size > 1:
+                dist.broadcast_object_list([order], self._first, self._peers)
+            yield
+
+    def sum(self, x: Tensor) -> Tensor:
+        dist.all_reduce(x := x.contiguous(), group=self._devices)
+        return x
+
+    def spread(self, x: Tensor) -> Tensor:
+        dist.broadcast(x := x.contiguous(), self._first, self._devices)
+        return x
+
+    def gather(self, x: Tensor, width: int) -> Tensor:
+        sizes = [len(replace(self.share, rank=rank).run(width)) for rank in range(self.share.size)]
+        own = functional.pad(x, (0, max(sizes) - x.shape[1])).contiguous()
+        if self.share.rank:
+            dist.gather(own, None, self._first, self._devices)
+            return x
+        pieces = [torch.empty_like(own) for _ in sizes]
+        dist.gather(own, pieces, self._first, self._devices)
+        return torch.cat([piece[:, :size] for piece, size in zip(pieces, sizes)], 1)
+
+    def largest(self, value: int) -> int:
+        dist.all_reduce(result := torch.tensor([int(value)]), dist.ReduceOp.MAX, self._peers)
+        return int(result)
+
+    # Between stages
+
+    def receive(self, width: int) -> tuple[Order, Tensor | None]:
+        """The next order. For the first rank of a stage, it comes with the layers' input."""
+        box: list[Any] = [None]
+        if self.share.rank:
+            dist.broadcast_object_list(box, self._first, self._peers)
+            return box[0], None
+        dist.recv_object_list(box, self._before, self._everyone)
+        if box[0].rows:
+            dist.recv(x := torch.empty(box[0].rows, width), self._before, self._everyone)
+            return box[0], x
+        return box[0], None
+
+    def pass_on(self, order: Order, x: Tensor | None) -> None:
+        if self._after:  # the leader knows its own order
+            dist.send_object_list([order], self._after, self._everyone)
+        if x is not None:
+            dist.send(x.contiguous(), self._after, self._everyone)
+
+    def send_round(self, order: Order, x: Tensor) -> Callable[[], Tensor]:
+        with self.failing_together():
+            # Posted first, or the last stage would wait for us while we wait for the second.
+            back = torch.empty(x.shape)
+            self._returning.append(dist.irecv(back, self._before, self._everyone))
+            self.pass_on(order, x)
+
+        def wait() -> Tensor:
+            with self.failing_together():
+                self._returning.popleft().wait()
+            return back
+
+        return wait
+
+    # Ending
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """The ranks are out of step after any error in here, so it ends them all."""
+        if cause := self._watchdog.cause:
+            raise KtError(cause)
+        was_free = self._free.is_set()
+        self._free.clear()
+        try:
+            yield
+        except BaseException as error:
+            self._free.set()
+            if isinstance(error, RuntimeError):  # if a rank is lost, the watchdog knows which
+                self._watchdog.join(GRACE_SECONDS)
+            if cause := self._watchdog.cause:
+                raise KtError(cause) from None
+            if self.seat.rank and not isinstance(error, USER_ERRORS):
+                log.exception("This rank failed.")  # it ends before the error can rise
+            text = explain(error) if isinstance(error, USER_ERRORS) else repr(error)
+            self._watchdog.report(f"Rank {self.seat.rank}: {text}" if self.seat.rank else text)
+            raise
+        finally:
+            if was_free:
+                self._free.set()
+
+    def _failed(self, cause: str) -> None:
+        if self._local:
+            self._local.end()
+        if self._on_failure:
+            self._on_failure(cause)
+        elif not self._free.wait(GRACE_SECONDS):
+            end_process(cause)
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        try:
+            if not self._watchdog.cause:
+                with self.telling(order := Order("close")):
+                    if self.share.rank == 0:
+                        self.pass_on(order, None)
+                    while self._returning:
+                        self._returning.popleft().wait()
+                    self._watchdog.report(DONE)
+        finally:
+            torch.set_num_threads(self._torch_threads)
+            dist.destroy_process_group()
+            if self._local:
+                self._local.close(GRACE_SECONDS)

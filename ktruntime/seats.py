@@ -1,0 +1,36 @@
+"""Where this process sits among the ranks. It imports no torch, so that a command can ask first."""
+
+import os
+from dataclasses import dataclass, replace
+
+from ktformats.errors import KtError
+from ktruntime.options import ModelOptions
+
+TORCHRUN = "env://"
+
+
+@dataclass(frozen=True)
+class Seat:
+    rank: int  # stage by stage
+    world: int
+    local_rank: int  # on its host
+    rendezvous: str  # as init_process_group takes it
+
+    def sized(self, options: ModelOptions) -> ModelOptions:
+        stages, size = options.pipeline_parallel_size, options.tensor_parallel_size
+        if self.world != stages * (size := size or max(1, self.world // stages)):
+            raise KtError(
+                f"torchrun started {self.world} processes, but {stages} stage(s) of {size} rank(s) "
+                f"need {stages * size}. Make --nnodes times --nproc-per-node that many."
+            )
+        return replace(options, tensor_parallel_size=size)
+
+
+def torchrun_seat(options: ModelOptions) -> Seat | None:
+    """Without a size in its options, each process of a torchrun job has a model of its own."""
+    asked = options.pipeline_parallel_size > 1 or (options.tensor_parallel_size or 1) > 1
+    values = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
+    if not (asked and "MASTER_ADDR" in os.environ and all(map(str.isdecimal, values))):
+        return None
+    rank, world, local_rank = map(int, values)
+    return Seat(rank, world, local_rank, TORCHRUN) if world > 1 else None

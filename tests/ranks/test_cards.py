@@ -1,0 +1,79 @@
+"""The hybrid engine on several simulated cards, which queue collectives like all their work."""
+
+from dataclasses import replace
+
+import pytest
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import ktruntime
+from gpu.hybrid import BOUND
+from gpu.simulated import Remote, Simulated
+from ktruntime.model.gpu import loading
+from ktruntime.model.gpu.plain import PlainKernels
+from ktruntime.model.ranks.connected import Ranks
+from ktruntime.planning import members
+from ktruntime.planning.hardware import Gpu
+from ranks.forked import fork_ranks, layout
+from ranks.test_matching import IDS, MILD, SMALL, alone, outputs
+from stepping import opened, token_errors
+
+
+def queued(collective):
+    def call(*arguments, **named):
+        remote = [each for each in tree_leaves(arguments) if isinstance(each, Remote)]
+        if not remote:
+            return collective(*arguments, **named)
+        own = tree_map_only(Remote, lambda tensor: tensor.memory, arguments)
+        return remote[0].owner.queue(lambda: collective(*own, **named))
+
+    return call
+
+
+def with_cards(setattr, *_):
+    setattr(members, "find_gpus", lambda measured: (Gpu("simulated", 8 << 30),) * 4)
+    setattr(loading, "CudaDevice", lambda name: Simulated())
+    setattr(loading, "best_kernels", PlainKernels)
+    setattr(Ranks, "use_cards", lambda ranks, stages: None)
+    for name in ("all_reduce", "broadcast", "gather"):
+        setattr(dist, name, queued(getattr(dist, name)))
+
+
+def with_one_graphless_card(setattr, rank, *_):
+    with_cards(setattr)
+    if rank == 1:
+        setattr(Simulated, "capture", Simulated.__base__.capture)
+
+
+def with_a_second_stage_on_the_cpu(setattr, rank, folder, options):
+    with_cards(setattr)
+    return rank and (folder, replace(options, device="cpu", gpu_experts="auto"))
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "stages", "prepare", "options"),
+    [
+        ("glm4_moe", 4, 1, with_cards, {"gpu_prefill_threshold": 33}),
+        ("deepseek_v32", 2, 2, with_cards, {"gpu_prefill_threshold": 0}),
+        ("deepseek_v3", 2, 1, with_one_graphless_card, {}),
+        ("deepseek_v3", 1, 2, with_a_second_stage_on_the_cpu, {}),
+    ],
+)
+def test_cards_match_one_process(tiny_pack, monkeypatch, family, size, stages, prepare, options):
+    pack = tiny_pack(family, mtp=True, **MILD.get(family, {}))
+    expected = alone(pack, backend="reference")
+    fork_ranks(monkeypatch, prepare)
+    with opened(pack, **SMALL, **layout(size, stages), gpu_experts=3, **options) as model:
+        for some in token_errors(outputs(model), expected).split(len(IDS)):
+            assert some.isfinite().all() and some.median() < BOUND
+        assert bool(model.backend.device.replays) == (prepare is not with_one_graphless_card)
+        host = model.backend.layers["mtp-000"].host
+        assert host.gate_up.rows == 2 * 128 * -(-3 // size)  # of an expert's three blocks
+
+
+def test_the_first_card_samples_from_all_cards_logits(tiny_pack, monkeypatch):
+    fork_ranks(monkeypatch, with_cards)
+    with ktruntime.load(tiny_pack("minimax_m2"), **SMALL, **layout(2, 1)) as engine:
+        answer = engine.generate(IDS[:9], 12, temperature=0, ignore_eos=True)
+        assert answer == engine.logits(IDS[:9] + answer)[8:-1].argmax(1).tolist()
+        assert max(answer) >= 256 > min(answer)  # so both cards' runs of the vocabulary

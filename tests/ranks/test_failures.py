@@ -1,0 +1,133 @@
+"""Ranks that disagree, die or stall."""
+
+import shutil
+import signal
+import subprocess
+from dataclasses import replace
+from functools import partial
+
+import openai
+import psutil
+import pytest
+
+import ktruntime
+from ktformats.errors import KtError
+from ktruntime.model import loading
+from ktruntime.options import ModelOptions
+from ktruntime.seats import torchrun_seat
+from ranks.forked import fork_ranks, layout
+from serving.harness import REAL, serving, until
+
+FLAGS = "--threads", 2, "--oversubscribe", "--speculate", "off"
+
+
+def gone(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return not any(map(alive, processes))
+
+
+@pytest.mark.parametrize(
+    ("flag", "sent", "said"),
+    [
+        ("--tensor-parallel-size", signal.SIGKILL, "Rank 1 has gone"),
+        ("--pipeline-parallel-size", signal.SIGSTOP, "Rank 1 was silent for 8 s"),
+    ],
+)
+def test_a_rank_that_is_lost_in_mid_stream_ends_everything(tiny_pack, flag, sent, said):
+    flags = *FLAGS, flag, 2, "--rank-timeout", 8
+    with serving(tiny_pack("qwen3_moe"), *flags, program=REAL) as server:
+        stream = server.complete([5], max_tokens=1000, stream=True, logit_bias={"0": -100})
+        next(stream)
+        (follower,) = (engine := server.engine).children()
+        follower.send_signal(sent)
+        with pytest.raises(openai.APIError, match=said):
+            list(stream)
+        assert server.process.wait(30) == 1 and said in server.log
+        until(lambda: gone([engine, follower]), 30)
+
+
+def test_no_rank_outlives_a_killed_server(tiny_pack):
+    command = [*REAL, "serve", tiny_pack("qwen3_moe"), "--port", 0, "--tp", 2, *FLAGS]
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as server:
+        family = partial(psutil.Process(server.pid).children, recursive=True)
+        until(lambda: len(family()) == 2)  # before the ranks have met
+        others = family()
+        server.kill()
+    until(lambda: gone(others), 30)
+
+
+def test_an_idle_engine_notices_a_lost_rank(tiny_pack, monkeypatch):
+    fork_ranks(monkeypatch)
+    with ktruntime.load(tiny_pack("deepseek_v3", mtp=True), **layout(1, 3)) as engine:
+        assert len(engine.generate([5], 2, ignore_eos=True)) == 2
+        second, third = engine.model.group._local.processes
+        third.kill()
+        until(lambda: second.exitcode is not None, 30)
+        with pytest.raises(KtError, match="Rank 2 has gone"):
+            engine.generate([5], 2)
+
+
+def from_folder(other, setattr, rank, folder, options):
+    return other, options
+
+
+def with_a_small_cache(setattr, rank, folder, options):
+    return rank and (folder, replace(options, kv_bits=8))
+
+
+def test_ranks_must_have_the_same_pack_and_options(tiny_pack, monkeypatch):
+    pack = tiny_pack("qwen3_moe")
+    fork_ranks(monkeypatch, partial(from_folder, tiny_pack("qwen3_moe", seed=1)))
+    with pytest.raises(KtError, match="Rank 1 has another pack"):
+        ktruntime.load(pack, **layout(2, 1))
+    fork_ranks(monkeypatch, with_a_small_cache)
+    with pytest.raises(KtError, match="--kv-bits is 8 on rank 1, and 16 on rank 0"):
+        ktruntime.load(pack, **layout(1, 2))
+
+
+def test_the_leader_reports_a_later_stages_damaged_or_missing_file(
+    tiny_pack, monkeypatch, tmp_path
+):
+    copy = shutil.copytree(pack := tiny_pack("qwen3_moe"), tmp_path / "copy")
+    file = copy / "layer-001.experts-1.safetensors"
+    file.write_bytes(file.read_bytes()[:-4] + b"oops")
+    fork_ranks(monkeypatch, partial(from_folder, copy))
+    with pytest.raises(KtError, match=r"Rank 1: .*layer-001.experts-1.safetensors does not match"):
+        ktruntime.load(pack, **layout(1, 2))
+    file.unlink()
+    with pytest.raises(KtError, match="layer-001"):
+        ktruntime.load(pack, **layout(1, 2))
+
+
+def as_if_large(setattr, *_):
+    real = loading._load
+
+    def load(pack, plan, *rest):
+        return real(pack, replace(plan, host=replace(plan.host, free=0)), *rest)
+
+    setattr(loading, "_load", load)
+
+
+def test_peers_read_a_large_pack_together(tiny_pack, monkeypatch):
+    pack, logits = tiny_pack("glm4_moe", mtp=True), []
+    for prepare in (None, as_if_large):
+        fork_ranks(monkeypatch, prepare)
+        with ktruntime.load(pack, **layout(2, 1)) as engine:
+            logits.append(engine.logits([5, 6, 7]))
+            assert (type(engine.model.backend.reader).__name__ == "SharedReader") == bool(prepare)
+    assert logits[0].equal(logits[1])
+
+
+def test_torchrun_must_start_as_many_processes_as_the_sizes_need(monkeypatch):
+    for name, value in {"RANK": 1, "WORLD_SIZE": 4, "LOCAL_RANK": 1, "MASTER_ADDR": "::1"}.items():
+        monkeypatch.setenv(name, str(value))
+    assert torchrun_seat(ModelOptions()) is None
+    stages = ModelOptions(pipeline_parallel_size=2)
+    assert torchrun_seat(stages).sized(stages).tensor_parallel_size == 2
+    with pytest.raises(KtError, match="torchrun started 4 processes, but 3 stage"):
+        torchrun_seat(stages).sized(ModelOptions(pipeline_parallel_size=3))
