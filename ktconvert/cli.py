@@ -17,7 +17,7 @@ from ktconvert.sharing import SHARING_COMMANDS
 from ktconvert.verify.command import verify
 from ktformats.errors import KtError
 from ktruntime.console import log_to_stderr, user_errors
-from ktruntime.doctor.system import require_linux
+from ktruntime.system import require_linux
 
 if TYPE_CHECKING:
     from ktconvert.convert import Conversion

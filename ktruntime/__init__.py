@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ktruntime.doctor.system import require_linux
+from ktruntime.system import require_linux
 
 if TYPE_CHECKING:
     from ktruntime.engine.engine import Engine

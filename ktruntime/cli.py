@@ -1,21 +1,21 @@
 """The `ktruntime` command. Commands import what is heavy only when they run."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
-from ktruntime.bench import bench
+from ktruntime.bench.command import bench
 from ktruntime.console import log_to_stderr, user_errors
 from ktruntime.doctor.command import doctor
-from ktruntime.doctor.system import require_linux
 from ktruntime.follower import lead_or_follow
 from ktruntime.hub import PackLocation
-from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions, ServerOptions
+from ktruntime.options import ChatOptions, EngineOptions, ServerOptions
 from ktruntime.planning.command import plan
-from ktruntime.settings import flags, pack_or_weight_path, take
-
-pack_argument = click.argument("pack", type=PackLocation())
+from ktruntime.settings import flags, take
+from ktruntime.system import require_linux
+from ktruntime.terminal.command import chat, generate
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -27,12 +27,39 @@ def main() -> None:
         require_linux()
 
 
-main.add_command(plan)
-main.add_command(doctor)
+for command in (chat, generate, bench, plan, doctor):
+    main.add_command(command)
+
+
+def _pack_or_weight_path(command: Callable[..., None]) -> Callable[..., None]:
+    """The PACK argument, which may also be given as KTransformers' `--kt-weight-path`."""
+
+    def remember(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+        context.meta["weight_path"] = path
+
+    def either(context: click.Context, argument: click.Parameter, path: Path | None) -> Path:
+        named = context.meta["weight_path"]
+        if path and named:
+            raise click.UsageError("Give either PACK or --kt-weight-path, not both.")
+        if not (chosen := path or named):
+            raise click.MissingParameter(ctx=context, param=argument)
+        return chosen
+
+    kind = PackLocation()
+    argument = click.argument("pack", metavar="PACK", type=kind, required=False, callback=either)
+    option = click.option(
+        "--kt-weight-path",
+        type=kind,
+        is_eager=True,
+        expose_value=False,
+        callback=remember,
+        help="Another way to give PACK.",
+    )
+    return argument(option(command))
 
 
 @main.command()
-@pack_or_weight_path
+@_pack_or_weight_path
 @flags(ServerOptions)
 @flags(ChatOptions)
 @flags(EngineOptions)
@@ -41,43 +68,5 @@ def serve(pack: Path, **values: Any) -> None:
     from ktruntime.server import launch
 
     with user_errors():
-        engine, chat = take(EngineOptions, values), take(ChatOptions, values)
-        lead_or_follow(pack, engine)
-        launch.serve(pack, engine, chat, take(ServerOptions, values))
-
-
-@main.command()
-@pack_argument
-@click.option("--system", help="The system prompt.")
-@flags(SamplingOptions)
-@flags(ChatOptions)
-@flags(EngineOptions)
-def chat(pack: Path, system: str | None, **values: Any) -> None:
-    """Talks with PACK in the terminal."""
-    from ktruntime import terminal
-
-    with user_errors():
-        lead_or_follow(pack, take(EngineOptions, values))
-        terminal.chat(pack, system, values)
-
-
-@main.command()
-@pack_argument
-@click.argument("prompt")
-@click.option("--system", help="The system prompt.")
-@click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
-@flags(SamplingOptions)
-@flags(ChatOptions)
-@flags(EngineOptions)
-def generate(pack: Path, prompt: str, system: str | None, raw: bool, **values: Any) -> None:
-    """Answers PROMPT once. With `-` it is read from standard input."""
-    from ktruntime import terminal
-
-    if raw and (system or take(ChatOptions, values) != ChatOptions()):
-        raise click.UsageError("--raw excludes --system, --chat-template and --thinking.")
-    with user_errors():
-        lead_or_follow(pack, take(EngineOptions, values))
-        terminal.generate(pack, prompt, system, raw, values)
-
-
-main.add_command(bench)
+        lead_or_follow(pack, engine := take(EngineOptions, values))
+        launch.serve(pack, engine, take(ChatOptions, values), take(ServerOptions, values))

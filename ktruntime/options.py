@@ -87,6 +87,8 @@ class ModelOptions(GpuOptions):
         super().__post_init__()
         if self.speculative_num_steps and self.speculate == "off":
             raise KtError("--speculative-num-steps needs --speculate auto, mtp or ngram.")
+        if self.speculative_num_steps and self.speculative_num_steps >= self.chunk_size:
+            raise KtError("--speculative-num-steps must be below --chunk-size.")
 
     @property
     def needs_whole_pack(self) -> bool:

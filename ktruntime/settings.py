@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from ktformats.errors import KtError
-from ktruntime.hub import PackLocation
 
 POSITIVE = click.IntRange(min=1)
 
@@ -70,30 +68,3 @@ def choose(settings: type[Chosen], values: dict[str, Any]) -> Chosen:
 def take(settings: type[Chosen], values: dict[str, Any]) -> Chosen:
     """One group out of all the flags of a command."""
     return settings(**{item.name: values[item.name] for item in fields(settings)})
-
-
-def pack_or_weight_path(command: Callable[..., None]) -> Callable[..., None]:
-    """The PACK argument, which may also be given as KTransformers' `--kt-weight-path`."""
-
-    def remember(context: click.Context, _: click.Parameter, path: Path | None) -> None:
-        context.meta["weight_path"] = path
-
-    def either(context: click.Context, argument: click.Parameter, path: Path | None) -> Path:
-        named = context.meta["weight_path"]
-        if path and named:
-            raise click.UsageError("Give either PACK or --kt-weight-path, not both.")
-        if not (chosen := path or named):
-            raise click.MissingParameter(ctx=context, param=argument)
-        return chosen
-
-    kind = PackLocation()
-    argument = click.argument("pack", metavar="PACK", type=kind, required=False, callback=either)
-    option = click.option(
-        "--kt-weight-path",
-        type=kind,
-        is_eager=True,
-        expose_value=False,
-        callback=remember,
-        help="Another way to give PACK.",
-    )
-    return argument(option(command))

@@ -7,6 +7,10 @@ PAGE = 64  # tokens in one page of the KV cache
 NOISE_FACTORS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)  # of the hash behind sampling
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
 @dataclass(frozen=True)
 class Draw:
     """How to sample one token, for a model that does so on its own device."""

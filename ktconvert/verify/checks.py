@@ -13,7 +13,7 @@ from ktformats.errors import KtError
 from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, Pack
 from ktformats.text import read_text
 from ktkernels.topology import read_topology
-from ktruntime.sample_text import sample_ids
+from ktruntime.text.sample import sample_ids
 
 
 def verify_pack(

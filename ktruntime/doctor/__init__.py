@@ -1,1 +1,1 @@
-"""Checks of the machine, of a pack, and of where a loaded model's pages are."""
+"""Checks of the machine and of a pack."""

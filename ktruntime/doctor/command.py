@@ -17,7 +17,7 @@ from ktruntime.hub import PackLocation
 def doctor(pack: Path | None, wants_json: bool) -> None:
     """Checks this machine, and PACK on it. Exits with 1 if `serve` would not start."""
     from ktruntime.doctor.examine import examine
-    from ktruntime.planning.hardware import describe_hardware
+    from ktruntime.planning.hardware_file import describe_hardware
 
     with user_errors():
         hardware, findings = examine(pack)

@@ -12,8 +12,7 @@ from ktkernels.memory import HUGE_PAGE, bind, reserve
 from ktkernels.native import cpu_has, cpu_name
 from ktkernels.topology import Node, cgroup_folders, parse_list, read_fields, read_or_empty
 from ktruntime.doctor.finding import Finding, judged
-from ktruntime.doctor.residency import read_amounts
-from ktruntime.planning.hardware import GB, NODES, Hardware, gigabytes
+from ktruntime.planning.hardware import GB, NODES, Hardware, gigabytes, read_amounts
 
 CPUS = "sys/devices/system/cpu"
 SLOW_NODE, CROWDED_NODE = 0.7, 0.25  # of the median bandwidth, and of the most free memory

@@ -18,8 +18,8 @@ from ktruntime.engine.job import Job
 from ktruntime.engine.pages import PageCache
 from ktruntime.engine.request import Request, Update
 from ktruntime.engine.scheduler import Scheduler
+from ktruntime.engine.speculation.speculator import Speculator
 from ktruntime.options import EngineOptions
-from ktruntime.speculation.speculator import Speculator
 from ktruntime.step import PAGE, Draw, Segment, StepCancelled
 from ktruntime.text.config import configured_stop_ids
 from ktruntime.text.tokenizer import Tokenizer
@@ -53,11 +53,7 @@ class Engine:
         self.scheduler = Scheduler(cache, usual, options.max_running_requests, model.stages)
         if model.threshold:
             self.scheduler.long_steps = range(model.threshold, model.chunk_size + 1)
-        try:
-            self.speculator = Speculator(model, self.scheduler, options)
-        except KtError:
-            model.close()
-            raise
+        self.speculator = Speculator(model, self.scheduler, options)
         # Asked during a card's long steps: the requests that are about to be cancelled.
         self.abandoned: Callable[[], Container[int]] = tuple
         self.prefilled = 0  # prompt tokens computed; whoever reports them resets it

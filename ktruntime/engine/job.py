@@ -32,13 +32,8 @@ class Job:
 
     def decodes(self, segment: Segment) -> bool:
         """Whether the segment is just the answer's latest token, with all before it recorded."""
-        sequence = self.sequence
-        return (
-            len(self.request.prompt)
-            <= segment.start
-            == sequence.table.filled
-            == (len(sequence.tokens) - 1)
-        )
+        filled, last = self.sequence.table.filled, len(self.sequence.tokens) - 1
+        return len(self.request.prompt) <= segment.start == filled == last
 
     def guess(self, logits: np.ndarray, ahead: int) -> int:
         """A draft, with the noise that the real token will get, so that they agree more often."""

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ktruntime.step import PAGE
+from ktruntime.step import PAGE, pages_for
 
 
 @dataclass(eq=False)
@@ -25,10 +25,6 @@ class Table:
     pages: list[int] = field(default_factory=list)
     shared: list[Node] = field(default_factory=list)
     filled: int = 0  # positions whose keys and values are in the pages
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
 
 
 def _common_length(first: Iterable[int], second: Iterable[int]) -> int:

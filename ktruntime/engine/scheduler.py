@@ -3,8 +3,8 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from ktruntime.engine.pages import PageCache, Table, pages_for
-from ktruntime.step import PAGE, Segment
+from ktruntime.engine.pages import PageCache, Table
+from ktruntime.step import PAGE, Segment, pages_for
 
 
 @dataclass(eq=False)

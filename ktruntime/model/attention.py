@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ktformats.architecture import Architecture, Gqa, Indexer, Mla, Rope
 from ktformats.parts import Part
-from ktruntime.caches import CacheShape, cache_shapes, query_heads
 from ktruntime.model.backend import Backend, Batch
 from ktruntime.model.group import Group
 from ktruntime.model.windows import matrices
+from ktruntime.planning.caches import CacheShape, cache_shapes, query_heads
 
 # The vendors' modelling files fix these, whatever rms_norm_eps says.
 LATENT_EPS = INDEXER_EPS = 1e-6

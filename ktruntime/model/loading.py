@@ -9,7 +9,6 @@ from ktformats.dequantize import PackWeights
 from ktformats.pack import Pack
 from ktformats.parts import part_name
 from ktkernels.pool import Pool
-from ktruntime.doctor.residency import log_residency
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.cpu.reader import PackReader
 from ktruntime.model.group import ALONE, Group
@@ -19,6 +18,7 @@ from ktruntime.model.ranks.launch import LocalRanks
 from ktruntime.model.ranks.reader import SharedReader
 from ktruntime.model.recorded import RecordedModel
 from ktruntime.model.reference import ReferenceBackend
+from ktruntime.model.residency import log_residency
 from ktruntime.model.runner import Capacity, Model
 from ktruntime.model.self_check import checked_kernels
 from ktruntime.options import ModelOptions

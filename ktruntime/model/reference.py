@@ -14,7 +14,6 @@ from torch.nn import functional
 
 from ktformats.architecture import Mla, Router
 from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights, row_runs
-from ktruntime.caches import CacheShape
 from ktruntime.model.backend import (
     Batch,
     Cache,
@@ -25,6 +24,7 @@ from ktruntime.model.backend import (
     Routing,
     Wait,
 )
+from ktruntime.planning.caches import CacheShape
 from ktruntime.step import PAGE
 
 WEIGHTS_AT_ONCE = 1 << 21

@@ -16,7 +16,6 @@ from ktformats.pack import Pack
 from ktkernels.isa import INSTRUCTION_SETS, KernelSet, choose_kernels
 from ktkernels.pool import Pool
 from ktkernels.topology import Team
-from ktruntime.caches import cache_shapes, query_heads
 from ktruntime.model.backend import Backend, Batch, Experts, Routing
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.cpu.experts import CpuExperts
@@ -24,6 +23,7 @@ from ktruntime.model.cpu.reader import PackReader
 from ktruntime.model.reference import ReferenceBackend
 from ktruntime.model.runner import Capacity
 from ktruntime.model.windows import matrices
+from ktruntime.planning.caches import cache_shapes, query_heads
 
 log = logging.getLogger(__name__)
 

@@ -39,9 +39,6 @@ def checked_stages(footprint: Footprint, members: Sequence[Member]) -> list[list
                     f"cuda:{member.card} is the card of rank {owners[uuid]}. Choose another with "
                     "--device cuda:N or CUDA_VISIBLE_DEVICES."
                 )
-            own = member.options
-            if (own.context, own.kv_tokens) != (options.context, options.kv_tokens):
-                raise KtError("Give it the same --context and --kv-tokens as rank 0.")
             if (member.card is None) != (members[rank - rank % size].card is None):
                 raise KtError(
                     "Either all the ranks of a stage have a card, or none. See `ktruntime "

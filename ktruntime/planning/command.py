@@ -48,14 +48,15 @@ def plan(
     SOURCE is a checkpoint's folder, its config.json or its Hub id.
     """
     from ktruntime.planning import report, speed
-    from ktruntime.planning.hardware import load_hardware, read_hardware
+    from ktruntime.planning.hardware import read_hardware
+    from ktruntime.planning.hardware_file import load_hardware
     from ktruntime.planning.plan import by_stage
     from ktruntime.planning.preview import preview
     from ktruntime.planning.source import read_footprint
 
     with user_errors():
         options = take(ModelOptions, values)
-        footprint = read_footprint(model, to, dense, whole=options.pipeline_parallel_size == 1)
+        footprint = read_footprint(model, to, dense, options.needs_whole_pack)
         plans = preview(footprint, [load_hardware(path) for path in hardware], options)
         bandwidths = []
         for stage in by_stage(plans):

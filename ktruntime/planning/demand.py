@@ -2,7 +2,7 @@
 
 from ktformats.architecture import Architecture
 from ktruntime.options import ModelOptions
-from ktruntime.step import PAGE
+from ktruntime.step import pages_for
 
 AMPLE_TOKENS = 1 << 16  # so that a model with a short context still serves many requests
 USABLE_TOKENS = 4096  # a smaller cache on the card has to be asked for
@@ -14,9 +14,9 @@ def wanted_context(model: Architecture, options: ModelOptions) -> int:
 
 def least_pages(model: Architecture, options: ModelOptions, on_card: bool) -> int:
     unasked = min(model.context, USABLE_TOKENS) if on_card else 1
-    return -(-(options.kv_tokens or options.context or unasked) // PAGE)
+    return pages_for(options.kv_tokens or options.context or unasked)
 
 
 def ample_pages(model: Architecture, options: ModelOptions, on_card: bool) -> int:
     contexts = wanted_context(model, options) * (1 if on_card else 2)
-    return -(-(options.kv_tokens or max(contexts, AMPLE_TOKENS)) // PAGE)
+    return pages_for(options.kv_tokens or max(contexts, AMPLE_TOKENS))

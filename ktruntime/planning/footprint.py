@@ -12,7 +12,7 @@ from ktformats.pack import Pack
 from ktformats.parts import MTP_FALLBACKS, PROJECTIONS, Part, TensorSpec, model_parts
 from ktformats.share import Share
 from ktformats.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
-from ktruntime.caches import CacheShape, cache_shapes, page_bytes
+from ktruntime.planning.caches import CacheShape, cache_shapes, page_bytes
 
 ATTENTION_SPAN = 256  # positions in one partial result of the CPU's attention
 MOST_PARTIAL_BYTES = 256 << 20

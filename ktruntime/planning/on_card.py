@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ktruntime.gpu_memory import gpu_buffer_bytes, gpu_cache_bytes_per_token
 from ktruntime.options import ModelOptions
 from ktruntime.planning.demand import ample_pages, least_pages
 from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.gpu_memory import gpu_buffer_bytes, gpu_cache_bytes_per_token
 from ktruntime.planning.hardware import Gpu, gigabytes
 from ktruntime.planning.plan import Budget, Card
 from ktruntime.step import PAGE

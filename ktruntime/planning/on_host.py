@@ -5,14 +5,14 @@ from math import inf
 
 from ktformats.errors import KtError
 from ktkernels.topology import Team
-from ktruntime.gpu_memory import ring_bytes
 from ktruntime.options import ModelOptions
 from ktruntime.planning.demand import AMPLE_TOKENS, ample_pages, least_pages, wanted_context
 from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.gpu_memory import ring_bytes
 from ktruntime.planning.hardware import Hardware, gigabytes
 from ktruntime.planning.nodes import choose_teams, room, teams_by_node
 from ktruntime.planning.plan import Budget
-from ktruntime.step import PAGE
+from ktruntime.step import PAGE, pages_for
 
 CACHE_SHARE = 0.5  # of the host's memory that is left, unless the user asks for more
 
@@ -56,7 +56,7 @@ def fill_host(
     # A node is worth more than a long context, so nodes need room only for a modest cache.
     modest = with_cache(
         budget(options.pools or len(topology.nodes), topology.threads),
-        -(-min(wanted_context(model, options), AMPLE_TOKENS) // PAGE),
+        pages_for(min(wanted_context(model, options), AMPLE_TOKENS)),
     )
     spare_cores = 1 + footprint.share.leads if with_card else 0
     teams = choose_teams(hardware, options, modest.total, spare_cores, notes)

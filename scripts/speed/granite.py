@@ -11,9 +11,9 @@ from pathlib import Path
 from ktconvert.convert import convert
 from ktformats.pack import Pack
 from ktkernels.bandwidth import BandwidthProbe
+from ktruntime.bench.speed import Workload, decode_rate, prefill_rate, weight_bytes_per_token
 from ktruntime.model import Model, load_model
 from ktruntime.options import ModelOptions
-from ktruntime.speed import Workload, decode_rate, prefill_rate, weight_bytes_per_token
 from speed.common import Peer, Row, in_turns
 from speed.stages import StageProfile
 

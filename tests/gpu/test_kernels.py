@@ -10,12 +10,12 @@ import torch
 
 from gpu.hybrid import BOUND, CARD, distance, hybrid, reference, triton_device
 from ktformats.dequantize import PackWeights
-from ktruntime.caches import CacheShape
 from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.gpu.cache import GpuCache
 from ktruntime.model.gpu.card import Card
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.reference import ReferenceCache, ReferenceExperts
+from ktruntime.planning.caches import CacheShape
 from stepping import random_ids, run, token_errors
 
 TritonKernels = pytest.importorskip("ktruntime.model.gpu.triton.launch").TritonKernels

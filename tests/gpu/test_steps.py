@@ -10,10 +10,10 @@ from gpu.hybrid import BOUND, CARD, distance, hybrid
 from gpu.simulated import Simulated
 from ktformats.errors import KtError
 from ktformats.pack import Pack
-from ktruntime import gpu_memory
 from ktruntime.model.gpu.host import HostExperts, whole_pages
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.gpu.streaming import Rates
+from ktruntime.planning import gpu_memory
 from ktruntime.planning.footprint import Footprint
 from ktruntime.step import PAGE, Segment, StepCancelled
 from stepping import random_ids, run, token_errors

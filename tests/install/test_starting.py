@@ -15,7 +15,7 @@ import ktconvert.cli
 import ktruntime.cli
 from ktformats.errors import KtError
 from ktkernels.isa import INSTRUCTION_SETS
-from ktruntime.doctor import system
+from ktruntime import system
 from ktruntime.model.cpu import reader
 from stepping import opened, run
 

@@ -20,7 +20,7 @@ from ktruntime.options import EngineOptions
 from ktruntime.planning import members
 from ktruntime.planning.cards import UnusableCardError
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.hardware import load_hardware
+from ktruntime.planning.hardware_file import load_hardware
 from ktruntime.planning.ranks import plan_ranks
 from ktruntime.server import launch
 from stepping import opened

@@ -21,9 +21,9 @@ from ktkernels.isa import INSTRUCTION_SETS, KernelSet
 from ktkernels.native import Kernel
 from ktkernels.pointers import Bytes, Floats
 from ktkernels.topology import Node, Topology
-from ktruntime.doctor.residency import log_residency, pages_by_node
 from ktruntime.model import loading, self_check
 from ktruntime.model.cpu.cache import CpuCache
+from ktruntime.model.residency import log_residency, pages_by_node
 from ktruntime.planning import members
 from ktruntime.planning.hardware import Gpu, Hardware
 from stepping import opened, random_ids, run, token_errors

@@ -12,7 +12,8 @@ import pytest
 from ktformats.errors import KtError
 from ktruntime.options import ModelOptions
 from ktruntime.planning import cards
-from ktruntime.planning.hardware import GB, Gpu, parse_hardware
+from ktruntime.planning.hardware import GB, Gpu
+from ktruntime.planning.hardware_file import parse_hardware
 from ktruntime.planning.members import Member
 from ktruntime.planning.ranks import plan_ranks
 from ktruntime.planning.source import read_footprint
@@ -196,7 +197,6 @@ CARD = Gpu("A", 24 * GB)
         (group([host([(8, 12)])], 2), "Rank 0: Not enough memory in its part of the host"),
         (group([host()], 2)[:1], "need 2 rank.* there are 1"),
         ([*group([host()], 2)[:1], *group([host(gpus=[CARD])], 2)[:1]], "Rank 1: Either all"),
-        ([group([host()], 2)[0], group([host()], 2, context=99)[1]], "Rank 1: .* same --context"),
     ],
 )
 def test_refusals_name_the_rank_and_the_way_out(model, members, message):

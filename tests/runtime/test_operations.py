@@ -8,11 +8,11 @@ import torch
 from ktformats.architecture import Router
 from ktkernels.pool import Pool
 from ktkernels.topology import deal_threads, read_topology
-from ktruntime.caches import CacheShape
 from ktruntime.model.backend import Batch
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.reference import ReferenceBackend
 from ktruntime.model.runner import Capacity
+from ktruntime.planning.caches import CacheShape
 
 REFERENCE = ReferenceBackend(None)
 CACHE_BOUNDS = {16: 2e-3, 8: 4e-2}  # rounding keys and values

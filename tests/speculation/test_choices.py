@@ -15,12 +15,12 @@ from ktruntime.engine.job import Job
 from ktruntime.engine.pages import PageCache
 from ktruntime.engine.request import Request, Sampling
 from ktruntime.engine.scheduler import Scheduler, Sequence
+from ktruntime.engine.speculation.costs import StepCosts
+from ktruntime.engine.speculation.ngram import Lookup
 from ktruntime.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.members import Member, this_member
 from ktruntime.planning.ranks import plan_ranks
-from ktruntime.speculation.costs import StepCosts
-from ktruntime.speculation.ngram import Lookup
 from ktruntime.step import PAGE, StepCancelled
 from serving.test_sampling import chi_square_p, softmax
 from speculation.answers import answers

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import ktruntime
-from ktruntime.bench import bench
+from ktruntime.bench.command import bench
 from ktruntime.engine.request import Request, Sampling
 from ktruntime.model.mtp import MtpInput
 from serving.harness import REAL, serving

@@ -11,7 +11,7 @@ from ktconvert.convert import convert
 from ktconvert.verify import streaming
 from ktformats.pack import Pack
 from ktruntime.model.cpu import experts
-from ktruntime.sample_text import sample_ids
+from ktruntime.text.sample import sample_ids
 from pack_edits import exchange, flip_byte, read_tensor, write_tensor
 from peak_memory import MB
 from stepping import opened, oracle_logits, run

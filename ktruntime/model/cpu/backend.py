@@ -13,7 +13,6 @@ from ktkernels import floatmul, rowwise
 from ktkernels.deferral import split_lightest
 from ktkernels.pool import Pool
 from ktkernels.router import route
-from ktruntime.caches import CacheShape
 from ktruntime.model.backend import Cache, Experts, HeadMatrices, Lookup, Matrices, Routing
 from ktruntime.model.cpu.cache import CpuCache
 from ktruntime.model.cpu.experts import CpuExperts
@@ -26,6 +25,7 @@ from ktruntime.model.cpu.matrices import (
 from ktruntime.model.cpu.reader import PackReader, copy_rows
 from ktruntime.model.cpu.recorder import Recorder, by_head, strided
 from ktruntime.model.runner import Capacity
+from ktruntime.planning.caches import CacheShape
 
 
 class CpuBackend:

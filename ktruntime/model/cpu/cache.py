@@ -6,10 +6,10 @@ from torch import Tensor
 from ktkernels import attention, floatmul
 from ktkernels.cache import write_cache
 from ktkernels.indexer import select_positions
-from ktruntime.caches import CacheShape, page_bytes
 from ktruntime.model.backend import Batch
 from ktruntime.model.cpu.recorder import Recorder, by_head, strided
 from ktruntime.model.runner import Capacity
+from ktruntime.planning.caches import CacheShape, page_bytes
 
 MOST_SHARED_BYTES = 256 << 20  # for the partial results of a context that is split over workers
 

@@ -11,7 +11,6 @@ from ktformats.architecture import Mla
 from ktformats.dequantize import TORCH_TYPES
 from ktformats.parts import Part, TensorSpec
 from ktformats.tiles import BLOCK, PANEL, blocks
-from ktruntime.caches import CacheShape
 from ktruntime.model.backend import Cache, Experts, HeadMatrices, Lookup, Matrices
 from ktruntime.model.cpu.reader import PackReader, Sink
 from ktruntime.model.gpu.cache import GpuCache
@@ -21,6 +20,7 @@ from ktruntime.model.gpu.host import Host, HostExperts
 from ktruntime.model.gpu.operands import PackedShape, prepare
 from ktruntime.model.gpu.streaming import Ring
 from ktruntime.model.reference import TorchOps
+from ktruntime.planning.caches import CacheShape
 
 
 def _copy_to(target: Tensor) -> Sink:

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ktruntime.caches import CacheShape
 from ktruntime.model.backend import Batch
 from ktruntime.model.gpu.card import Card
 from ktruntime.model.gpu.operands import Paged
 from ktruntime.model.gpu.plain import cache_slots
+from ktruntime.planning.caches import CacheShape
 from ktruntime.step import PAGE
 
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ktformats.architecture import Mla
-from ktruntime.gpu_memory import GRAPH_TOKENS
 from ktruntime.model.backend import Batch
 from ktruntime.model.decoder import Decoder
 from ktruntime.model.gpu.backend import GpuBackend
+from ktruntime.planning.gpu_memory import GRAPH_TOKENS
 from ktruntime.step import PAGE
 
 log = logging.getLogger(__name__)

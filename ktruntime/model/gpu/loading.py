@@ -10,7 +10,6 @@ import torch
 from ktformats.errors import KtError
 from ktformats.parts import Part, part_name
 from ktkernels.pool import Pool
-from ktruntime.gpu_memory import ring_bytes
 from ktruntime.model.cpu.reader import PackReader
 from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.model.gpu.card import Card
@@ -26,6 +25,7 @@ from ktruntime.model.gpu.streaming import measure_rates
 from ktruntime.model.group import ALONE, Group
 from ktruntime.model.runner import Capacity
 from ktruntime.options import ModelOptions
+from ktruntime.planning.gpu_memory import ring_bytes
 from ktruntime.step import Segment
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ktformats.pack import Pack
 from ktformats.parts import Part
-from ktruntime.gpu_memory import prefill_tokens
 from ktruntime.gpu_options import GpuOptions
 from ktruntime.model.backend import Batch
 from ktruntime.model.decoder import Decoder
@@ -20,6 +19,7 @@ from ktruntime.model.gpu.placement import improve, write_counts
 from ktruntime.model.gpu.sampling import draw_tokens
 from ktruntime.model.group import ALONE, Group
 from ktruntime.model.runner import Capacity, Model
+from ktruntime.planning.gpu_memory import prefill_tokens
 from ktruntime.step import Draw, StepCancelled
 
 log = logging.getLogger(__name__)

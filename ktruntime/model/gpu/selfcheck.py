@@ -11,13 +11,13 @@ from torch import Tensor
 from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
 from ktformats.parts import Part, TensorSpec
-from ktruntime.caches import CacheShape, cache_shapes, query_heads
 from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.model.gpu.cache import GpuCache
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.group import Group
 from ktruntime.model.reference import ReferenceCache, ReferenceExperts, project
+from ktruntime.planning.caches import CacheShape, cache_shapes, query_heads
 from ktruntime.step import PAGE
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from ktruntime.gpu_memory import GRAPH_TOKENS, STREAMED_AT_ONCE
 from ktruntime.model.backend import Routing, Wait
 from ktruntime.model.gpu.card import Card
 from ktruntime.model.gpu.device import Event, counting
 from ktruntime.model.gpu.experts import HybridExperts
 from ktruntime.model.gpu.operands import Bank
+from ktruntime.planning.gpu_memory import GRAPH_TOKENS, STREAMED_AT_ONCE
 
 TIMED_TOKENS = 512
 

@@ -6,17 +6,11 @@ from collections import Counter
 from pathlib import Path
 
 from ktkernels.topology import read_or_empty
-from ktruntime.planning.hardware import ROOT, gigabytes
+from ktruntime.planning.hardware import ROOT, gigabytes, read_amounts
 
 log = logging.getLogger(__name__)
 
 LEAST_SHARE = 0.9  # of a node's weights; any fewer there means that many reads cross nodes
-
-
-def read_amounts(path: Path) -> Counter[str]:
-    """The numbers in a file such as /proc/meminfo, with sizes in bytes. What it lacks is 0."""
-    lines = re.findall(r"(?m)^(\w+):\s+(\d+)( kB)?$", read_or_empty(path))
-    return Counter({name: int(number) * (1024 if unit else 1) for name, number, unit in lines})
 
 
 def pages_by_node(root: Path = ROOT) -> Counter[int]:

@@ -20,8 +20,8 @@ from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.group import ALONE
 from ktruntime.options import BenchOptions, EngineOptions
 from ktruntime.planning.footprint import Footprint
-from ktruntime.sample_text import sample_ids
-from ktruntime.step import PAGE, Draw, Segment
+from ktruntime.step import Draw, Segment, pages_for
+from ktruntime.text.sample import sample_ids
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Workload:
         return self.prompt + self.generate
 
     def pages(self, sequence: int) -> range:
-        count = -(-self.length // PAGE)
+        count = pages_for(self.length)
         return range(sequence * count, (sequence + 1) * count)
 
     def texts(self, pack: Pack) -> list[list[int]]:

@@ -1,4 +1,4 @@
-"""`ktruntime bench`"""
+"""`ktruntime bench`."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,7 @@ def bench(
 ) -> None:
     """Measures prefill and decode speed on PACK."""
     with user_errors():
-        from ktruntime.speed import Workload, measure, render
+        from ktruntime.bench.speed import Workload, measure, render
 
         lead_or_follow(pack, options := BenchOptions(**values))
         result = measure(pack, options, Workload(prompt, generate, batch), rounds)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ktruntime.engine.job import Job
-from ktruntime.speculation.drafter import Order, Rate
+from ktruntime.engine.speculation.drafter import Order, Rate
 
 SIZES = (2, 5)  # of the n-grams that are indexed
 LONGEST = 16  # longer matches count as this

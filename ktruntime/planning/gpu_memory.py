@@ -1,4 +1,4 @@
-"""What the hybrid engine needs on the card, besides weights. It imports no torch.
+"""What the hybrid engine needs on the card, besides weights.
 
 Dense weights and each expert slot cost what they cost in the pack. The embedding stays on the
 host, and so do all routed experts, including those that also have a slot on the card. The card
@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from ktformats.architecture import Architecture, Gqa
 from ktformats.errors import KtError
 from ktformats.tiles import BLOCK, blocks
-from ktruntime.caches import CacheShape
 from ktruntime.gpu_options import GpuOptions
+from ktruntime.planning.caches import CacheShape
 
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 64)
 RING_BYTES = 1_000_000_000

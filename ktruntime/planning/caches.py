@@ -1,4 +1,4 @@
-"""The caches that a layer needs, and their sizes. The planner shares this, so it has no torch."""
+"""The caches that a layer needs, and their sizes."""
 
 from dataclasses import dataclass
 

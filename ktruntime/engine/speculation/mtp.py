@@ -12,7 +12,7 @@ from operator import mul
 from typing import TYPE_CHECKING
 
 from ktruntime.engine.job import Job
-from ktruntime.speculation.drafter import Order, Rate
+from ktruntime.engine.speculation.drafter import Order, Rate
 from ktruntime.step import Segment
 
 if TYPE_CHECKING:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from ktformats.errors import KtError
 from ktruntime.engine.job import Job
 from ktruntime.engine.scheduler import Scheduler
+from ktruntime.engine.speculation.costs import StepCosts
+from ktruntime.engine.speculation.drafter import Drafter, Order
+from ktruntime.engine.speculation.mtp import MtpDrafter
+from ktruntime.engine.speculation.ngram import NgramDrafter
 from ktruntime.options import ModelOptions
-from ktruntime.speculation.costs import StepCosts
-from ktruntime.speculation.drafter import Drafter, Order
-from ktruntime.speculation.mtp import MtpDrafter
-from ktruntime.speculation.ngram import NgramDrafter
 
 if TYPE_CHECKING:
     from ktruntime.model import Model
@@ -25,8 +24,6 @@ COMPARED = 3  # drafters compete by what they expect of this many tokens
 class Speculator:
     def __init__(self, model: "Model", scheduler: Scheduler, options: ModelOptions) -> None:
         self._scheduler, self._fixed = scheduler, options.speculative_num_steps
-        if self._fixed and self._fixed >= scheduler.chunk_size:
-            raise KtError("--speculative-num-steps must be below --chunk-size.")
         self.mtp = MtpDrafter(model) if model.mtp else None
         self._drafters: list[Drafter] = [self.mtp] if self.mtp else []
         if options.speculate in ("auto", "ngram"):

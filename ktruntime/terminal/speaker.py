@@ -1,12 +1,12 @@
-"""`ktruntime chat` and `ktruntime generate`: answers go to stdout, all else to stderr."""
+"""Prints answers as they come, for one prompt or for a conversation."""
 
 import io
 import logging
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,36 +15,30 @@ import click
 
 from ktformats.errors import KtError
 from ktformats.pack import Pack
-from ktformats.text import decode_text
 from ktruntime.console import as_typed
 from ktruntime.engine.defaults import default_sampling, with_overrides
 from ktruntime.engine.engine import Engine
 from ktruntime.engine.request import Request
 from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions
 from ktruntime.settings import take
+from ktruntime.terminal.reading import HELP, read_messages, read_prompt
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.reply import Reply
 from ktruntime.text.template import Message
 from ktruntime.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
-QUOTES = '"""'
-STDIN = "Standard input"
-HELP = (
-    f"End a line with \\ or put text between {QUOTES} to write several lines. Ctrl-C stops an "
-    "answer, /clear forgets the conversation, and /exit or Ctrl-D leaves."
-)
 
 
 class Speaker:
     """Everything but the model, so that bad input is refused before the slow load."""
 
     def __init__(self, folder: Path, values: dict[str, Any]) -> None:
-        self.pack = Pack(folder, take(EngineOptions, values).needs_whole_pack)
+        self.engine_options = take(EngineOptions, values)
+        self.pack = Pack(folder, self.engine_options.needs_whole_pack)
         self.tokenizer = Tokenizer(self.pack)
         self.chat = Chat(self.pack, self.tokenizer, take(ChatOptions, values))
         sampling = asdict(take(SamplingOptions, values))
-        self.engine_options = take(EngineOptions, values)
         self.context = self.engine_options.context or self.pack.architecture.context  # at most
         self._max_tokens = sampling.pop("max_tokens")
         self._sampling = with_overrides(default_sampling(self.pack), sampling)
@@ -87,7 +81,7 @@ def generate(
 ) -> None:
     speaker = Speaker(folder, values)
     _allow_any_character()
-    text = decode_text(sys.stdin.buffer.read(), STDIN) if text == "-" else as_typed(text)
+    text = read_prompt(text)
     if not raw and not system and not speaker.chat.has_template:
         log.info("This pack has no chat template, so the prompt is continued as it is")
         raw = True
@@ -108,7 +102,7 @@ def chat(folder: Path, system: str | None, values: dict[str, Any]) -> None:
     speaker.prepare([*messages, {"role": "user", "content": "Hi"}])  # fails without a template
     with Engine(speaker.pack, speaker.engine_options) as engine:
         click.echo(HELP, err=True)
-        for text in _inputs():
+        for text in read_messages():
             if text == "/clear":
                 messages = _opening(system)
                 continue
@@ -130,58 +124,6 @@ def _allow_any_character() -> None:
     """Files and pipes get UTF-8, whatever the locale. A terminal gets escapes for what it lacks."""
     if isinstance(out := sys.stdout, io.TextIOWrapper):
         out.reconfigure(encoding=None if out.isatty() else "utf-8", errors="backslashreplace")
-
-
-def _inputs() -> Iterator[str]:
-    read_line = _typed_lines() if sys.stdin.isatty() else _piped_lines()
-    while True:
-        try:
-            text = _read_message(read_line).strip()
-        except KeyboardInterrupt:
-            click.echo("\nUse /exit or Ctrl-D to leave.", err=True)
-            continue
-        except EOFError:
-            return
-        if text == "/exit":
-            return
-        if text:
-            yield text
-
-
-def _typed_lines() -> Callable[[str], str]:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` editing and history)
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")
-    return lambda prompt: as_typed(input(prompt))
-
-
-def _piped_lines() -> Callable[[str], str]:
-    """Each line is read as it comes, unless the text is UTF-16 or 32, where no byte ends one."""
-    unread: list[str] = []
-
-    def read_line(_: str) -> str:
-        if not unread:
-            if not (data := sys.stdin.buffer.readline()):
-                raise EOFError
-            if b"\0" in data or data.startswith((b"\xff\xfe", b"\xfe\xff")):
-                data += sys.stdin.buffer.read()
-            unread.extend(reversed(decode_text(data, STDIN).removesuffix("\n").split("\n")))
-        return unread.pop()
-
-    return read_line
-
-
-def _read_message(read_line: Callable[[str], str]) -> str:
-    text = read_line(">>> ")
-    if text.startswith(QUOTES):
-        text = text.removeprefix(QUOTES)
-        while not text.endswith(QUOTES):
-            text += "\n" + read_line("... ")
-        return text.removesuffix(QUOTES)
-    while text.endswith("\\"):
-        text = text[:-1] + "\n" + read_line("... ")
-    return text
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Measures how fast a pack runs."""
