@@ -150,14 +150,14 @@ def test_refusals(tiny_pack, options, message):
 def test_a_long_step_is_cancelled_only_for_those_who_fill_most_of_it(tiny_pack, monkeypatch):
     long, short = (Request(random_ids(n, 300, n), 3, Sampling(0)) for n in (90, 10))
     with ktruntime.load(tiny_pack("mixtral"), threads=1, prefix_cache=False) as engine:
-        expected, step = engine.generate(short.prompt, 3, temperature=0), engine.model.step
+        expected, begin = engine.generate(short.prompt, 3, temperature=0), engine.model.begin
 
         def as_a_card_does(segments):
             if engine.model.interrupted():
                 raise StepCancelled
-            return step(segments)
+            return begin(segments)
 
-        monkeypatch.setattr(engine.model, "step", as_a_card_does)
+        monkeypatch.setattr(engine.model, "begin", as_a_card_does)
         engine.submit(long), engine.submit(short)
         engine.abandoned = lambda: [long.id]
         assert engine.step() == []
