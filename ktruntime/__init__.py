@@ -1,26 +1,33 @@
-"""Runs packs."""
+"""Runs packs. Only the names in `__all__` are public: every module may change in any release."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ktformats.errors import KtError
 from ktruntime.system import require_linux
 
 if TYPE_CHECKING:
-    from ktruntime.engine.engine import Engine
+    from ktruntime.loaded import LoadedPack
 
-__all__ = ["load"]
+__all__ = ["KtError", "load"]
 
 
-def load(pack: Path | str, **options: Any) -> "Engine":
+def load(pack: Path | str, **options: Any) -> "LoadedPack":
     """Loads a pack. The options are named as the flags of `ktruntime serve`, with underscores."""
     require_linux()
     from ktformats.pack import Pack
-    from ktruntime.engine.engine import Engine
+    from ktruntime.console import USER_ERRORS, explain
     from ktruntime.follower import lead_or_follow
     from ktruntime.hub import locate
+    from ktruntime.loaded import LoadedPack
     from ktruntime.options import EngineOptions
     from ktruntime.settings import choose
 
     chosen = choose(EngineOptions, options)
-    lead_or_follow(folder := locate(pack), chosen)
-    return Engine(Pack(folder, chosen.needs_whole_pack), chosen)
+    try:
+        lead_or_follow(folder := locate(pack), chosen)
+        return LoadedPack(Pack(folder, chosen.needs_whole_pack), chosen)
+    except KtError:
+        raise
+    except USER_ERRORS as error:
+        raise KtError(explain(error)) from error

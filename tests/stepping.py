@@ -1,4 +1,4 @@
-"""Drives a model step by step, below the scheduler."""
+"""Drives a model step by step, below the public interface."""
 
 from contextlib import closing
 
@@ -12,6 +12,11 @@ from ktruntime.step import PAGE, Segment
 
 def opened(pack, **options):
     return closing(load_model(Pack(pack), ModelOptions(**options)))
+
+
+def inner(loaded):
+    """The engine behind what `ktruntime.load` returns."""
+    return loaded._engine
 
 
 def random_ids(count, vocab, seed=0):

@@ -1,19 +1,14 @@
-"""A loaded pack, and the loop that serves requests from it: schedule, run, record."""
+"""The loop that serves requests from a pack: schedule, run, record."""
 
-import operator
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Container, Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Container, Generator
 from functools import cached_property
-from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ktformats.errors import KtError
-from ktformats.pack import TOKENIZER, Pack
+from ktformats.pack import Pack
 from ktruntime.engine.constraint import Constraint
-from ktruntime.engine.defaults import default_sampling, with_overrides
 from ktruntime.engine.job import Job
 from ktruntime.engine.pages import PageCache
 from ktruntime.engine.request import Request, Update
@@ -21,12 +16,9 @@ from ktruntime.engine.scheduler import Scheduler
 from ktruntime.engine.speculation.speculator import Speculator
 from ktruntime.options import EngineOptions
 from ktruntime.step import PAGE, Draw, Segment, StepCancelled
-from ktruntime.text.config import configured_stop_ids
 from ktruntime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    import torch
-
     from ktruntime.model.runner import StepOutput
 
 
@@ -45,7 +37,6 @@ class Engine:
         from ktruntime.model import load_model  # imports torch
 
         self.pack = pack
-        self._sampling = default_sampling(pack)
         self.model = model = load_model(pack, options, on_failure)
         self.context = min(model.context, model.pages * PAGE)
         cache = PageCache(model.pages, options.prefix_cache)
@@ -59,7 +50,6 @@ class Engine:
         self.prefilled = 0  # prompt tokens computed; whoever reports them resets it
         self._jobs: dict[int, Job] = {}
         self._open: deque[OpenStep] = deque()
-        self._lock = threading.Lock()
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -69,48 +59,13 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        with self._lock:
-            if not self._closed:
-                self._closed = True
-                self.model.close()
+        if not self._closed:
+            self._closed = True
+            self.model.close()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.pack)
-
-    def logits(self, ids: Iterable[int]) -> "torch.Tensor":
-        """Float32 logits for every position, as `[len(ids), vocab]`."""
-        import torch
-
-        request = Request(_as_list(ids), max_tokens=0, score_prompt="logits")
-        request.check(self.pack.architecture.vocab, self.context)
-        logits = torch.empty(len(request.prompt), self.pack.architecture.vocab, dtype=torch.float32)
-        done = 0
-        with self._lock, closing(self.stream(request)) as steps:
-            for update in chain.from_iterable(steps):
-                if (rows := update.prompt_scores) is not None:
-                    logits.numpy()[done : done + len(rows)] = rows
-                    done += len(rows)
-        return logits
-
-    def generate(
-        self,
-        ids: Iterable[int],
-        max_tokens: int | None = None,
-        *,
-        ignore_eos: bool = False,
-        **sampling: Any,
-    ) -> list[int]:
-        """The new ids, with the stop id if one ended them. `sampling` takes Sampling's fields."""
-        request = Request(
-            _as_list(ids),
-            None if max_tokens is None else operator.index(max_tokens),
-            with_overrides(self._sampling, sampling),
-            frozenset() if ignore_eos else self._stop_ids,
-        )
-        with self._lock, closing(self.stream(request)) as steps:
-            updates = chain.from_iterable(steps)
-            return [update.token for update in updates if update.token is not None]
 
     def stream(self, request: Request) -> Generator[list[Update], None, None]:
         """Runs one request alone, yielding after every step. Closing it frees the pages."""
@@ -210,15 +165,3 @@ class Engine:
         """Cancelling a step also discards the others' share of it."""
         ids, sizes = self.abandoned(), {j.request.id: len(s.tokens) for j, s in plan.items()}
         return 2 * sum(size for id, size in sizes.items() if id in ids) >= sum(sizes.values())
-
-    @cached_property
-    def _stop_ids(self) -> frozenset[int]:
-        has_tokenizer = TOKENIZER in self.pack.manifest.files
-        return self.tokenizer.stop_ids if has_tokenizer else configured_stop_ids(self.pack)
-
-
-def _as_list(ids: Iterable[int]) -> list[int]:
-    try:
-        return [operator.index(token) for token in ids]
-    except TypeError:
-        raise KtError("Give the token ids as a flat list of whole numbers.") from None

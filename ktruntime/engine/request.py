@@ -67,6 +67,8 @@ class Request:
     def check(self, vocab: int, context: int) -> None:
         if not self.prompt:
             raise KtError("The prompt is empty. Give at least one token.")
+        if not isinstance(self.max_tokens, Integral | None):
+            raise KtError(f"max_tokens must be a whole number, not {self.max_tokens!r}.")
         if self.max_tokens is not None and self.max_tokens < 0:
             raise KtError(f"max_tokens must not be negative, but is {self.max_tokens}.")
         if len(self.prompt) + (self.max_tokens != 0) > context:

@@ -13,7 +13,7 @@ from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.runner import Capacity
 from ktruntime.planning import members
 from ktruntime.planning.hardware import Gpu
-from stepping import random_ids, run
+from stepping import inner, random_ids, run
 
 IDS = random_ids(72, tiny.VOCAB)
 STEPS = [40, 24, 3, 3, 1]  # streamed, eager or a graph, then padded graphs and whole ones
@@ -114,7 +114,7 @@ def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monke
     options |= {"device": CARD or "auto", "gpu_experts": 3, **STREAMING}
     with ktruntime.load(pack, **options) as engine:
         got = engine.logits(IDS)
-        assert [len(layer.residents) for layer in engine.model.ops.layers.values()] == [3, 3]
+        assert [len(layer.residents) for layer in inner(engine).model.ops.layers.values()] == [3, 3]
         assert engine.generate(IDS, 2, temperature=0, ignore_eos=True)[0] == got[-1].argmax()
         seeded = {"temperature": 2, "seed": 7, "ignore_eos": True}
         with monkeypatch.context() as patch:

@@ -223,7 +223,7 @@ def test_touched_pages_show_up_on_a_real_node():
 def test_with_a_card_the_hybrid_engine_gets_the_planned_numbers(pack, monkeypatch):
     calls = []
 
-    def load_hybrid(pack, options, capacity, pool, reader, device, gpu_experts, mtp):
+    def load_hybrid(options, capacity, pool, reader, device, gpu_experts, mtp, group):
         calls.append((capacity.pages, pool.threads, device, gpu_experts))
         return pool
 

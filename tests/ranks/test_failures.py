@@ -17,6 +17,7 @@ from ktruntime.options import ModelOptions
 from ktruntime.seats import torchrun_seat
 from ranks.forked import fork_ranks, layout
 from serving.harness import REAL, serving, until
+from stepping import inner
 
 FLAGS = "--threads", 2, "--oversubscribe", "--speculate", "off"
 
@@ -65,7 +66,7 @@ def test_an_idle_engine_notices_a_lost_rank(tiny_pack, monkeypatch):
     fork_ranks(monkeypatch)
     with ktruntime.load(tiny_pack("deepseek_v3", mtp=True), **layout(1, 3)) as engine:
         assert len(engine.generate([5], 2, ignore_eos=True)) == 2
-        second, third = engine.model.group._local.processes
+        second, third = inner(engine).model.group._local.processes
         third.kill()
         until(lambda: second.exitcode is not None, 30)
         with pytest.raises(KtError, match="Rank 2 has gone"):
@@ -119,7 +120,8 @@ def test_peers_read_a_large_pack_together(tiny_pack, monkeypatch):
         fork_ranks(monkeypatch, prepare)
         with ktruntime.load(pack, **layout(2, 1)) as engine:
             logits.append(engine.logits([5, 6, 7]))
-            assert (type(engine.model.backend.reader).__name__ == "SharedReader") == bool(prepare)
+            reader = inner(engine).model.backend.reader
+            assert (type(reader).__name__ == "SharedReader") == bool(prepare)
     assert logits[0].equal(logits[1])
 
 

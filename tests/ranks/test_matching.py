@@ -12,7 +12,7 @@ from ktruntime.model.ranks.connected import Ranks
 from ktruntime.step import Segment
 from ranks.forked import fork_ranks, layout
 from speculation.answers import answers
-from stepping import opened, random_ids, run, token_errors
+from stepping import inner, opened, random_ids, run, token_errors
 
 IDS, CHUNKS = random_ids(70, tiny.VOCAB), [33, 32, 1]
 SMALL = {"context": 256, "kv_tokens": 1024, "chunk_size": 48}
@@ -132,18 +132,20 @@ def test_batches_drafts_and_cached_prefixes_change_no_answer(tiny_pack, monkeypa
         expected = [answers(engine, [request])[0] for request in requests()]
     drafting = {"speculate": "mtp", "speculative_num_steps": 2}
     with ktruntime.load(pack, **options, **drafting, **layout(size, stages)) as engine:
-        open_steps, begin = [], engine.model.begin
-        engine.model.begin = lambda step: open_steps.append(len(engine._open) + 1) or begin(step)
+        open_steps, begin = [], inner(engine).model.begin
+        inner(engine).model.begin = lambda step: (
+            open_steps.append(len(inner(engine)._open) + 1) or begin(step)
+        )
         found = answers(engine, requests())
         assert [[u[1:] for u in each] for each in found] == [[u[1:] for u in e] for e in expected]
-        assert engine.speculator.drafted and max(open_steps) == stages
+        assert inner(engine).speculator.drafted and max(open_steps) == stages
 
-        steps = engine.stream(Request(random_ids(200, tiny.VOCAB, seed=2), 5))
+        steps = inner(engine).stream(Request(random_ids(200, tiny.VOCAB, seed=2), 5))
         next(steps), steps.close()  # leaves steps open
         again, repeated = requests()[2], []
         for _ in range(2):
-            repeated = [update for updates in engine.stream(again) for update in updates]
+            repeated = [update for updates in inner(engine).stream(again) for update in updates]
         assert [u.token for u in repeated] == [u.token for u in expected[2]]
         assert repeated[0].cached >= 64
-        steps = engine.stream(Request(random_ids(200, tiny.VOCAB, seed=3), 5))
+        steps = inner(engine).stream(Request(random_ids(200, tiny.VOCAB, seed=3), 5))
         next(steps), steps.close()

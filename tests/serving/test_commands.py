@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import fields
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -13,6 +15,7 @@ from click.testing import CliRunner
 import ktruntime
 from ktformats.errors import KtError
 from ktruntime import cli
+from ktruntime.engine.request import Sampling
 from ktruntime.options import ChatOptions
 from serving.harness import SCRIPTED, TEMPLATE
 from serving.scripted import do, say
@@ -56,7 +59,33 @@ def test_load_refuses_bad_input(pack):
         for bias in ({"5": 1}, {5: "1"}, {5.5: 1}, {384: 1}, {-1: 1}, [5]):
             with pytest.raises(KtError, match="logit_bias"):
                 engine.generate([1], logit_bias=bias)
+        for count in (2.5, "2", -1):
+            with pytest.raises(KtError, match="max_tokens"):
+                engine.generate([1], count)
+        for ids in ([-1], [384], "a"):
+            with pytest.raises(KtError, match="ids"):
+                engine.tokenizer.decode(ids)
+        with pytest.raises(KtError, match="one string"):
+            engine.tokenizer.encode(["a"])
         assert len(engine.logits([1] * 64)) == 64
+
+
+def test_the_public_surface_is_what_the_manual_lists(pack):
+    def public(thing):
+        return {name for name in dir(thing) if not name.startswith("_")}
+
+    def listed(owner):
+        return set(re.findall(rf"(?m)^\| `{owner}\.(\w+)", manual))
+
+    manual = (Path(__file__).parents[2] / "docs/serve.md").read_text()
+    assert set(ktruntime.__all__) == listed("ktruntime") == {"load", "KtError"}
+    assert ktruntime.KtError is KtError
+    with ktruntime.load(pack) as engine:
+        assert public(engine) == listed("engine") == {"logits", "generate", "tokenizer", "close"}
+        assert public(engine.tokenizer) == listed("engine.tokenizer") == {"encode", "decode"}
+        assert engine.tokenizer.decode(iter(engine.tokenizer.encode("你好"))) == "你好"
+    keywords = re.findall(r"`(\w+)`", re.search("Its keywords are (.*)", manual)[1])
+    assert set(keywords) == {"ignore_eos", *(item.name for item in fields(Sampling))}
 
 
 def test_generate_prints_only_the_answer_on_stdout(run):

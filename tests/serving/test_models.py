@@ -10,7 +10,7 @@ from ktkernels.memory import Arena
 from ktruntime.engine.request import Request, Sampling
 from serving.harness import REAL, serving
 from speculation.answers import answers
-from stepping import random_ids
+from stepping import inner, random_ids
 
 TOPICS = ["rivers", "Python", "the moon", "bread", "猫", "chess", "rain", "trains"]
 RULES = ["You answer in plain words and keep it short. " * 7, "You are a poet."]
@@ -40,13 +40,19 @@ def test_an_earlier_request_leaves_no_trace(tiny_pack, speculate):
         with ktruntime.load(pack, **options) as engine:
             assert answers(engine, [earlier]) != fresh
             assert answers(engine, [asked]) == fresh
-            assert bool(engine.speculator.drafted) == (speculate == "mtp")
+            assert bool(inner(engine).speculator.drafted) == (speculate == "mtp")
+
+
+def test_what_the_kernels_refuse_is_the_public_error_too(pack, monkeypatch):
+    monkeypatch.setenv("KTKERNELS_ISA", "mmx")
+    with pytest.raises(ktruntime.KtError, match="KTKERNELS_ISA"):
+        ktruntime.load(pack, device="cpu", threads=1)
 
 
 def test_the_whole_context_gives_the_same_logits_at_any_chunk_size(pack):
     def logits(chunk_size):
         with ktruntime.load(pack, threads=1, kv_tokens=1024, chunk_size=chunk_size) as engine:
-            assert engine.context == 1024
+            assert inner(engine).context == 1024
             return engine.logits(random_ids(1024, 300))
 
     assert logits(1024).equal(logits(100))

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 
+from stepping import inner
 
-def answers(engine, requests):
+
+def answers(loaded, requests):
     """Each request's scores and updates, without what depends on the cache or on chunks."""
+    engine = inner(loaded)
     for request in requests:
         engine.submit(request)
     found = defaultdict(list)
@@ -18,5 +21,6 @@ def answers(engine, requests):
     return [found[request.id] for request in requests]
 
 
-def acceptance(engine):
-    return engine.speculator.accepted / engine.speculator.drafted
+def acceptance(loaded):
+    speculator = inner(loaded).speculator
+    return speculator.accepted / speculator.drafted

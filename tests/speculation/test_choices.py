@@ -23,8 +23,8 @@ from ktruntime.planning.members import Member, this_member
 from ktruntime.planning.ranks import plan_ranks
 from ktruntime.step import PAGE, StepCancelled
 from serving.test_sampling import chi_square_p, softmax
-from speculation.answers import answers
-from stepping import random_ids
+from speculation.answers import acceptance, answers
+from stepping import inner, random_ids
 
 
 class Counted(list):
@@ -110,7 +110,7 @@ def test_rejected_drafts_leave_no_trace_with_an_indexer_or_deferral(tiny_pack, f
         expected = answers(engine, requests)
     with ktruntime.load(pack, speculate="mtp", speculative_num_steps=3, **options) as engine:
         assert answers(engine, requests) == expected
-        assert engine.speculator.drafted > engine.speculator.accepted > 0
+        assert 0 < acceptance(engine) < 1
 
 
 def test_an_mtp_layer_that_does_not_fit(tiny_pack, caplog):
@@ -149,8 +149,9 @@ def test_refusals(tiny_pack, options, message):
 
 def test_a_long_step_is_cancelled_only_for_those_who_fill_most_of_it(tiny_pack, monkeypatch):
     long, short = (Request(random_ids(n, 300, n), 3, Sampling(0)) for n in (90, 10))
-    with ktruntime.load(tiny_pack("mixtral"), threads=1, prefix_cache=False) as engine:
-        expected, begin = engine.generate(short.prompt, 3, temperature=0), engine.model.begin
+    with ktruntime.load(tiny_pack("mixtral"), threads=1, prefix_cache=False) as loaded:
+        expected, engine = loaded.generate(short.prompt, 3, temperature=0), inner(loaded)
+        begin = engine.model.begin
 
         def as_a_card_does(segments):
             if engine.model.interrupted():

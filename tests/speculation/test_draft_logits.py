@@ -18,7 +18,7 @@ from ktruntime.model.gpu.loading import load_on
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.options import ModelOptions
 from ktruntime.step import Segment
-from stepping import opened, random_ids, token_errors
+from stepping import inner, opened, random_ids, token_errors
 
 IDS, PROMPT, MTP = random_ids(37, tiny.VOCAB), 28, "model.layers.3."
 LAYOUTS = "deepseek_v3", "glm4_moe", "glm_moe_dsa"
@@ -62,7 +62,7 @@ def oracle(family, model, ids=IDS, further=(), *, swapped=False, shift=1):
     return layer(inputs_embeds=x).logits[0, PROMPT - 1 :]
 
 
-def on_a_card(pack, options, slots=10):
+def on_a_card(pack, options, on_failure=None, slots=10):
     shape = CAPACITY, pool_of(1), PackReader(pack, check=False), slots, pack.parts["mtp-000"]
     return load_on(Simulated(), PlainKernels(), options, *shape)
 
@@ -104,7 +104,7 @@ def test_draft_logits(checkpoint, big_tmp_path, family, source):
 def test_on_a_card_its_experts_come_first(checkpoint, tiny_pack, family, slots, options):
     made = {"mtp": True, "quant": "fp8", **settings(family)}
     pack = Pack(tiny_pack(family, **made))
-    with closing(on_a_card(pack, ModelOptions(**options), slots)) as model:
+    with closing(on_a_card(pack, ModelOptions(**options), slots=slots)) as model:
         errors = token_errors(drafted(model), oracle(family, checkpoint(family, **made)[1]))
         assert errors.max() < INT8_BOUND
         assert len(model.ops.layers["mtp-000"].residents) == min(slots, 8)
@@ -124,8 +124,10 @@ def test_the_engine_drafts_further_from_the_layers_own_output(
     with ktruntime.load(
         tiny_pack(family, **made), speculate="mtp", speculative_num_steps=3, **options
     ) as engine:
-        real = engine.model.draft_logits
-        engine.model.draft_logits = lambda outputs: rows.append(real(outputs).clone()) or rows[-1]
+        real = inner(engine).model.draft_logits
+        inner(engine).model.draft_logits = lambda outputs: (
+            rows.append(real(outputs).clone()) or rows[-1]
+        )
         answer = engine.generate(IDS[:PROMPT], 6, temperature=0, ignore_eos=True)
     for known, got in enumerate(torch.cat(rows[:6]).split(3), 1):  # the first drafts were rejected
         ids, drafts = IDS[:PROMPT] + answer[:known], got.argmax(1).tolist()

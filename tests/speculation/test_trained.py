@@ -13,6 +13,7 @@ from ktruntime.engine.request import Request, Sampling
 from ktruntime.model.mtp import MtpInput
 from serving.harness import REAL, serving
 from speculation.answers import acceptance, answers
+from stepping import inner
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "train-tiny-mtp"
 PROMPTS = "The class", "When a function is", "If the value of", "Exceptions are", "A list", "Names"
@@ -77,7 +78,7 @@ def test_answers_do_not_change(pack, speculate, steps):
     with ktruntime.load(pack, speculate="off", **options) as engine:
         requests = mixed_requests(engine.tokenizer)
         expected = answers(engine, requests)
-        assert not engine.speculator.drafted and engine.scheduler.preemptions
+        assert not inner(engine).speculator.drafted and inner(engine).scheduler.preemptions
         assert {answer[-1].finish for answer in expected} == {"stop", "length"}
     with ktruntime.load(
         pack, speculate=speculate, speculative_num_steps=steps, **options
@@ -90,7 +91,7 @@ def test_answers_do_not_change(pack, speculate, steps):
 def test_later_drafts_are_accepted_too(pack):
     with ktruntime.load(pack, **FIRST_DRAFTS | {"speculative_num_steps": 3}) as engine:
         request = Request(engine.tokenizer.encode(PROMPTS[1]), 200, Sampling(seed=0))
-        assert max(map(len, engine.stream(request))) == 4
+        assert max(map(len, inner(engine).stream(request))) == 4
 
 
 def test_bench_speculates_only_when_asked(pack):
