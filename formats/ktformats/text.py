@@ -50,12 +50,14 @@ def decode_text(data: bytes, name: object) -> str:
 
 def decode_json(data: bytes, name: object) -> dict[str, Any]:
     """Unlike `json`, this parser refuses deep nesting and strings that UTF-8 cannot hold."""
+    text, advice = decode_text(data, name), "Correct it, or restore the original file."
     try:
-        value = from_json(decode_text(data, name))
+        value = from_json(text)
     except ValueError as error:
-        raise KtError(f"{name} is not valid JSON ({error}). Restore the original file.") from None
+        cause = error if text.strip() else "it is empty"
+        raise KtError(f"{name} is not valid JSON ({cause}). {advice}") from None
     if not isinstance(value, dict):
-        raise KtError(f"{name} must hold a JSON object. Restore the original file.")
+        raise KtError(f"{name} must hold a JSON object. {advice}")
     return value
 
 

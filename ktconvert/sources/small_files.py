@@ -41,7 +41,12 @@ def _tokenizer(files: Files, settings: dict[str, Any]) -> str:
 
 def _chat_template(files: Files, settings: dict[str, Any]) -> str | None:
     if CHAT_TEMPLATE in files.sizes:
-        return text_of(files, CHAT_TEMPLATE)
+        if not (text := text_of(files, CHAT_TEMPLATE)).strip():
+            raise KtError(
+                f"{files.name}/{CHAT_TEMPLATE} is empty. Download it again, or delete it if the "
+                "model has no template of that name."
+            )
+        return text
     template = (settings | json_of(files, "chat_template.json")).get("chat_template")
     if isinstance(template, list):
         named = (item for item in template if isinstance(item, dict))

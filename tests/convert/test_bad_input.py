@@ -49,6 +49,9 @@ def test_a_truncated_shard_is_named_with_both_sizes(sharded, refused, cut):
         (INDEX, b'{"weight_map": []}', "weight_map"),
         (INDEX, b'{"weight_map": {"a": "../other.safetensors"}}', "lacks ../other"),
         ("config.json", b'{"model_type": ', "not valid JSON"),
+        ("config.json", b"", "it is empty"),
+        ("chat_template.jinja", b"", "chat_template.jinja is empty"),
+        ("chat_template.jinja", b"\xef\xbb\xbf\r\n", "chat_template.jinja is empty"),
         ("config.json", None, "no config.json"),
         ("tokenizer.json", b"{}", "not a valid tokenizer"),
         ("tokenizer.json", None, "neither tokenizer.json nor tiktoken.model"),
@@ -56,7 +59,7 @@ def test_a_truncated_shard_is_named_with_both_sizes(sharded, refused, cut):
     ],
 )
 def test_a_broken_file(sharded, refused, file, data, expected):
-    (sharded / file).unlink()
+    (sharded / file).unlink(missing_ok=True)
     if data is not None:
         (sharded / file).write_bytes(data)
     assert expected in refused(sharded)
