@@ -160,8 +160,9 @@ def test_a_token_whose_merges_would_take_for_ever(source, converting):
         (struct.pack("<QQ", 0, 2**16 + 1), "list of 65,537 entries"),
         (struct.pack("<QQQ", 0, 1, HUGE // 2), "impossible length"),
         (struct.pack("<QQQIIQ", 0, 1, 0, 9, 8, 2**22 + 1), "list of 4,194,305 entries"),
+        (struct.pack("<QQ", 2**20, 0) + bytes(48) + b"\xff" * 8, "lists a tensor twice"),
     ],
-    ids=["tensors", "keys", "string", "list"],
+    ids=["tensors", "keys", "string", "list", "zeros"],
 )
 def test_a_gguf_header(refusal, big_tmp_path, fields, message):
     write_sparse(path := big_tmp_path / "m.gguf", b"GGUF\3\0\0\0" + fields, HUGE)

@@ -107,17 +107,15 @@ def read_header(path: Path) -> Header:
         cursor.take(8)
         tensor_count, key_count = cursor.count(8, MOST_TENSORS), cursor.count(8, MOST_KEYS)
         metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
-        entries = [_entry(cursor) for _ in range(tensor_count)]
+        entries = _entries(cursor, tensor_count)
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or not 0 < alignment < LARGEST_LISTING:
             raise damaged(path, f"its alignment is {alignment!r:.40}")
         start = cursor.position + -cursor.position % alignment
         tensors = {
             name: StoredTensor(path, start + offset, shape, kind)
-            for name, shape, kind, offset in entries
+            for name, (shape, kind, offset) in entries.items()
         }
-        if len(tensors) < tensor_count:
-            raise damaged(path, "its header lists a tensor twice")
         _check_size(cursor, _data_end(tensors, cursor.position), alignment)
     return Header(path, metadata, tensors)
 
@@ -131,12 +129,20 @@ def _check_start(head: bytes, path: Path) -> None:
         raise KtError(f"{path} is {kind}. Use a little-endian file of version 2 or 3.")
 
 
-def _entry(cursor: Cursor) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
-    if len(name := cursor.string()) > LONGEST_NAME:
-        raise damaged(cursor.path, f"a tensor's name has {len(name):,} characters")
-    shape = tuple(reversed([cursor.integer(8) for _ in range(cursor.count(4, most=4))]))
-    kind = readable_type(cursor.integer(4), f"{cursor.path}: {name}")
-    return name, shape, kind, cursor.integer(8)
+def _entries(
+    cursor: Cursor, count: int
+) -> dict[str, tuple[tuple[int, ...], GGMLQuantizationType, int]]:
+    """Each tensor's shape, type and offset."""
+    entries = {}
+    for _ in range(count):
+        if len(name := cursor.string()) > LONGEST_NAME:
+            raise damaged(cursor.path, f"a tensor's name has {len(name):,} characters")
+        if name in entries:  # at once, since a run of zeros reads as one entry without end
+            raise damaged(cursor.path, "its header lists a tensor twice")
+        shape = tuple(reversed([cursor.integer(8) for _ in range(cursor.count(4, most=4))]))
+        kind = readable_type(cursor.integer(4), f"{cursor.path}: {name}")
+        entries[name] = shape, kind, cursor.integer(8)
+    return entries
 
 
 def _data_end(tensors: dict[str, StoredTensor], end: int) -> int:
