@@ -1,9 +1,12 @@
 """What a new user gets wrong on the command line."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -55,6 +58,20 @@ def test_usage_errors(ktconvert, line, expected, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     message = ktconvert(*line.split(), status=2).stderr
     assert "Usage: ktconvert" in message and expected in message
+
+
+def test_no_example_in_the_manual_is_a_usage_error(ktconvert, tmp_path, monkeypatch):
+    root = Path(__file__).parents[2]
+    text = "\n".join(page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
+    lines = re.findall(r"(?m)^(?:\$ )?ktconvert (.*)", text.replace("\\\n", ""))
+    monkeypatch.chdir(tmp_path)
+    for command in (main, *COMMANDS.values()):
+        monkeypatch.setattr(command, "callback", None)  # so that the line is only parsed
+    Path("mine.txt").touch()
+    for line in lines:
+        ktconvert(*shlex.split(line, comments=True))
+    assert len(lines) > 15
+    ktconvert("model", "--mtp-from", "other", status=2)
 
 
 def test_pack_and_source_exchanged(checkpoint, tiny_pack, ktconvert):
