@@ -10,6 +10,7 @@ import tiny
 import tiny_gguf
 from ktformats.pack import Pack
 from ktformats.text import read_text
+from ktruntime.planning.hardware import GB, load_hardware
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "num_experts": 2, "shards": 2}
 TEMPLATE = "{# 模板 #}\n" + tiny.CHAT_TEMPLATE + "\n"
@@ -70,6 +71,16 @@ def test_every_text_file_in_every_form(source, packed, big_tmp_path):
         assert packed(source, "--calibrate", text) == clean, name
     text.write_bytes(TEXT.replace("\n", "\n\n").encode())
     assert packed(source, "--calibrate", text) != clean
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_hardware_file_in_every_form(tmp_path, form):
+    mark, ending, encoding = FORMS[form]
+    values = {"nodes": [{"cores": 3, "free_gb": 2.5}], "gpus": [{"name": "显卡", "free_gb": 1}]}
+    text = json.dumps(values, indent=1, ensure_ascii=False).replace("\n", ending)
+    (path := tmp_path / "我的 机器.json").write_bytes((mark + text).encode(encoding))
+    hardware = load_hardware(path)
+    assert (hardware.free, hardware.gpus[0].name) == ({0: 2.5 * GB}, "显卡")
 
 
 @pytest.mark.parametrize(
