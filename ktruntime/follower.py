@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from ktruntime.console import USER_ERRORS, explain, log_to_stderr
 from ktruntime.options import ModelOptions
-from ktruntime.seats import Seat, torchrun_seat
+from ktruntime.seats import TORCHRUN, Seat, torchrun_seat
 
 
 def lead_or_follow(folder: Path, options: ModelOptions) -> None:
@@ -30,7 +31,11 @@ def _follow(folder: Path, options: ModelOptions, seat: Seat) -> None:
     from ktformats.pack import Pack
     from ktruntime.model.ranks.following import follow
 
-    follow(Pack(folder, whole=False), options, seat)
+    pack = Pack(folder, whole=False)
+    if seat.rendezvous != TORCHRUN:  # the leader waits for this byte, and reads no more
+        os.write(1, b"\n")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    follow(pack, options, seat)
 
 
 def _name_rank(record: logging.LogRecord, rank: int) -> bool:
@@ -39,16 +44,19 @@ def _name_rank(record: logging.LogRecord, rank: int) -> bool:
     return True
 
 
-def _end_with_leader() -> None:
+def _end_with_leader(rendezvous: str) -> None:
     """Also before the ranks have met, when no watchdog runs yet."""
     os.read(0, 1)
+    with suppress(OSError):
+        (store := Path(rendezvous.removeprefix("file://"))).unlink(missing_ok=True)
+        store.parent.rmdir()
     os._exit(1)
 
 
 if __name__ == "__main__":
     log_to_stderr()
-    threading.Thread(target=_end_with_leader, daemon=True).start()
     folder, options, seat = json.loads(sys.argv[1])
+    threading.Thread(target=_end_with_leader, args=[seat["rendezvous"]], daemon=True).start()
     try:
         _follow(Path(folder), ModelOptions(**options), Seat(**seat))
     except USER_ERRORS as error:

@@ -49,8 +49,11 @@ class PageCache:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
-    def reuse(self, table: Table, tokens: list[int], limit: int) -> None:
-        """Moves the table on over as many of the first `limit` tokens as the tree holds."""
+    def reuse(self, table: Table, tokens: list[int], limit: int, leaves: bool = True) -> None:
+        """Moves the table on over as many of the first `limit` tokens as the tree holds.
+
+        Looking among unfinished `leaves` takes a search, where full pages take a lookup.
+        """
         while True:
             start = len(table.shared) * PAGE
             wanted = tuple(tokens[start : min(start + PAGE, limit)])
@@ -59,7 +62,7 @@ class PageCache:
                 break
             self._share(table, node)
             table.filled = max(table.filled, start + PAGE)
-        if len(table.pages) == len(table.shared):
+        if leaves and len(table.pages) == len(table.shared):
             self._take_over_leaf(table, wanted)
 
     def grow(self, table: Table, tokens: int) -> bool:

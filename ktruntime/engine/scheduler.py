@@ -96,7 +96,7 @@ class Scheduler:
         self.cache.audit([sequence.table for sequence in self.running])
 
     def _reuse(self, sequence: Sequence) -> None:
-        self.cache.reuse(sequence.table, sequence.tokens, sequence.logits_from)
+        self.cache.reuse(sequence.table, sequence.tokens, sequence.logits_from, leaves=False)
         self._count_hits(sequence)
 
     def _count_hits(self, sequence: Sequence) -> None:

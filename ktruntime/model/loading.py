@@ -64,6 +64,10 @@ def load_rank(pack: Pack, options: ModelOptions, ranks: Ranks) -> Model:
     except BaseException:
         (model or ranks).close()
         raise
+    if model.threshold and model.threshold > model.chunk_size:
+        log.warning(
+            "No step will be streamed: another stage takes at most %d tokens.", model.chunk_size
+        )
     ranks.serving = True
     return model
 

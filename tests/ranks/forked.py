@@ -35,6 +35,9 @@ def fork_ranks(monkeypatch, prepare=None):
             for process in self.processes:
                 process.start()
 
+        def await_start(self):
+            pass
+
         def end(self, patience=0):
             for process in self.processes:
                 process.join(patience)

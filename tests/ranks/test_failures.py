@@ -1,8 +1,11 @@
 """Ranks that disagree, die or stall."""
 
+import os
 import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 from dataclasses import replace
 from functools import partial
 
@@ -13,11 +16,13 @@ import pytest
 import ktruntime
 from ktformats.errors import KtError
 from ktruntime.model import loading
+from ktruntime.model.ranks import launch
 from ktruntime.options import ModelOptions
 from ktruntime.seats import torchrun_seat
+from ktruntime.step import Segment
 from ranks.forked import fork_ranks, layout
 from serving.harness import REAL, serving, until
-from stepping import inner
+from stepping import inner, opened
 
 FLAGS = "--threads", 2, "--oversubscribe", "--speculate", "off"
 
@@ -73,12 +78,56 @@ def test_an_idle_engine_notices_a_lost_rank(tiny_pack, monkeypatch):
             engine.generate([5], 2)
 
 
+def test_a_closed_engine_leaves_the_environment_as_it_was(tiny_pack, monkeypatch):
+    fork_ranks(monkeypatch)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth7")
+    before = dict(os.environ)
+    with opened(tiny_pack("qwen3_moe"), **layout(1, 2)):
+        assert os.environ["GLOO_SOCKET_IFNAME"] == os.environ["NCCL_SOCKET_IFNAME"] == "lo"
+    assert dict(os.environ) == before
+
+
+def test_a_rank_that_cannot_start_is_named_and_nothing_is_left(tiny_pack, monkeypatch, tmp_path):
+    monkeypatch.setattr(launch, "FOLLOWER", [sys.executable, "-c", "raise SystemExit(3)"])
+    pack = tiny_pack("qwen3_moe")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(KtError, match="Rank 1 ended with status 3"):
+        ktruntime.load(pack, **layout(2, 1))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_rank_lost_while_the_leader_is_busy_raises_in_the_caller(tiny_pack, monkeypatch):
+    def load(pack, plan, options, ranks):
+        ranks._local.processes[0].kill()
+        ranks._watchdog.join()  # it has done all that it does, such as ending the process
+        return real(pack, plan, options, ranks)
+
+    fork_ranks(monkeypatch)
+    real = loading._load
+    monkeypatch.setattr(loading, "_load", load)
+    with pytest.raises(KtError, match="Rank 1 has gone"):
+        ktruntime.load(tiny_pack("qwen3_moe"), **layout(1, 2))
+
+
+def test_a_step_that_was_never_finished_does_not_shift_later_ones(tiny_pack, monkeypatch):
+    fork_ranks(monkeypatch)
+    with opened(tiny_pack("qwen3_moe"), **layout(1, 2)) as model:
+        step = [Segment([5, 6, 7], 0, [0], 1)]
+        expected = model.step(step).logits.clone()
+        model.begin([Segment([8, 9, 10], 0, [1], 1)])
+        assert model.step(step).logits.equal(expected)
+
+
 def from_folder(other, setattr, rank, folder, options):
     return other, options
 
 
 def with_a_small_cache(setattr, rank, folder, options):
     return rank and (folder, replace(options, kv_bits=8))
+
+
+def without_graphs(setattr, rank, folder, options):
+    return rank and (folder, replace(options, cuda_graphs=False))
 
 
 def test_ranks_must_have_the_same_pack_and_options(tiny_pack, monkeypatch):
@@ -89,6 +138,9 @@ def test_ranks_must_have_the_same_pack_and_options(tiny_pack, monkeypatch):
     fork_ranks(monkeypatch, with_a_small_cache)
     with pytest.raises(KtError, match="--kv-bits is 8 on rank 1, and 16 on rank 0"):
         ktruntime.load(pack, **layout(1, 2))
+    fork_ranks(monkeypatch, without_graphs)
+    with pytest.raises(KtError, match="--cuda-graphs is False on rank 1"):
+        ktruntime.load(pack, **layout(2, 1))
 
 
 def test_the_leader_reports_a_later_stages_damaged_or_missing_file(

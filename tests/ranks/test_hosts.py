@@ -64,9 +64,9 @@ def stage(host, number, folder, log):
 
 
 def weight_memory(launcher):
-    """What the rank's process has touched of its arenas, which alone ask for huge pages."""
-    rank = launcher.children(recursive=True)[-1]
-    maps = Path(f"/proc/{rank.pid}/smaps").read_text().split("\nRss:")[1:]
+    """What a host's processes have touched of their arenas, which alone ask for huge pages."""
+    files = [Path(f"/proc/{each.pid}/smaps") for each in launcher.children(recursive=True)]
+    maps = [text for file in files for text in file.read_text().split("\nRss:")[1:]]
     flags = [text.partition("VmFlags:")[2].partition("\n")[0].split() for text in maps]
     return sum(1024 * int(text.split()[0]) for text, own in zip(maps, flags) if "hg" in own)
 
@@ -91,13 +91,14 @@ def test_two_hosts_serve_granite_with_only_their_own_layers(granite_pack, hosts,
     with ExitStack() as stack:
         stages = [stack.enter_context(stage(*each)) for each in zip(hosts, (0, 1), folders, logs)]
         until(lambda: "Ready" in logs[0].read_text() or any(s.poll() for s in stages), 300)
+        assert "Ready" in logs[0].read_text(), [log.read_text() for log in logs]
         asked = subprocess.run(
             [*hosts[1], sys.executable, "-c", ASK], capture_output=True, text=True
         )
         assert "Paris" in asked.stdout, [asked.stderr, *(log.read_text() for log in logs)]
         shares = [weight_memory(each) / whole for each in stages]
         print(f"Of the pack's weights, the stages hold {shares}")
-        assert all(0.4 < share <= 0.6 for share in shares)
+        assert all(0.4 < share <= 0.6 for share in shares), shares
 
         (server,) = stages[0].children()
         server.terminate()

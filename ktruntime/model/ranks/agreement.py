@@ -15,6 +15,8 @@ SHARED_OPTIONS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "backend", "context", "kv_tokens"),
     *("kv_bits", "chunk_size", "speculate", "deferred_experts"),
 )
+# These decide which collectives the ranks of one stage make.
+PEER_OPTIONS = "cuda_graphs", "gpu_prefill_threshold", "gpu_prefill_tokens"
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,13 @@ def agreed_members(everyone: Sequence[Introduction]) -> list[Member]:
                 f"Rank {rank} has another pack than rank 0: their manifests list different "
                 "checksums. Copy manifest.json and the stage's files from one pack."
             )
-        for name in SHARED_OPTIONS:
-            ours, theirs = (getattr(each.member.options, name) for each in (leader, other))
-            if ours != theirs:
-                raise KtError(
-                    f"--{name.replace('_', '-')} is {theirs} on rank {rank}, and {ours} on rank 0. "
-                    "Give every host the same."
-                )
+        first_peer = rank - rank % (leader.member.options.tensor_parallel_size or 1)
+        for source, names in (0, SHARED_OPTIONS), (first_peer, PEER_OPTIONS):
+            for name in names:
+                ours, theirs = (getattr(everyone[i].member.options, name) for i in (source, rank))
+                if ours != theirs:
+                    raise KtError(
+                        f"--{name.replace('_', '-')} is {theirs} on rank {rank}, and {ours} on "
+                        f"rank {source}. Give every host the same."
+                    )
     return [each.member for each in everyone]

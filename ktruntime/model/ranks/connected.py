@@ -5,7 +5,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
@@ -19,7 +19,7 @@ from ktformats.errors import KtError
 from ktformats.share import Share
 from ktruntime.console import USER_ERRORS, explain
 from ktruntime.model.group import Group, Order
-from ktruntime.model.ranks.launch import LocalRanks, join
+from ktruntime.model.ranks.launch import LocalRanks, joined
 from ktruntime.model.ranks.watchdog import DONE, Watchdog, end_process
 from ktruntime.options import ModelOptions
 from ktruntime.seats import Seat
@@ -47,17 +47,16 @@ class Ranks(Group):
         self._first = seat.rank - self.share.rank
         self._before, self._after = ((self._first + step) % seat.world for step in (-size, size))
         self._local, self._on_failure, self._closed = local, on_failure, False
+        self._uses_nccl = False
         self._returning: deque[Any] = deque()
         self._free = threading.Event()  # the calling thread waits for no other rank
         self._free.set()
-        self._torch_threads = torch.get_num_threads()
-        try:
-            join(seat, options.rank_timeout)
-        except BaseException:
+        with ExitStack() as undo:
             if local:
-                local.close(0)
-            raise
-        torch.set_num_threads(1)  # more would spin on the other ranks' cores
+                undo.callback(local.close, GRACE_SECONDS)
+                local.await_start()
+            undo.enter_context(joined(seat, options.rank_timeout))
+            self._leave = undo.pop_all().close
         self._watchdog = Watchdog(options.rank_timeout, self._failed)
         self._watchdog.start()
         atexit.register(self.close)
@@ -73,7 +72,8 @@ class Ranks(Group):
         for stage, has_cards in enumerate(stages):
             if has_cards and self.share.size > 1:
                 group = dist.new_group(self._ranks_of(stage), backend="nccl")
-                self._devices = group if stage == self.share.stage else self._devices
+                if stage == self.share.stage:
+                    self._devices, self._uses_nccl = group, True
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's value."""
@@ -136,12 +136,13 @@ class Ranks(Group):
         with self.failing_together():
             # Posted first, or the last stage would wait for us while we wait for the second.
             back = torch.empty(x.shape)
-            self._returning.append(dist.irecv(back, self._before, self._everyone))
+            self._returning.append(own := dist.irecv(back, self._before, self._everyone))
             self.pass_on(order, x)
 
         def wait() -> Tensor:
             with self.failing_together():
-                self._returning.popleft().wait()
+                while own in self._returning:  # an interrupted caller leaves earlier ones behind
+                    self._returning.popleft().wait()
             return back
 
         return wait
@@ -163,7 +164,7 @@ class Ranks(Group):
                 self._watchdog.join(GRACE_SECONDS)
             if cause := self._watchdog.cause:
                 raise KtError(cause) from None
-            if self.seat.rank and not isinstance(error, USER_ERRORS):
+            if self._on_failure and not isinstance(error, USER_ERRORS):
                 log.exception("This rank failed.")  # it ends before the error can rise
             text = explain(error) if isinstance(error, USER_ERRORS) else repr(error)
             self._watchdog.report(f"Rank {self.seat.rank}: {text}" if self.seat.rank else text)
@@ -175,9 +176,11 @@ class Ranks(Group):
     def _failed(self, cause: str) -> None:
         if self._local:
             self._local.end()
+        # Ending the others makes every wait of gloo's fail, and so raises in the caller.
+        may_hang = not self._local or self._uses_nccl
         if self._on_failure:
             self._on_failure(cause)
-        elif not self._free.wait(GRACE_SECONDS):
+        elif may_hang and not self._free.wait(GRACE_SECONDS):
             end_process(cause)
 
     def close(self) -> None:
@@ -194,7 +197,4 @@ class Ranks(Group):
                         self._returning.popleft().wait()
                     self._watchdog.report(DONE)
         finally:
-            torch.set_num_threads(self._torch_threads)
-            dist.destroy_process_group()
-            if self._local:
-                self._local.close(GRACE_SECONDS)
+            self._leave()

@@ -3,19 +3,24 @@
 import fcntl
 import json
 import os
+import select
 import socket
 import struct
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, fields
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from ktformats.errors import KtError
+from ktruntime.model.ranks.watchdog import end_process
 from ktruntime.options import ModelOptions
 from ktruntime.seats import TORCHRUN, Seat
 
@@ -25,23 +30,35 @@ FOLLOWER = [sys.executable, "-P", "-m", "ktruntime.follower"]  # -P: not from th
 
 
 class LocalRanks:
-    """They meet in a file without a name, and talk over the loopback interface only."""
+    """They meet in a private file, and talk over the loopback interface only."""
 
     def __init__(self, folder: Path, options: ModelOptions, world: int) -> None:
-        self._store = tempfile.TemporaryFile()  # noqa: SIM115
-        rendezvous = f"file:///proc/self/fd/{self._store.fileno()}"
+        # torch opens this path again whenever it frees the store, so it must never be reused.
+        self._home = tempfile.TemporaryDirectory(prefix="ktpack-ranks-")
+        rendezvous = f"file://{self._home.name}/store"
         self.seat, *others = (Seat(rank, world, rank, rendezvous) for rank in range(world))
         values = {item.name: getattr(options, item.name) for item in fields(ModelOptions)}
         self._processes = [
             subprocess.Popen(
                 [*FOLLOWER, json.dumps([str(folder), values, asdict(seat)], default=str)],
                 stdin=subprocess.PIPE,  # its end tells them that we have gone
-                stdout=subprocess.DEVNULL,
-                pass_fds=[self._store.fileno()],
+                stdout=subprocess.PIPE,  # a byte tells us that they have started
                 start_new_session=True,  # Ctrl-C is for us
             )
             for seat in others
         ]
+
+    def await_start(self) -> None:
+        """Meeting a rank that has ended already would take the whole timeout."""
+        for rank, process in enumerate(self._processes, 1):
+            assert process.stdout
+            select.select([process.stdout], [], [], LEAST_JOIN_SECONDS)
+            os.set_blocking(process.stdout.fileno(), False)
+            if process.stdout.read(1) == b"":
+                raise KtError(
+                    f"Rank {rank} ended with status {process.wait()} before it had started. If the "
+                    "log gives no cause, it was killed, perhaps for lack of memory."
+                )
 
     def end(self, patience: float = 0) -> None:
         for process in self._processes:
@@ -49,33 +66,61 @@ class LocalRanks:
                 process.wait(patience)
             process.kill()
             process.wait()
+        self._home.cleanup()
 
     def close(self, patience: float) -> None:
         self.end(patience)
         for process in self._processes:
             process.communicate()
-        self._store.close()
 
 
-def join(seat: Seat, seconds: float) -> None:
+@contextmanager
+def joined(seat: Seat, seconds: float) -> Iterator[None]:
+    """Leaves the process as it was, for a program that goes on after its engine."""
     if dist.is_initialized():
         raise KtError(
             "This process is in a torch.distributed group already. Close the other engine first, "
             "or load this one with tensor_parallel_size=1."
         )
-    if seat.rendezvous != TORCHRUN:
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    elif interface := _interface_towards(os.environ["MASTER_ADDR"]):
-        # gloo would use the address of the host's name, which is often a loopback one.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    timeout = timedelta(seconds=max(seconds, LEAST_JOIN_SECONDS))
+    with ExitStack() as undo:
+        for name, interface in _interfaces(seat).items():
+            if name in os.environ:
+                undo.callback(os.environ.update, {name: os.environ[name]})
+            else:
+                undo.callback(os.environ.pop, name)
+            os.environ[name] = interface
+        _meet(seat, max(seconds, LEAST_JOIN_SECONDS))
+        undo.callback(dist.destroy_process_group)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # more would spin on the other ranks' cores
+        yield
+
+
+def _meet(seat: Seat, seconds: float) -> None:
+    def failure(reason: str) -> str:
+        return (
+            f"Rank {seat.rank} could not reach the others ({reason}). Check their logs and the "
+            "firewall, and name the network's interface in GLOO_SOCKET_IFNAME."
+        )
+
+    # For a rank that has come but cannot connect, gloo waits several times its timeout.
+    alarm = threading.Timer(seconds + 3, end_process, [failure(f"in {seconds:g} s")])
+    alarm.start()
     try:
+        timeout = timedelta(seconds=seconds)
         dist.init_process_group("gloo", seat.rendezvous, timeout, seat.world, seat.rank)
     except RuntimeError as error:
-        raise KtError(
-            f"Rank {seat.rank} could not reach the others ({str(error).splitlines()[0]}). Check "
-            "their logs and the firewall, and name the network's interface in GLOO_SOCKET_IFNAME."
-        ) from None
+        raise KtError(failure(str(error).splitlines()[0])) from None
+    finally:
+        alarm.cancel()
+
+
+def _interfaces(seat: Seat) -> dict[str, str]:
+    if seat.rendezvous != TORCHRUN:
+        return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
+    # gloo would use the address of the host's name, which is often a loopback one.
+    found = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_towards(os.environ["MASTER_ADDR"])
+    return {"GLOO_SOCKET_IFNAME": found} if found else {}
 
 
 def _interface_towards(host: str) -> str | None:
