@@ -1,12 +1,14 @@
 """Plans a whole group: whether it drafts, who holds what, and the sizes that all must share."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from ktformats.errors import KtError
 from ktformats.parts import Part
 from ktformats.share import Share
+from ktkernels import topology
 from ktruntime.planning.checks import blaming, checked_stages
 from ktruntime.planning.files import file_patterns
 from ktruntime.planning.footprint import Footprint
@@ -19,6 +21,24 @@ from ktruntime.planning.stages import divide_layers
 log = logging.getLogger(__name__)
 
 
+@contextmanager
+def _warning_once() -> Iterator[None]:
+    """Several plans are tried, and each deals the same threads."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        before = len(said)
+        said.add(record.getMessage())
+        return len(said) > before
+
+    topology.log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        topology.log.removeFilter(is_new)
+
+
+@_warning_once()
 def plan_ranks(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
     """One for each member. They come stage by stage, and the first leads."""
     stages, speculate = checked_stages(footprint, members), members[0].options.speculate

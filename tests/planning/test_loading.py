@@ -238,3 +238,8 @@ def test_with_a_card_the_hybrid_engine_gets_the_planned_numbers(pack, monkeypatc
         with opened(pack, **options):
             pass
     assert calls == [(1024, 2, "cuda:0", 16), (10, 2, "cuda:1", 6)]
+
+
+def test_too_many_threads_are_warned_of_once(tiny_pack, caplog):
+    with opened(tiny_pack("deepseek_v3", mtp=True), threads=4096):
+        assert caplog.text.count("threads, not 4096") == 1
