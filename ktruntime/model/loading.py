@@ -8,6 +8,7 @@ from functools import partial
 from ktformats.dequantize import PackWeights
 from ktformats.pack import Pack
 from ktformats.parts import part_name
+from ktformats.share import Share
 from ktkernels.pool import Pool
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.cpu.reader import PackReader
@@ -27,6 +28,7 @@ from ktruntime.planning.members import default_tensor_size, this_member
 from ktruntime.planning.plan import Plan
 from ktruntime.planning.ranks import plan_ranks
 from ktruntime.planning.report import decisions, node_bytes
+from ktruntime.planning.stages import stage_starts
 from ktruntime.seats import torchrun_seat
 
 log = logging.getLogger(__name__)
@@ -45,6 +47,9 @@ def load_model(
     if (world := size * options.pipeline_parallel_size) == 1:
         (plan,) = plan_ranks(footprint, [this_member(options)])
         return _load(pack, plan, options, ALONE)
+    # These refuse sizes that the model cannot have, before each rank has imported torch.
+    Share(0, size).heads(pack.architecture)
+    stage_starts(pack.architecture, options.pipeline_parallel_size)
     local = LocalRanks(pack.folder, options, world)
     return load_rank(pack, options, Ranks(local.seat, options, on_failure, local))
 

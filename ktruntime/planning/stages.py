@@ -32,7 +32,7 @@ class Device:
 
 def divide_layers(footprint: Footprint, stages: list[list[Member]]) -> list[list[range]]:
     """The division to prefer, then one that follows the memory more closely, if that differs."""
-    starts = _starts(footprint.model, len(stages))
+    starts = stage_starts(footprint.model, len(stages))
     share = footprint.held_by(Share(0, len(stages[0])))
     layers = [replace(share, parts=[part]) for part in share.parts if part.kind == "layer"]
     ends = replace(share, parts=[part for part in share.parts if part.kind != "layer"])
@@ -48,7 +48,7 @@ def divide_layers(footprint: Footprint, stages: list[list[Member]]) -> list[list
     return [preferred] if preferred == closer else [preferred, closer]
 
 
-def _starts(model: Architecture, stages: int) -> list[int]:
+def stage_starts(model: Architecture, stages: int) -> list[int]:
     """A layer that reuses the selection of the one before it cannot begin a stage."""
     indexer = model.attention.indexer if isinstance(model.attention, Mla) else None
     starts = [i for i in range(model.layers) if not (indexer and i in indexer.shared_layers)]

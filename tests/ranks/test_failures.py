@@ -96,6 +96,13 @@ def test_a_rank_that_cannot_start_is_named_and_nothing_is_left(tiny_pack, monkey
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(("size", "stages"), [(64, 1), (1, 64)])
+def test_too_many_ranks_are_refused_before_any_starts(tiny_pack, monkeypatch, size, stages):
+    monkeypatch.setattr(loading, "LocalRanks", lambda *_: pytest.fail("Ranks were started."))
+    with pytest.raises(KtError, match="parallel-size can be at most"):
+        ktruntime.load(tiny_pack("qwen3_moe"), **layout(size, stages))
+
+
 def test_a_rank_lost_while_the_leader_is_busy_raises_in_the_caller(tiny_pack, monkeypatch):
     def load(pack, plan, options, ranks):
         ranks._local.processes[0].kill()
