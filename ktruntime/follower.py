@@ -3,28 +3,24 @@
 import json
 import logging
 import os
-import signal
 import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 
-from ktruntime.console import USER_ERRORS, explain, log_to_stderr
+from ktruntime.console import USER_ERRORS, explain, ignore_stop_signals, log_to_stderr
 from ktruntime.options import ModelOptions
-from ktruntime.seats import TORCHRUN, Seat, torchrun_seat
+from ktruntime.seats import TORCHRUN, Seat, note_separate_models, torchrun_seat
 
 
 def lead_or_follow(folder: Path, options: ModelOptions) -> None:
     """Returns in the leader, or if alone. torchrun's other processes work here, and then exit."""
+    note_separate_models(options)
     if (seat := torchrun_seat(options)) and seat.rank:
         _follow(folder, seat.sized(options), seat)
         sys.exit()
 
 
 def _follow(folder: Path, options: ModelOptions, seat: Seat) -> None:
-    if seat.rank == seat.local_rank:  # the leader gets the same signals, and ends requests first
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for name in ("ktruntime", "ktkernels"):
         for handler in logging.getLogger(name).handlers:
             handler.addFilter(lambda record: _name_rank(record, seat.rank))
@@ -44,20 +40,19 @@ def _name_rank(record: logging.LogRecord, rank: int) -> bool:
     return True
 
 
-def _end_with_leader(rendezvous: str) -> None:
+def _end_with_leader(seat: Seat) -> None:
     """Also before the ranks have met, when no watchdog runs yet."""
     os.read(0, 1)
-    with suppress(OSError):
-        (store := Path(rendezvous.removeprefix("file://"))).unlink(missing_ok=True)
-        store.parent.rmdir()
-    os._exit(1)
+    seat.abandon()
 
 
 if __name__ == "__main__":
+    ignore_stop_signals()
     log_to_stderr()
-    folder, options, seat = json.loads(sys.argv[1])
-    threading.Thread(target=_end_with_leader, args=[seat["rendezvous"]], daemon=True).start()
+    folder, options, place = json.loads(sys.argv[1])
+    seat = Seat(**place)
+    threading.Thread(target=_end_with_leader, args=[seat], daemon=True).start()
     try:
-        _follow(Path(folder), ModelOptions(**options), Seat(**seat))
+        _follow(Path(folder), ModelOptions(**options), seat)
     except USER_ERRORS as error:
-        sys.exit(f"Rank {seat['rank']}: {explain(error)}")
+        sys.exit(f"Rank {seat.rank}: {explain(error)}")

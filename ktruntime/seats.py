@@ -1,10 +1,15 @@
 """Where this process sits among the ranks. It imports no torch, so that a command can ask first."""
 
+import logging
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ktformats.errors import KtError
 from ktruntime.options import ModelOptions
+
+log = logging.getLogger(__name__)
 
 TORCHRUN = "env://"
 
@@ -25,12 +30,32 @@ class Seat:
             )
         return replace(options, tensor_parallel_size=size)
 
+    def abandon(self) -> None:
+        """Ends a rank that the leader started. A killed leader cannot remove where they met."""
+        with suppress(OSError):
+            (store := Path(self.rendezvous.removeprefix("file://"))).unlink(missing_ok=True)
+            store.parent.rmdir()
+        os._exit(1)
+
 
 def torchrun_seat(options: ModelOptions) -> Seat | None:
     """Without a size in its options, each process of a torchrun job has a model of its own."""
     asked = options.pipeline_parallel_size > 1 or (options.tensor_parallel_size or 1) > 1
+    return _given_seat() if asked else None
+
+
+def note_separate_models(options: ModelOptions) -> None:
+    if (seat := _given_seat()) and not torchrun_seat(options):
+        log.info(
+            "Each of torchrun's %d processes loads the whole model. To share one, give "
+            "--tensor-parallel-size or --pipeline-parallel-size.",
+            seat.world,
+        )
+
+
+def _given_seat() -> Seat | None:
     values = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
-    if not (asked and "MASTER_ADDR" in os.environ and all(map(str.isdecimal, values))):
+    if not ("MASTER_ADDR" in os.environ and all(map(str.isdecimal, values))):
         return None
     rank, world, local_rank = map(int, values)
     return Seat(rank, world, local_rank, TORCHRUN) if world > 1 else None

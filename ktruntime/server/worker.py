@@ -13,7 +13,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from ktruntime.console import USER_ERRORS, explain
+from ktruntime.console import USER_ERRORS, explain, ignore_stop_signals
 from ktruntime.engine.request import Request, Update
 from ktruntime.options import EngineOptions
 from ktruntime.server.wire import HEADER, Failure, Ready, Report, frame
@@ -24,9 +24,7 @@ REPORT_SECONDS = 0.03
 
 
 def run(connection: socket.socket, pack: Path, options: EngineOptions, parent: int) -> None:
-    # Ctrl-C and service managers signal the whole group, but the front end decides when to stop.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_stop_signals()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:

@@ -1,5 +1,6 @@
 """Ranks that disagree, die or stall."""
 
+import logging
 import os
 import shutil
 import signal
@@ -8,6 +9,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import openai
 import psutil
@@ -15,8 +17,9 @@ import pytest
 
 import ktruntime
 from ktformats.errors import KtError
+from ktruntime.follower import lead_or_follow
 from ktruntime.model import loading
-from ktruntime.model.ranks import launch
+from ktruntime.model.ranks import following, launch
 from ktruntime.options import ModelOptions
 from ktruntime.seats import torchrun_seat
 from ktruntime.step import Segment
@@ -76,6 +79,15 @@ def test_an_idle_engine_notices_a_lost_rank(tiny_pack, monkeypatch):
         until(lambda: second.exitcode is not None, 30)
         with pytest.raises(KtError, match="Rank 2 has gone"):
             engine.generate([5], 2)
+
+
+def test_a_rank_removes_the_meeting_place_if_the_leader_cannot(tiny_pack, monkeypatch):
+    fork_ranks(monkeypatch)
+    with ktruntime.load(tiny_pack("qwen3_moe"), **layout(1, 2)) as engine:
+        ranks = inner(engine).model.group
+        monkeypatch.setattr(ranks._local, "end", lambda: ranks._local.processes[0].join(30))
+        ranks._watchdog.report("The leader has failed.")
+        assert not Path(ranks._local.home.name).exists()
 
 
 def test_a_closed_engine_leaves_the_environment_as_it_was(tiny_pack, monkeypatch):
@@ -184,9 +196,32 @@ def test_peers_read_a_large_pack_together(tiny_pack, monkeypatch):
     assert logits[0].equal(logits[1])
 
 
-def test_torchrun_must_start_as_many_processes_as_the_sizes_need(monkeypatch):
+@pytest.fixture
+def second_of_four(monkeypatch):
     for name, value in {"RANK": 1, "WORLD_SIZE": 4, "LOCAL_RANK": 1, "MASTER_ADDR": "::1"}.items():
         monkeypatch.setenv(name, str(value))
+    for name in ("ktruntime", "ktkernels"):  # a follower puts its rank into their lines
+        monkeypatch.setattr(logging.getLogger(name), "handlers", [])
+
+
+def test_torchrun_can_end_a_rank_whose_leader_never_comes(second_of_four, tiny_pack, monkeypatch):
+    def meet(*_):
+        raise KtError(f"Ignoring SIGTERM: {signal.getsignal(signal.SIGTERM) == signal.SIG_IGN}")
+
+    monkeypatch.setattr(following, "Ranks", meet)
+    with pytest.raises(KtError, match="Ignoring SIGTERM: False"):
+        lead_or_follow(tiny_pack("qwen3_moe"), ModelOptions(pipeline_parallel_size=2))
+
+
+def test_torchrun_without_a_size_gives_separate_models_and_says_so(
+    second_of_four, tmp_path, caplog
+):
+    with caplog.at_level(logging.INFO, "ktruntime"):
+        lead_or_follow(tmp_path, ModelOptions())
+    assert "Each of torchrun's 4 processes loads the whole model" in caplog.text
+
+
+def test_torchrun_must_start_as_many_processes_as_the_sizes_need(second_of_four):
     assert torchrun_seat(ModelOptions()) is None
     stages = ModelOptions(pipeline_parallel_size=2)
     assert torchrun_seat(stages).sized(stages).tensor_parallel_size == 2

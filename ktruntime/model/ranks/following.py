@@ -1,8 +1,7 @@
 """Carries out the leader's orders."""
 
-import os
-
 from ktformats.pack import Pack
+from ktruntime.console import ignore_stop_signals
 from ktruntime.model.loading import load_rank
 from ktruntime.model.ranks.connected import Ranks
 from ktruntime.model.ranks.watchdog import end_process
@@ -12,7 +11,12 @@ from ktruntime.seats import TORCHRUN, Seat
 
 def follow(pack: Pack, options: ModelOptions, seat: Seat) -> None:
     # A leader that started this rank shares its log, and reports the cause itself.
-    ranks = Ranks(seat, options, end_process if seat.rendezvous == TORCHRUN else _end_quietly)
+    end = end_process if seat.rendezvous == TORCHRUN else lambda cause: seat.abandon()
+    ranks = Ranks(seat, options, end)
+    # The leader's host drains requests first. Until now, only torchrun's signal could end this
+    # rank if the leader failed.
+    if seat.rank == seat.local_rank:
+        ignore_stop_signals()
     model = load_rank(pack, options, ranks)
     with ranks.failing_together():
         while True:
@@ -30,7 +34,3 @@ def follow(pack: Pack, options: ModelOptions, seat: Seat) -> None:
             else:
                 model.draft_logits(model.blank(order.rows).split(1))
     model.close()
-
-
-def _end_quietly(cause: str) -> None:
-    os._exit(1)
