@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
-import tokenizers
 from llguidance import LLTokenizer
 
 from ktformats.errors import KtError
 from ktformats.pack import TOKENIZER, TOKENIZER_CONFIG, Pack
 from ktformats.text import decode_text
+from ktformats.tokenizer import parse_tokenizer
 from ktruntime.errors import ContextExceededError
 from ktruntime.text.config import configured_stop_ids, read_config
 
@@ -34,10 +34,7 @@ class Tokenizer:
                 f"The pack {pack.folder} has no {TOKENIZER}, so it works only on token ids, from "
                 "Python. Add the tokenizer to the checkpoint and convert it again."
             )
-        try:
-            self.backend = tokenizers.Tokenizer.from_str(decode_text(data, TOKENIZER))
-        except Exception as error:  # the library has no narrower type
-            raise pack.damaged(f"{TOKENIZER} cannot be read ({error})") from None
+        self.backend = parse_tokenizer(decode_text(data, TOKENIZER), pack.folder / TOKENIZER)
         self.backend.no_truncation()
         self.backend.no_padding()
         self.vocab = pack.architecture.vocab

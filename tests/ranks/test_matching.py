@@ -66,7 +66,7 @@ def test_ranks_match_one_process(tiny_pack, monkeypatch, family, size, stages):
 @pytest.mark.parametrize(
     ("family", "size", "stages"),
     [
-        *((family, size, 1) for family in FAMILIES for size in (2, 4)),
+        *((family, *sizes) for family in FAMILIES for sizes in LAYOUTS if sizes[0] > 1),
         ("glm_moe_dsa_shared", 2, 2),
         ("glm4_moe", 3, 1),
     ],

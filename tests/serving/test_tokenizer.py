@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
+from ktformats.errors import KtError
 from ktformats.pack import Pack
 from ktruntime.text.tokenizer import Detokenizer, Tokenizer
 
@@ -87,3 +88,9 @@ def test_odd_values_in_the_configs_are_passed_over(pack_with, value):
     }
     tokenizer = Tokenizer(Pack(pack_with(files)))
     assert tokenizer.stop_ids == {0, tokenizer.added["<|user|>"]}
+
+
+def test_a_pack_from_elsewhere_cannot_claim_a_huge_id(pack_with):
+    huge = tokenizers.Tokenizer(models.BPE({"a": 0}, [])).to_str().replace('"a":0', '"a":99999999')
+    with pytest.raises(KtError, match="token id 99,999,999"):
+        Tokenizer(Pack(pack_with({"tokenizer.json": huge})))
