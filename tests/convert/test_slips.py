@@ -135,9 +135,9 @@ def test_a_read_only_output(writers, ktconvert, tiny_pack, tmp_path, monkeypatch
 def test_a_name_that_the_locale_cannot_show(tiny_pack, output, monkeypatch):
     monkeypatch.setattr("ktconvert.cli.log_to_stderr", lambda: None)
     shutil.copytree(tiny_pack("mixtral"), output)
-    edit_json(output / "manifest.json", source={"name": "/模型", "format": "safetensors"})
+    edit_json(output / "manifest.json", source={"name": "模型", "format": "safetensors"})
     result = CliRunner("latin-1").invoke(main, ["inspect", str(output)], catch_exceptions=False)
-    assert result.exit_code == 0 and r"/\u6a21\u578b" in result.stdout
+    assert result.exit_code == 0 and r"Source  \u6a21\u578b" in result.stdout
 
 
 def test_a_closed_pipe_does_not_lose_the_report(tiny_pack, ktconvert, tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ def test_the_lightest_experts_join_one_layer_later(checkpoint, tiny_pack):
 
 def test_one_expert_must_stay(tiny_pack):
     with pytest.raises(KtError, match="at most 1"):
-        reference(tiny_pack("mixtral"), deferred=2)
+        opened(tiny_pack("mixtral"), deferred_experts=2)
 
 
 def test_a_run_on_the_cpu_imports_nothing_of_the_gpu(tiny_pack):
