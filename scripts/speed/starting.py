@@ -15,6 +15,7 @@ from ktformats.pack import Pack
 from ktkernels.memory import reserve
 from ktruntime.model import load_model
 from ktruntime.options import ModelOptions
+from served import serving
 from speed.common import Row, in_turns
 from speed.granite import granite_pack
 from synthetic import one_moe_layer, synthetic_pack
@@ -70,8 +71,10 @@ def rows(folder: Path, rounds: int) -> Iterator[Row]:
     server = runpy.run_path(str(Path(__file__).parents[1] / "bench-server"))
 
     def first_token() -> float:
-        with server["serving"](str(granite_pack(folder, "amxint4")), []) as (_, seconds):
-            return seconds
+        pack, began = str(granite_pack(folder, "amxint4")), time.perf_counter()
+        with serving(pack, []) as client:
+            server["first_token"](client, [{"role": "user", "content": "Hi"}])
+            return time.perf_counter() - began
 
     first_token()
     ours, theirs = in_turns(rounds, first_token, server["import_torch"])
