@@ -14,6 +14,7 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+import torch.distributed as dist
 
 import ktruntime
 from ktformats.errors import KtError
@@ -97,6 +98,19 @@ def test_a_closed_engine_leaves_the_environment_as_it_was(tiny_pack, monkeypatch
     with opened(tiny_pack("qwen3_moe"), **layout(1, 2)):
         assert os.environ["GLOO_SOCKET_IFNAME"] == os.environ["NCCL_SOCKET_IFNAME"] == "lo"
     assert dict(os.environ) == before
+
+
+def test_gloo_s_greetings_stay_off_stdout(tiny_pack, monkeypatch, capfd):
+    def greeting(real, *arguments):
+        os.write(1, b"[Gloo] connected\n")
+        return real(*arguments)
+
+    fork_ranks(monkeypatch)
+    for name in ("init_process_group", "new_group"):
+        monkeypatch.setattr(dist, name, partial(greeting, getattr(dist, name)))
+    with opened(tiny_pack("qwen3_moe"), **layout(1, 2)):
+        os.write(1, b"a result")
+    assert capfd.readouterr().out == "a result"
 
 
 def test_a_rank_that_cannot_start_is_named_and_nothing_is_left(tiny_pack, monkeypatch, tmp_path):

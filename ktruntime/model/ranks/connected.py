@@ -19,7 +19,7 @@ from ktformats.errors import KtError
 from ktformats.share import Share
 from ktruntime.console import USER_ERRORS, explain
 from ktruntime.model.group import Group, Order
-from ktruntime.model.ranks.launch import LocalRanks, joined
+from ktruntime.model.ranks.launch import LocalRanks, joined, without_greetings
 from ktruntime.model.ranks.watchdog import DONE, Watchdog, end_process
 from ktruntime.options import ModelOptions
 from ktruntime.seats import Seat
@@ -60,7 +60,7 @@ class Ranks(Group):
         self._watchdog = Watchdog(options.rank_timeout, self._failed)
         self._watchdog.start()
         atexit.register(self.close)
-        with self.failing_together():
+        with self.failing_together(), without_greetings():
             self._everyone = dist.new_group(timeout=FOREVER)
             groups = [dist.new_group(self._ranks_of(stage), FOREVER) for stage in range(stages)]
         self._peers = self._devices = groups[self.share.stage]

@@ -96,6 +96,20 @@ def joined(seat: Seat, seconds: float) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def without_greetings() -> Iterator[None]:
+    """Some releases of gloo announce each new group on stdout, which is for results."""
+    saved = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@without_greetings()
 def _meet(seat: Seat, seconds: float) -> None:
     def failure(reason: str) -> str:
         return (
