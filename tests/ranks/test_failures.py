@@ -100,10 +100,21 @@ def test_a_closed_engine_leaves_the_environment_as_it_was(tiny_pack, monkeypatch
     assert dict(os.environ) == before
 
 
+def test_a_failure_while_groups_form_lets_the_caller_try_again(tiny_pack, monkeypatch):
+    def refuse(*_, **__):
+        raise KtError("No group today.")
+
+    fork_ranks(monkeypatch)
+    monkeypatch.setattr(dist, "new_group", refuse)
+    with pytest.raises(KtError, match="No group today"):
+        opened(tiny_pack("qwen3_moe"), **layout(1, 2))
+    assert not dist.is_initialized()
+
+
 def test_gloo_s_greetings_stay_off_stdout(tiny_pack, monkeypatch, capfd):
-    def greeting(real, *arguments):
+    def greeting(real, *arguments, **named):
         os.write(1, b"[Gloo] connected\n")
-        return real(*arguments)
+        return real(*arguments, **named)
 
     fork_ranks(monkeypatch)
     for name in ("init_process_group", "new_group"):

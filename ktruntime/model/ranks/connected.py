@@ -60,6 +60,13 @@ class Ranks(Group):
         self._watchdog = Watchdog(options.rank_timeout, self._failed)
         self._watchdog.start()
         atexit.register(self.close)
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            self._form_groups()
+            undo.pop_all()
+
+    def _form_groups(self) -> None:
+        stages = self.share.stages
         with self.failing_together(), without_greetings():
             self._everyone = dist.new_group(timeout=FOREVER)
             groups = [dist.new_group(self._ranks_of(stage), FOREVER) for stage in range(stages)]
