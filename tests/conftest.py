@@ -61,6 +61,20 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through torch and transformers again
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """pytest-xdist cannot send a log that names a file whose name is not UTF-8."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """A pool pins its threads from the first allowed core on, where two workers would collide."""

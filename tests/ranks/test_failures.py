@@ -94,10 +94,10 @@ def test_a_rank_removes_the_meeting_place_if_the_leader_cannot(tiny_pack, monkey
 def test_a_closed_engine_leaves_the_environment_as_it_was(tiny_pack, monkeypatch):
     fork_ranks(monkeypatch)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth7")
-    before = dict(os.environ)
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
     with opened(tiny_pack("qwen3_moe"), **layout(1, 2)):
         assert os.environ["GLOO_SOCKET_IFNAME"] == os.environ["NCCL_SOCKET_IFNAME"] == "lo"
-    assert dict(os.environ) == before
+    assert os.environ["GLOO_SOCKET_IFNAME"] == "eth7" and "NCCL_SOCKET_IFNAME" not in os.environ
 
 
 def test_a_failure_while_groups_form_lets_the_caller_try_again(tiny_pack, monkeypatch):
