@@ -9,6 +9,7 @@ import hashlib
 import logging
 import os
 import shutil
+import signal
 import tempfile
 from functools import cache, partial
 from pathlib import Path
@@ -49,6 +50,8 @@ settings.load_profile("quick")
 
 
 def pytest_configure(config):
+    # A background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line(
         "markers", "every_core: may use the cores of other pytest-xdist workers"
     )

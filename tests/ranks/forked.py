@@ -2,13 +2,17 @@
 
 import multiprocessing
 import os
+import sys
 import tempfile
+from pathlib import Path
 
 from ktformats.pack import Pack
 from ktruntime.model import loading
 from ktruntime.model.ranks.following import follow
 from ktruntime.seats import Seat
 
+# pytest names test modules from the root, and a rank imports its `prepare` by that name.
+sys.path.append(str(Path(__file__).parents[2]))
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["ktruntime.model.ranks.following", "ktruntime.model.gpu"])
 
