@@ -171,7 +171,15 @@ class CannotCapture(Simulated):
         raise RuntimeError("operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize("device", [DropsHostNodes, CannotCapture])
+class CannotReplay(Simulated):
+    def capture(self, function):
+        def replay():
+            raise RuntimeError("invalid argument")
+
+        return replay, super().capture(function)[1]
+
+
+@pytest.mark.parametrize("device", [DropsHostNodes, CannotCapture, CannotReplay])
 def test_a_wrong_graph_falls_back_loudly(tiny_pack, caplog, device):
     pack = tiny_pack("mixtral")
     with hybrid(pack, 2, Simulated(), cuda_graphs=False) as model:

@@ -96,7 +96,11 @@ class Graphs:
             problem = str(failure)
         if problem := group.any_problem(problem):
             return problem
-        replay()
         self.captured[rows, span] = replay, result
-        error = (device.download(result[: len(expected)]) - expected).norm() / expected.norm()
-        return group.any_problem(None if error <= TOLERANCE else f"it is off by {error:.2g}")
+        try:
+            replay()
+            error = (device.download(result[: len(expected)]) - expected).norm() / expected.norm()
+            problem = None if error <= TOLERANCE else f"it is off by {error:.2g}"
+        except RuntimeError as failure:
+            problem = str(failure)
+        return group.any_problem(problem)
