@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
@@ -29,6 +30,8 @@ from ktruntime.server.responses_body import ResponsesBody
 from ktruntime.server.service import Choice, Service
 from ktruntime.server.writer import Json
 
+Result = TypeVar("Result")
+
 
 def create_app(service: Service) -> FastAPI:
     # The documentation pages are off because they load scripts from other hosts.
@@ -49,12 +52,17 @@ def create_app(service: Service) -> FastAPI:
 
 def _add_routes(app: FastAPI, service: Service) -> None:
     link, started = service.link, int(time.time())
+    # One thread, because each that tokenizes keeps a word cache and a heap of its own.
+    text_thread = ThreadPoolExecutor(1, "text")
+
+    async def aside(work: Callable[[Any, int], Result], given: Any, context: int) -> Result:
+        return await asyncio.wrap_future(text_thread.submit(work, given, context))
 
     async def prepare(make: Callable[[Any, int], list[Choice]], body: Any) -> list[Choice]:
         service.check_model(body.model)
         context = (await link.ready()).context
         link.check_size(body.answers)
-        return await asyncio.to_thread(make, body, context)
+        return await aside(make, body, context)
 
     @app.post("/v1/chat/completions")
     async def chat(body: ChatBody) -> Response:
@@ -86,14 +94,14 @@ def _add_routes(app: FastAPI, service: Service) -> None:
     async def tokenize(body: TokenizeBody) -> Json:
         service.check_model(body.model)
         context = (await link.ready()).context
-        ids = await asyncio.to_thread(service.tokenize, body, context)
+        ids = await aside(service.tokenize, body, context)
         return {"tokens": ids, "count": len(ids), "max_model_len": context}
 
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> Json:
         service.check_model(body.model)
         context = (await link.ready()).context
-        return {"prompt": await asyncio.to_thread(service.detokenize, body.tokens, context)}
+        return {"prompt": await aside(service.detokenize, body.tokens, context)}
 
     @app.get("/health")
     async def health() -> Response:

@@ -1,4 +1,4 @@
-"""Turns the body of a request into the engine's requests. It runs in worker threads."""
+"""Turns the body of a request into the engine's requests. It runs beside the event loop."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace

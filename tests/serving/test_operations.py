@@ -122,6 +122,23 @@ def test_random_disconnects_leak_nothing(pack):
         assert server.metric("time_to_first_token_seconds_count") > 100
 
 
+def test_requests_that_overlap_start_no_more_threads(pack):
+    """Each thread that tokenizes would keep several MiB for good."""
+    long, messages = "many words " * 2000, [{"role": "user", "content": "Hi"}]
+    visits = [
+        ("/tokenize", {"prompt": long}),
+        ("/detokenize", {"tokens": [9] * 20_000}),
+        ("/v1/chat/completions", {"messages": messages, "max_tokens": 1}),
+    ]
+    with serving(pack) as server:
+        assert all(server.post(*visit).ok for visit in visits)
+        front = psutil.Process(server.process.pid)
+        before = front.num_threads()
+        with ThreadPoolExecutor(8) as pool:
+            assert all(pool.map(lambda visit: server.post(*visit).ok, visits * 16))
+        assert front.num_threads() == before
+
+
 @pytest.mark.parametrize(
     "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/tokenize", "/detokenize"]
 )
