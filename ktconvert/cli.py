@@ -12,10 +12,18 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ktconvert.calibration import BUILT_IN
-from ktconvert.options import EXPERT_FORMAT, PATH, SOURCE, json_option, threads_option
+from ktconvert.options import (
+    DENSE_FORMATS,
+    EXPERT_FORMAT,
+    PATH,
+    SOURCE,
+    json_option,
+    threads_option,
+)
 from ktconvert.sharing import SHARING_COMMANDS
 from ktconvert.verify.command import verify
 from ktformats.errors import KtError
+from ktformats.limits import MOST_SHARDS
 from ktruntime.console import log_to_stderr, user_errors
 from ktruntime.system import require_linux
 
@@ -112,12 +120,12 @@ def _hint(words: list[str], error: click.UsageError) -> str | None:
 @click.option("--to", type=EXPERT_FORMAT, required=True, help="The experts' format.")
 @click.option(
     "--numa",
-    type=click.IntRange(1, 64),
+    type=click.IntRange(1, MOST_SHARDS),
     help="Shards to cut each expert into.  [default: this machine's NUMA nodes]",
 )
 @click.option(
     "--dense",
-    type=click.Choice(["bf16", "int8", "int4"], case_sensitive=False),
+    type=click.Choice(list(DENSE_FORMATS), case_sensitive=False),
     default="int8",
     show_default=True,
     help="The format of attention, shared experts, dense layers and the head.",
@@ -139,7 +147,11 @@ def _hint(words: list[str], error: click.UsageError) -> str | None:
 )
 @click.option("--dry-run", is_flag=True, help="Print the tensor map and sizes; write nothing.")
 @click.option("--force", is_flag=True, help="Replace the pack in PACK, once the new one is done.")
-@click.option("--keep-nibbles/--no-keep-nibbles", default=True, hidden=True)
+@click.option(
+    "--keep-nibbles/--no-keep-nibbles",
+    default=True,
+    help="Keep a 4-bit source's levels in a 4-bit pack, or round anew.  [default: keep]",
+)
 @click.version_option(package_name="ktpack")
 def main(
     source: str,
@@ -182,7 +194,6 @@ def main(
 
 
 def _node_count() -> int:
-    from ktformats.manifest import MOST_SHARDS
     from ktkernels.topology import read_topology
 
     return min(len(read_topology().nodes), MOST_SHARDS)

@@ -2,9 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from ktformats.manifest import Format
+
+EXPERT_FORMATS: dict[str, "Format"] = {"amxint4": "int4", "amxint8": "int8"}
+DENSE_FORMATS: dict[str, "Format"] = {"bf16": "bf16", "int8": "int8", "int4": "int4"}
 
 
 class Location(click.ParamType):
@@ -30,7 +36,7 @@ class NewFile(Location):
 
 
 PATH, SOURCE, NEW_FILE = Location(Path), Location(str), NewFile(Path)
-EXPERT_FORMAT = click.Choice(["amxint4", "amxint8"], case_sensitive=False)
+EXPERT_FORMAT = click.Choice(list(EXPERT_FORMATS), case_sensitive=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 mtp_origin_option = click.option(

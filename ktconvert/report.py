@@ -14,7 +14,7 @@ from ktformats.families import FAMILIES
 from ktformats.layout import shard_file
 from ktformats.manifest import Origin
 from ktformats.pack import Pack
-from ktformats.parts import TensorSpec, part_name
+from ktformats.parts import TensorSpec
 
 Report = dict[str, Any]
 
@@ -47,8 +47,8 @@ def describe_pack(pack: Pack) -> Report:
         for shard in range(manifest.shards)
     ]
     errors: dict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
-    for record in manifest.parts:
-        for role, spec in pack.parts[part_name(record.kind, record.index)].tensors.items():
+    for name, record in pack.records.items():
+        for role, spec in pack.parts[name].tensors.items():
             encoding = record.encodings[role]
             kept = ", source levels kept" if encoding.quantized and not encoding.rotated else ""
             key = (spec.storage, encoding.format + kept)

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from ktconvert.keymap import KeyMap, MappedPart
+from ktconvert.options import DENSE_FORMATS, EXPERT_FORMATS
 from ktconvert.sources.source import Source
 from ktformats.errors import KtError
 from ktformats.layout import dense_file, part_files, shard_file
-from ktformats.manifest import MOST_SHARDS, Encoding, Format
+from ktformats.limits import MOST_SHARDS
+from ktformats.manifest import Encoding, Format
 from ktformats.parts import TensorSpec
 
-EXPERT_FORMATS: dict[str, Format] = {"amxint4": "int4", "amxint8": "int8"}
-DENSE_FORMATS: dict[str, Format] = {"bf16": "bf16", "int8": "int8", "int4": "int4"}
 PLAIN_FORMATS: dict[str, Format] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 
 

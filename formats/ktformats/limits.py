@@ -2,6 +2,7 @@
 
 MOST_LAYERS, MOST_MTP_LAYERS = 1024, 16
 MOST_EXPERTS, MOST_EXPERTS_IN_ALL = 4096, 1 << 18
+MOST_SHARDS = 64
 LARGEST_VOCAB, LONGEST_CONTEXT = 1 << 22, 1 << 24
 # A row's products add up in one int32, which holds 2 ** 17 of them. An MTP layer joins two rows.
 WIDEST = 1 << 16

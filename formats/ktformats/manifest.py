@@ -15,13 +15,12 @@ from pydantic import (
 )
 
 from ktformats.errors import KtError
-from ktformats.limits import MOST_LAYERS, MOST_MTP_LAYERS
+from ktformats.limits import MOST_LAYERS, MOST_MTP_LAYERS, MOST_SHARDS
 from ktformats.parts import Kind
 from ktformats.text import read_json, refuse_broken_link
 
 MANIFEST = "manifest.json"
 VERSION = 1
-MOST_SHARDS = 64
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]

@@ -57,14 +57,14 @@ class Pack:
         if odd := records.keys() ^ {part.name for part in parts}:
             raise self.damaged(f"{MANIFEST} and {CONFIG} disagree about {min(odd)}")
         self.parts = {part.name: self._stored(part, records[part.name]) for part in parts}
-        self._records = records
+        self.records = records
         self._headers: dict[str, dict[str, Entry]] = {}
 
     def damaged(self, problem: str) -> KtError:
         return KtError(f"The pack {self.folder} is damaged: {problem}. Copy or convert it again.")
 
     def encoding(self, spec: TensorSpec) -> Encoding:
-        return self._records[spec.part].encodings[spec.role]
+        return self.records[spec.part].encodings[spec.role]
 
     def files(self, part: str) -> list[str]:
         return self._files.get(part, [])
@@ -100,7 +100,7 @@ class Pack:
     def entries(self, part: str, file: str) -> dict[str, Entry]:
         """Where each tensor of a file lies, once all of them have the shape they should."""
         if file not in self._headers:
-            encodings = self._records[part].encodings
+            encodings = self.records[part].encodings
             declared = declarations(self.parts[part], encodings, self.manifest.shards)
             self._headers |= {name: self._header(name, declared[name]) for name in declared}
         return self._headers[file]

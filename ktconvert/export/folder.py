@@ -20,7 +20,7 @@ from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
 from ktformats.layout import Declaration, matrices
 from ktformats.pack import Pack
-from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights, part_name, row_runs
+from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights, row_runs
 from ktformats.tensorfile import lay_out
 
 JOB_WEIGHTS = 1 << 20
@@ -46,8 +46,7 @@ class Export:
             errors = {}
             for part in tqdm(self.parts, "Layers", unit="layer", disable=None):
                 if part.name not in sources:
-                    names = [n for n in self.pack.manifest.files if n.startswith(f"{part.name}.")]
-                    list(pool.map(self.pack.check_file, names))
+                    list(pool.map(self.pack.check_file, self.pack.files(part.name)))
                 weights = sources.get(part.name) or PackWeights(self.pack)
                 errors[part.name] = self._write_layer(part, weights, folder, pool)
             for name in self.pack.manifest.files:
@@ -80,7 +79,7 @@ class Export:
             )
 
     def _sources(self, source: str, mtp_from: str | None) -> dict[str, Weights]:
-        """Routers are stored exactly, so they tell the source from a fine-tune of it."""
+        """Compares only the routers, which are exact. A fine-tune that froze them passes."""
         sources: dict[str, Weights] = {}
         for mapped in open_origin(self.pack, source, mtp_from).parts:
             if router := mapped.part.tensors.get("router"):
@@ -152,7 +151,7 @@ class Export:
     def _accuracy(self, errors: dict[str, float], from_source: set[str]) -> Iterator[str]:
         if direct := [error for name, error in errors.items() if name in from_source]:
             yield f"{len(direct)} came from the source, and are {fmean(direct):.2%} from it (RMS)."
-        records = {part_name(each.kind, each.index): each for each in self.pack.manifest.parts}
+        records = self.pack.records
         if twice := [name for name in errors if name not in from_source]:
             own = fmean(errors[name] for name in twice)
             packed = fmean(records[n].errors.get(role, 0) for n in twice for role in PROJECTIONS)

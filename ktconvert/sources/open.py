@@ -21,14 +21,14 @@ def open_source(location: str | Path) -> Source:
     if path.is_dir():
         folder = Folder(path)
         if _is_gguf(folder):
-            return _open_gguf(path)
+            return open_gguf(path)
         if CONFIG not in folder.sizes:
             _point_to_subfolders(path)
         return _open_safetensors(folder)
     if path.is_file():
         if path.suffix in (".safetensors", ".json"):
             raise KtError(f"{path} is one file of a checkpoint. Give the folder that holds it.")
-        return _open_gguf(path)
+        return open_gguf(path)
     hub_id = HUB_ID.fullmatch(location.rstrip("/")) if isinstance(location, str) else None
     if not hub_id or path.suffix == ".gguf":
         raise KtError(
@@ -59,10 +59,12 @@ def _point_to_subfolders(path: Path) -> None:
         )
 
 
-def _open_gguf(path: Path) -> Source:
-    from ktconvert.sources.gguf import open_gguf  # only these need the gguf package
+def open_gguf(path: Path) -> Source:
+    """Takes a file, any part of a split one, or the folder that holds one model."""
+    from ktconvert.sources.gguf.files import read_parts  # only these need the gguf package
+    from ktconvert.sources.gguf.source import GgufSource
 
-    return open_gguf(path)
+    return GgufSource(read_parts(path.absolute()))
 
 
 def _open_safetensors(files: Files) -> Source:

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 import tiny
-from ktconvert.sources.gguf import open_gguf
 from ktconvert.sources.gguf.config import rebuild_config
 from ktconvert.sources.gguf.metadata import Metadata
+from ktconvert.sources.open import open_gguf
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
 

@@ -6,8 +6,8 @@ import struct
 import gguf
 import pytest
 
-from ktconvert.sources.gguf import open_gguf
 from ktconvert.sources.gguf.header import read_header
+from ktconvert.sources.open import open_gguf
 from ktformats.errors import KtError
 
 

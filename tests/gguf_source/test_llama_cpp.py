@@ -11,7 +11,7 @@ import ktruntime
 import tiny
 import tiny_gguf
 from ktconvert.convert import convert
-from ktconvert.sources.gguf import open_gguf
+from ktconvert.sources.open import open_gguf
 from ktformats.families import read_architecture
 from ktformats.pack import Pack
 from tiny_gguf import PROSE, original, run_tool, stored_specs

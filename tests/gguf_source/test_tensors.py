@@ -12,8 +12,8 @@ import torch
 
 import tiny
 import tiny_gguf
-from ktconvert.sources.gguf import open_gguf
 from ktconvert.sources.gguf.blocks import to_floats
+from ktconvert.sources.open import open_gguf
 from ktformats.families import read_architecture
 from tiny_gguf import original, stored_specs
 

@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 import tiny
 import tiny_gguf
 from ktconvert.sources.byte_level import RULES
-from ktconvert.sources.gguf import open_gguf
 from ktconvert.sources.gguf.header import read_header
 from ktconvert.sources.gguf.metadata import Metadata
 from ktconvert.sources.gguf.tokenizer import Vocabulary
+from ktconvert.sources.open import open_gguf
 from ktconvert.sources.tiktoken import tokenizer_json
 from ktformats.errors import KtError
 from tiny_gguf import PROSE

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,11 +9,10 @@ import torch
 from ktconvert.sources.files import local_fingerprint
 from ktconvert.sources.gguf.blocks import NIBBLE_LAYOUTS, to_floats, to_nibbles
 from ktconvert.sources.gguf.config import find_dialect, rebuild_config
-from ktconvert.sources.gguf.files import read_parts
 from ktconvert.sources.gguf.header import Header, StoredTensor
 from ktconvert.sources.gguf.metadata import Metadata
 from ktconvert.sources.gguf.tokenizer import Vocabulary, to_json
-from ktconvert.sources.source import Shapes, Source
+from ktconvert.sources.source import Shapes
 from ktformats.architecture import Gqa, Mla
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
@@ -22,11 +20,6 @@ from ktformats.manifest import Origin
 from ktformats.pack import CONFIG
 from ktformats.parts import ALL_ROWS, TensorSpec
 from ktformats.tensorfile import read_bytes
-
-
-def open_gguf(path: Path) -> Source:
-    """Takes a file, any part of a split one, or the folder that holds one model."""
-    return GgufSource(read_parts(path.absolute()))
 
 
 @dataclass(frozen=True)
