@@ -42,7 +42,7 @@ def inspect(location: str, as_json: bool) -> None:
     """Describe a pack, or map a checkpoint's tensors from its headers."""
     with user_errors():
         from ktconvert import report
-        from ktconvert.convert import open_keymap
+        from ktconvert.keymap import open_keymap
         from ktconvert.output import holds_pack
         from ktconvert.target import Target
         from ktformats.pack import Pack
@@ -51,7 +51,9 @@ def inspect(location: str, as_json: bool) -> None:
             facts = report.describe_pack(Pack(location))
         else:
             targets = [Target(to, _node_count()) for to in EXPERT_FORMAT.choices]
-            facts = report.describe_source(open_keymap(location), targets)
+            keymap = open_keymap(location)
+            keymap.log_notices()
+            facts = report.describe_source(keymap, targets)
         click.echo(json.dumps(facts, indent=1) if as_json else report.render(facts))
 
 
@@ -175,7 +177,8 @@ def main(
     with user_errors():
         from ktconvert import report
         from ktconvert.calibration.text import read_calibration_text
-        from ktconvert.convert import Conversion, open_keymap
+        from ktconvert.convert import Conversion
+        from ktconvert.keymap import open_keymap
         from ktconvert.target import Target
         from ktformats.pack import Pack
 

@@ -20,9 +20,8 @@ from ktconvert.calibration.text import MOST_TOKENS, read_calibration_text, token
 from ktconvert.card import card_text
 from ktconvert.disk import SMALL_FILES_ALLOWANCE, human, locked, require_space
 from ktconvert.downloads import Downloads, hub_repo
-from ktconvert.keymap import KeyMap, MappedPart, map_keys
+from ktconvert.keymap import KeyMap, MappedPart, open_keymap
 from ktconvert.output import Output
-from ktconvert.sources.open import open_source
 from ktconvert.sources.source import Source
 from ktconvert.target import Target
 from ktconvert.workers import worker_threads
@@ -54,15 +53,6 @@ def convert(
     return Conversion(keymap, target, output, force).run(threads)
 
 
-def open_keymap(source: str | Path, mtp_from: str | Path | None = None) -> KeyMap:
-    main = open_source(source)
-    donor = None if mtp_from is None else main if mtp_from == source else open_source(mtp_from)
-    keymap = map_keys(main, donor)
-    for notice in keymap.notices:
-        log.warning(notice)
-    return keymap
-
-
 class Conversion:
     def __init__(
         self,
@@ -73,6 +63,7 @@ class Conversion:
         low_disk: bool = False,
     ) -> None:
         self.keymap, self.target, self.folder, self._force = keymap, target, Path(folder), force
+        keymap.log_notices()
         self._staging = self.folder / WORKSPACE / DOWNLOADS if low_disk else None
         if low_disk and not any(map(hub_repo, keymap.parts)):
             raise KtError("--low-disk is for a Hub id, and this source is already on the disk.")

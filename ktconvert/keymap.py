@@ -1,9 +1,12 @@
 """Accounts for every tensor of a checkpoint from its headers, before anything is written."""
 
+import logging
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ktconvert.mismatch import describe_mismatch
+from ktconvert.sources.open import open_source
 from ktconvert.sources.source import Source
 from ktformats.architecture import Architecture
 from ktformats.errors import KtError
@@ -12,6 +15,8 @@ from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts
 
 ADVICE = "Check that the download is complete and that the config belongs to these weights."
 MOST_MISSING = 250_000  # more than any release has; beyond it, the tensors are not even listed
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,11 @@ class KeyMap:
     mtp_source: Source | None
     parts: list[MappedPart]
     skipped: dict[str, list[str]]  # source tensors, by the reason for leaving them out
-    notices: list[str]
+    notices: list[str]  # about a pack that is yet to be made
+
+    def log_notices(self) -> None:
+        for notice in self.notices:
+            log.warning(notice)
 
     def shared_table(self, spec: TensorSpec) -> tuple[TensorSpec, Source]:
         """The model's own embedding or head, which an MTP layer's may merely repeat.
@@ -39,6 +48,12 @@ class KeyMap:
         donor = self.mtp_source
         complete = donor and donor.expected(table).items() <= donor.found.items()
         return table, donor if donor and complete else self.source
+
+
+def open_keymap(source: str | Path, mtp_from: str | Path | None = None) -> KeyMap:
+    main = open_source(source)
+    donor = None if mtp_from is None else main if mtp_from == source else open_source(mtp_from)
+    return map_keys(main, donor)
 
 
 def map_keys(source: Source, mtp_source: Source | None = None) -> KeyMap:

@@ -7,12 +7,12 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from ktconvert.convert import open_keymap
 from ktconvert.disk import require_space
 from ktconvert.downloads import Downloads
-from ktconvert.keymap import KeyMap
+from ktconvert.keymap import KeyMap, open_keymap
 from ktformats.architecture import Architecture
 from ktformats.errors import KtError
+from ktformats.manifest import Origin
 from ktformats.pack import Pack
 
 
@@ -32,11 +32,10 @@ def require_same_model(pack: Pack, other: dict[str, Any], name: object) -> None:
 
 def open_origin(pack: Pack, source: str, mtp_from: str | None) -> KeyMap:
     """MTP layers that came from another checkpoint are left out, unless that one is given too."""
-    origin = pack.manifest.source
-    pinned = f"{source}@{origin.revision}" if origin.revision and source == origin.name else source
-    keymap = open_keymap(source if Path(source).exists() else pinned, mtp_from)
+    origin, donor = pack.manifest.source, pack.manifest.mtp_source
+    keymap = open_keymap(_pinned(source, origin), mtp_from and _pinned(mtp_from, donor or origin))
     require_same_model(pack, outline(keymap.architecture), source)
-    if pack.manifest.mtp_source and not mtp_from:
+    if donor and not mtp_from:
         keymap = replace(keymap, parts=[m for m in keymap.parts if m.part.kind != "mtp"])
     elif odd := pack.parts.keys() ^ {mapped.part.name for mapped in keymap.parts}:
         raise KtError(f"Only one of {pack.folder} and {source} has {min(odd)}. Convert again.")
@@ -45,3 +44,9 @@ def open_origin(pack: Pack, source: str, mtp_from: str | None) -> KeyMap:
         advice = "The whole source is needed. Set HF_HUB_CACHE to a folder on a larger disk."
         require_space([(Path(constants.HF_HUB_CACHE), size)], advice)
     return replace(keymap, parts=list(downloads.fetched_parts()))
+
+
+def _pinned(location: str, origin: Origin) -> str:
+    """The recorded Hub id means the recorded revision. The Hub ignores an id's case."""
+    same = location.rstrip("/").lower() == origin.name.lower() and not Path(location).exists()
+    return f"{origin.name}@{origin.revision}" if same and origin.revision else location

@@ -14,7 +14,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.commit = {}, "a" * 40
-        self.downloads, self.range_bytes = [], 0
+        self.downloads, self.range_bytes, self.revisions = [], 0, []
         self.honours_ranges, self.refusal = True, None
         self.on_download = lambda file: True  # false refuses it
 
@@ -29,6 +29,7 @@ class Handler(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": n, "size": len(d), "oid": "0"} for n, d in files]
             return self.reply(200, json.dumps(listing).encode())
         if path.startswith("/api/"):
+            hub.revisions.append(path.partition("/revision/")[2])
             return self.reply(200, json.dumps({"id": REPO, "sha": hub.commit}).encode())
         return self.send_file(path.rpartition("/")[2])
 

@@ -1,6 +1,7 @@
 """Hub ids, through the real client library against a mock."""
 
 import json
+import shutil
 from collections import defaultdict
 from threading import Thread
 
@@ -10,7 +11,8 @@ from safetensors.torch import save
 
 import tiny
 from convert.mock_hub import REPO, MockHub
-from convert.tools import contents
+from convert.tools import contents, edit_json
+from ktconvert.origin import open_origin
 from ktformats.pack import Pack
 
 MODEL = {"family": "glm4_moe", "mtp": True, "num_hidden_layers": 6}
@@ -109,6 +111,17 @@ def test_mtp_from_downloads_only_that_layers_shard(hub, checkpoint, ktconvert, o
     ktconvert(source, "-o", output, *OPTIONS, "--mtp-from", REPO)
     assert hub.downloads == ["model-6.safetensors"]
     assert "mtp_head" not in Pack(output).parts["mtp-000"].tensors
+
+
+def test_a_pack_s_sources_are_opened_at_their_recorded_revisions(hub, tiny_pack, output):
+    origins = {
+        key: {"name": REPO, "revision": letter * 40, "format": "safetensors"}
+        for key, letter in {"source": "b", "mtp_source": "c"}.items()
+    }
+    edit_json(shutil.copytree(tiny_pack(**MODEL), output) / "manifest.json", **origins)
+    open_origin(Pack(output), f"{REPO}/", REPO)
+    open_origin(Pack(output), REPO.upper(), f"{REPO}@other")
+    assert hub.revisions == ["b" * 40, "c" * 40, "b" * 40, "other"]
 
 
 def test_refusals(hub, refused, monkeypatch):

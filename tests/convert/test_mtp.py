@@ -8,7 +8,9 @@ from safetensors.torch import save_file
 import ktruntime
 import tiny
 from convert.tools import distance, edit_json, edit_tensors
-from ktconvert.convert import convert, open_keymap
+from ktconvert.convert import convert
+from ktconvert.keymap import open_keymap
+from ktconvert.origin import open_origin
 from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
 from ktformats.layout import matrices
@@ -77,11 +79,20 @@ def test_a_declared_layer_without_weights_gives_a_notice(
     folder = editable(family)
     edit_json(folder / "config.json", **declaration)
     assert "has weights for 0" in ktconvert(folder, "-o", output, "--to", "amxint4").stderr
+    assert "has weights for 0" in ktconvert("inspect", folder).stderr
     assert Pack(output).architecture.mtp_layers == 0
     with pytest.raises(KtError, match="has none"):
         ktruntime.load(output, speculate="mtp")
     with ktruntime.load(output, context=64) as engine:
         assert engine.generate([5, 6, 7], max_tokens=2, temperature=0)
+
+
+def test_a_pack_that_has_the_layer_gets_no_such_notice(checkpoint, editable, output, caplog):
+    folder = editable("deepseek_v3")
+    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    convert(folder, output, mtp_from=checkpoint("deepseek_v3", mtp=True)[0])
+    open_origin(Pack(output), str(folder), None)
+    assert "has weights for" not in caplog.text
 
 
 def test_half_a_layer_is_refused(editable, refused):

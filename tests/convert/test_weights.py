@@ -8,7 +8,8 @@ import torch
 import tiny
 from convert.tools import contents, distance, edit_tensors
 from ktconvert import writer
-from ktconvert.convert import convert, open_keymap
+from ktconvert.convert import convert
+from ktconvert.keymap import open_keymap
 from ktformats.dequantize import PackWeights
 from ktformats.layout import matrices
 from ktformats.pack import Pack
