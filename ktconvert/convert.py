@@ -18,6 +18,7 @@ from ktconvert.calibration.calibrator import Calibrator
 from ktconvert.calibration.notices import warn_of_plain_rounding, warn_of_rare_experts
 from ktconvert.calibration.text import MOST_TOKENS, read_calibration_text, token_windows
 from ktconvert.card import card_text
+from ktconvert.copies import tied_head_fault, without_copies
 from ktconvert.disk import SMALL_FILES_ALLOWANCE, human, locked, require_space
 from ktconvert.downloads import Downloads, hub_repo
 from ktconvert.keymap import KeyMap, MappedPart, open_keymap
@@ -100,6 +101,8 @@ class Conversion:
         if CHAT_TEMPLATE not in small_files:
             log.warning("The checkpoint has no chat template, so the pack will have none.")
         calibrator = self.calibrator(small_files)
+        if fault := tied_head_fault(self.keymap):
+            raise KtError(fault)
         if not self.folder.is_dir():
             self.check_output()  # a refusal leaves no new folder behind
         with locked(self.folder):
@@ -139,7 +142,7 @@ class Conversion:
         }
 
     def _write_parts(self, work: Workspace, threads: int, calibrator: Calibrator | None) -> None:
-        from ktconvert.writer import PartWriter, without_copies  # numba: not for a dry run
+        from ktconvert.writer import PartWriter  # numba: not for a dry run
 
         finished = frozenset(work.parts)
         sizes = {mapped.part.name: _source_bytes(mapped) for mapped in self.keymap.parts}

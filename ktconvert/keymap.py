@@ -121,12 +121,15 @@ def _outline(model: Architecture) -> str:
     )
 
 
+def untied_parts(model: Architecture) -> list[Part]:
+    """The embedding, and a head under its own name."""
+    return model_parts(replace(model, tied_head=False, layers=0, mtp_layers=0))
+
+
 def _tied_head(model: Architecture) -> dict[str, list[Part]]:
     """Some checkpoints store a head although it is the embedding."""
-    if not model.tied_head:
-        return {}
-    untied = model_parts(replace(model, tied_head=False, layers=0, mtp_layers=0))
-    return {"the config ties the head to the embedding": untied}
+    reason = "the config ties the head to the embedding"
+    return {reason: untied_parts(model)} if model.tied_head else {}
 
 
 def _expected(source: Source, parts: list[Part]) -> dict[str, tuple[int, ...]]:

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ktconvert.calibration.calibrator import Calibrator
-from ktconvert.keymap import KeyMap, MappedPart
+from ktconvert.keymap import MappedPart
 from ktconvert.target import Target
 from ktformats.dequantize import TORCH_TYPES
 from ktformats.errors import KtError
 from ktformats.families.family import Stacked
 from ktformats.layout import dense_file, matrices, part_files, pieces
 from ktformats.manifest import PartRecord
-from ktformats.parts import MTP_FALLBACKS, TensorSpec, row_runs
+from ktformats.parts import TensorSpec, row_runs
 from ktformats.tiles import BLOCK, PANEL
 from ktkernels.quantize import Quantized, quantize
 
@@ -32,22 +32,6 @@ class Job:
     spec: TensorSpec
     expert: int | None
     rows: slice
-
-
-def without_copies(mapped: MappedPart, keymap: KeyMap, pool: Executor) -> MappedPart:
-    """Drops an MTP layer's embedding and head where they repeat the model's."""
-
-    def is_copy(spec: TensorSpec) -> bool:
-        table, source = keymap.shared_table(spec)
-
-        def same(rows: slice) -> bool:
-            return torch.equal(mapped.source.read(spec, None, rows), source.read(table, None, rows))
-
-        return all(pool.map(same, row_runs(spec, 4 * JOB_WEIGHTS)))
-
-    tensors = mapped.part.tensors.items()
-    kept = {role: spec for role, spec in tensors if role not in MTP_FALLBACKS or not is_copy(spec)}
-    return replace(mapped, part=replace(mapped.part, tensors=kept))
 
 
 class PartWriter:

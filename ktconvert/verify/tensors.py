@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from ktconvert.copies import tied_head_fault, without_copies
 from ktconvert.keymap import KeyMap, MappedPart
 from ktconvert.verify.findings import (
     ROW_BOUND,
@@ -19,7 +20,6 @@ from ktconvert.verify.findings import (
     Findings,
 )
 from ktconvert.verify.reference import SKETCH, Reference, sketch
-from ktconvert.writer import without_copies
 from ktformats.dequantize import TORCH_TYPES, PackWeights
 from ktformats.errors import KtError
 from ktformats.layout import dense_file, matrices
@@ -65,6 +65,7 @@ def compare_tensors(
     pack: Pack, keymap: KeyMap, pool: Executor, found: Findings, reference: Reference
 ) -> None:
     """Leaves the source's sketches in `reference`."""
+    found.faults += filter(None, [tied_head_fault(keymap)])
     for mapped in tqdm(keymap.parts, "Tensors", unit="part", disable=None):
         stored = pack.parts[mapped.part.name].tensors
         if odd := stored.keys() ^ without_copies(mapped, keymap, pool).part.tensors.keys():

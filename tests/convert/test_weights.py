@@ -153,10 +153,19 @@ def test_a_language_model_beside_a_vision_tower(checkpoint, editable, ktconvert,
     assert_holds(output, checkpoint("kimi_k2", quant="int4")[1])
 
 
-def test_a_stored_copy_of_a_tied_head_is_skipped(editable):
+def test_a_stored_tied_head_is_skipped_only_if_it_is_a_copy(editable, ktconvert, refused):
     folder = editable("granitemoe")
     edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] + 0}))
     assert list(open_keymap(folder).skipped.values()) == [["lm_head.weight"]]
+    convert(folder, pack := folder / "pack")
+    for change in (
+        lambda t: t["lm_head.weight"][-1, -1:].add_(1),
+        lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].repeat(2, 1)}),
+    ):
+        edit_tensors(folder, change)
+        assert "set tie_word_embeddings to false" in refused(folder)
+    result = ktconvert("verify", pack, "--against", folder, status=1)
+    assert "differs from the embedding" in result.stderr
 
 
 @pytest.mark.parametrize("key", ["num_experts", "num_local_experts"])
