@@ -78,6 +78,19 @@ def test_what_the_kernels_cannot_take_is_refused(family, changes, message):
         read_architecture(tiny.config(family, **changes))
 
 
+def test_two_rope_sections_must_agree():
+    def rope(**sections):
+        return read_architecture(tiny.config("qwen3_moe", **sections)).attention.rope
+
+    old, new = {"type": "yarn", "factor": 4.0}, {"rope_type": "yarn", "factor": 4}
+    assert rope(rope_scaling=old).yarn.factor == 4
+    assert rope(rope_scaling=old, rope_parameters=new) == rope(rope_parameters=new)
+    assert rope(rope_scaling=old, rope_parameters={}) == rope(rope_parameters=new)
+    for other in ({"rope_type": "default"}, new | {"factor": 2}, new | {"rope_theta": 77}):
+        with pytest.raises(KtError, match="rope_scaling and rope_parameters disagree"):
+            rope(rope_scaling=old, rope_parameters=other)
+
+
 def test_the_widest_row_cannot_overflow_its_sum():
     widest = tiny.config("glm4_moe", hidden_size=WIDEST, num_nextn_predict_layers=1)
     specs = [s for part in model_parts(read_architecture(widest)) for s in part.tensors.values()]

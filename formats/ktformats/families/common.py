@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from ktformats.architecture import Architecture, Gqa, Mla, Rope, Router, Yarn
 from ktformats.config import Config, require, require_width
+from ktformats.errors import KtError
 from ktformats.limits import (
     LARGEST_VOCAB,
     LONGEST_CONTEXT,
@@ -18,7 +20,19 @@ from ktformats.limits import (
 def rope_settings(config: Config) -> Config:
     """Older configs spread these over the top level and `rope_scaling`."""
     outer = {key: config.values.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    return Config(outer | config.section("rope_scaling") | config.section("rope_parameters"))
+
+    def read(section: dict[str, Any]) -> dict[str, Any]:
+        values = Config(outer | section).values
+        return {"rope_type": values.pop("type", "default")} | values
+
+    old, new = config.section("rope_scaling"), config.section("rope_parameters")
+    # transformers would drop all of rope_parameters, and with it often the model's rope_theta.
+    if old and new and read(old) != read(new):
+        raise KtError(
+            "config.json: rope_scaling and rope_parameters disagree. Put all the settings in "
+            "rope_parameters, with the kind of scaling as its rope_type, and delete rope_scaling."
+        )
+    return Config(read(old or new))
 
 
 def yarn_gain(settings: Config, weight: float) -> float:
@@ -27,7 +41,7 @@ def yarn_gain(settings: Config, weight: float) -> float:
 
 def read_rope(config: Config, dim: int, interleaved: bool) -> Rope:
     settings = rope_settings(config)
-    kind = settings.values.get("rope_type", settings.values.get("type", "default"))
+    kind = settings.values["rope_type"]
     require(kind in ("default", "yarn"), f"rope scaling of type {kind!r:.40} is not implemented")
     require(dim % 2 == 0, f"the rope dimension must be even, not {dim}")
     theta = settings.number("rope_theta")
