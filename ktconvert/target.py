@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ktconvert.keymap import KeyMap, MappedPart
 from ktconvert.options import DENSE_FORMATS, EXPERT_FORMATS
-from ktconvert.sources.source import Source
+from ktconvert.sources.source import NIBBLE_TYPES, Source
 from ktformats.errors import KtError
 from ktformats.layout import dense_file, part_files, shard_file
 from ktformats.limits import MOST_SHARDS
@@ -97,5 +97,4 @@ class Target:
 
 
 def _has_nibbles(spec: TensorSpec, source: Source) -> bool:
-    experts = range(spec.experts) if spec.experts else [None]
-    return all(source.nibbles(spec, expert, slice(0, 1)) is not None for expert in experts)
+    return NIBBLE_TYPES.issuperset(source.stored_type(spec).split("+"))

@@ -9,6 +9,7 @@ from ktformats.manifest import Origin
 from ktformats.parts import TensorSpec, Weights
 
 Shapes = Mapping[str, tuple[int, ...]]
+NIBBLE_TYPES = {"INT4", "Q4_0", "Q4_1", "Q4_K"}  # the stored types that have `nibbles`
 
 
 class Source(Weights, Protocol):
@@ -27,7 +28,7 @@ class Source(Weights, Protocol):
         ...
 
     def stored_type(self, spec: TensorSpec) -> str:
-        """Such as BF16, F16, F32, FP8, INT4 or Q4_K."""
+        """Such as BF16, F16, F32, FP8, INT4 or Q4_K. Several are joined by +."""
         ...
 
     def stored_bytes(self, spec: TensorSpec) -> int:

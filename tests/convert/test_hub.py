@@ -67,6 +67,14 @@ def test_a_dry_run_reads_only_headers(hub, ktconvert, output):
     assert not hub.downloads
 
 
+def test_a_dry_run_of_a_4_bit_source_reads_no_weights(hub, checkpoint, ktconvert, output):
+    hub.files = contents(checkpoint("kimi_k2", quant="int4")[0])
+    result = ktconvert(REPO, "-o", output, "--to", "amxint4", "--calibrate", "--dry-run")
+    assert "keep the source's 4-bit levels" in result.stderr
+    header = int.from_bytes(hub.files["model.safetensors"][:8], "little")
+    assert hub.range_bytes <= header + 64
+
+
 def test_a_wrong_key_is_found_before_any_download(hub, refused):
     hub.files["config.json"] = json.dumps(tiny.config("glm4_moe", num_hidden_layers=8)).encode()
     assert "Missing" in refused(REPO) and not hub.downloads

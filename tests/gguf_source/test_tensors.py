@@ -12,8 +12,9 @@ import torch
 
 import tiny
 import tiny_gguf
-from ktconvert.sources.gguf.blocks import to_floats
+from ktconvert.sources.gguf.blocks import NIBBLE_LAYOUTS, to_floats
 from ktconvert.sources.open import open_gguf
+from ktconvert.sources.source import NIBBLE_TYPES
 from ktformats.families import read_architecture
 from tiny_gguf import original, stored_specs
 
@@ -130,6 +131,10 @@ def test_nibbles_lie_on_the_grid_of_the_weights(written, kind):
             weights = source.read(spec, expert, slice(3, 70)).numpy()
             assert tiny_gguf.distance_from_grid(weights, levels) < 1e-5
             assert tiny_gguf.distance_from_grid(weights, np.roll(levels, 1, axis=1)) > 0.5
+
+
+def test_the_types_that_promise_nibbles_are_those_that_have_a_layout():
+    assert {"INT4", *(kind.name for kind in NIBBLE_LAYOUTS)} == NIBBLE_TYPES
 
 
 def test_a_split_kv_b_has_no_nibbles(written):
