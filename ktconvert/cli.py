@@ -208,8 +208,7 @@ def _foresee(conversion: "Conversion") -> None:
 
     if fetched := conversion.downloads().peak_bytes():
         click.echo(f"Downloads need {human(fetched)} more.")
-    small_files = conversion.keymap.source.small_files
-    for check in (lambda: conversion.calibrator(small_files()), conversion.check_output):
+    for check in (conversion.check_small_files, conversion.check_output):
         try:
             check()
         except KtError as error:

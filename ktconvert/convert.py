@@ -23,6 +23,7 @@ from ktconvert.disk import SMALL_FILES_ALLOWANCE, human, locked, require_space
 from ktconvert.downloads import Downloads, hub_repo
 from ktconvert.keymap import KeyMap, MappedPart, open_keymap
 from ktconvert.output import Output
+from ktconvert.servable import check_sampling, warn_of_bad_template
 from ktconvert.sources.source import Source
 from ktconvert.target import Target
 from ktconvert.workers import worker_threads
@@ -96,8 +97,13 @@ class Conversion:
         require_space(needs, advice)
         return output
 
+    def small_files(self) -> dict[str, bytes]:
+        files = self.keymap.source.small_files()
+        check_sampling(files, self.keymap.source.origin)
+        return files
+
     def run(self, threads: int | None = None) -> Manifest:
-        small_files = self.keymap.source.small_files()
+        small_files = self.small_files()
         if CHAT_TEMPLATE not in small_files:
             log.warning("The checkpoint has no chat template, so the pack will have none.")
         calibrator = self.calibrator(small_files)
@@ -116,7 +122,14 @@ class Conversion:
                 manifest = self._manifest(output.work, small_files)
                 output.finish(manifest, card_text(manifest, self.keymap.source))
         warn_of_rare_experts(manifest)
+        warn_of_bad_template(small_files.get(CHAT_TEMPLATE))
         return manifest
+
+    def check_small_files(self) -> None:
+        """What `run` would say of them."""
+        small_files = self.small_files()
+        self.calibrator(small_files)
+        warn_of_bad_template(small_files.get(CHAT_TEMPLATE))
 
     def calibrator(self, small_files: dict[str, bytes]) -> Calibrator | None:
         if self.target.calibration is None:

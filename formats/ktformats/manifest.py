@@ -14,7 +14,7 @@ from pydantic import (
     ValidationError,
 )
 
-from ktformats.errors import KtError
+from ktformats.errors import DamagedPackError, KtError
 from ktformats.limits import MOST_LAYERS, MOST_MTP_LAYERS, MOST_SHARDS
 from ktformats.parts import Kind
 from ktformats.text import read_json, refuse_broken_link
@@ -134,6 +134,6 @@ def read_manifest(folder: Path) -> Manifest:
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         where = ".".join(map(str, first["loc"]))
-        raise KtError(
+        raise DamagedPackError(
             f"{path} is damaged ({where:.200}: {first['msg']}). Copy or convert the pack again."
         ) from None

@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
-from ktformats.errors import KtError
+from ktformats.errors import DamagedPackError, KtError
 from ktformats.families import read_architecture
 from ktformats.layout import declarations
 from ktformats.manifest import MANIFEST, Encoding, PartRecord, describe_file, read_manifest
@@ -61,7 +61,9 @@ class Pack:
         self._headers: dict[str, dict[str, Entry]] = {}
 
     def damaged(self, problem: str) -> KtError:
-        return KtError(f"The pack {self.folder} is damaged: {problem}. Copy or convert it again.")
+        return DamagedPackError(
+            f"The pack {self.folder} is damaged: {problem}. Copy or convert it again."
+        )
 
     def encoding(self, spec: TensorSpec) -> Encoding:
         return self.records[spec.part].encodings[spec.role]

@@ -3,16 +3,19 @@
 from pathlib import Path
 
 from ktconvert.origin import open_origin, outline, require_same_model
+from ktconvert.servable import warn_of_bad_template
 from ktconvert.sources.source import Source
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.layers import LayerCheck
 from ktconvert.verify.reference import LEAST_TOKENS, MOST_WINDOWS, WINDOW, Reference
 from ktconvert.verify.tensors import check_files, compare_sketches, compare_tensors
 from ktconvert.workers import worker_threads
-from ktformats.errors import KtError
+from ktformats.errors import DamagedPackError, KtError
 from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, Pack
 from ktformats.text import read_text
 from ktkernels.topology import read_topology
+from ktruntime.console import USER_ERRORS, explain
+from ktruntime.engine.defaults import default_sampling
 from ktruntime.text.sample import sample_ids
 
 
@@ -32,8 +35,11 @@ def verify_pack(
         # Whatever a slip of the user's can cause comes before the checksums, which take minutes.
         windows = reference.windows if reference else _windows(pack, text)
         keymap = open_origin(pack, against, mtp_from) if against else None
+        differences = _compare_small_files(pack, keymap.source) if keymap else []
         if reference:
             require_same_model(pack, reference.model, reference_file)
+        default_sampling(pack)
+        warn_of_bad_template(pack.small_file(CHAT_TEMPLATE))
         with worker_threads(read_topology().threads) as workers:
             check_files(pack, workers, found)
             if found.faults:
@@ -43,7 +49,7 @@ def verify_pack(
                 reference = Reference(found.source, outline(pack.architecture), windows)
                 if (donor := pack.manifest.mtp_source) and not mtp_from:
                     found.not_checked.append(f"the MTP layers' origin. Add --mtp-from {donor.name}")
-                _compare_small_files(pack, keymap.source, found)
+                found.faults += differences
                 compare_tensors(pack, keymap, workers, found, reference)
             elif reference:
                 found.compared_with = "reference file"
@@ -57,20 +63,20 @@ def verify_pack(
                 LayerCheck(pack, keymap, reference, workers, found).run(windows)
         if save_reference and reference and not found.faults:
             reference.save(save_reference)
-    except KtError as error:
-        found.faults.append(str(error))
+    except USER_ERRORS as error:
+        found.undecided = not (found.faults or isinstance(error, DamagedPackError))
+        found.faults.append(explain(error))
     return found
 
 
-def _compare_small_files(pack: Pack, source: Source, found: Findings) -> None:
+def _compare_small_files(pack: Pack, source: Source) -> list[str]:
     """No other check would notice a wrong tokenizer. The config is compared by its meaning."""
     originals = source.small_files()
-    for name in (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG):
-        if pack.small_file(name) != originals.get(name):
-            found.faults.append(
-                f"{name} is not as in the source. "
-                "Convert again, or check that this is the pack's source."
-            )
+    return [
+        f"{name} is not as in the source. Convert again, or check that this is the pack's source."
+        for name in (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG)
+        if pack.small_file(name) != originals.get(name)
+    ]
 
 
 def _windows(pack: Pack, text: Path | None) -> list[list[int]]:

@@ -65,7 +65,7 @@ def verify(
         if save_reference and not findings.faults:
             log.info("Wrote %s.", save_reference)
         elif save_reference:
-            log.warning("%s was not written, since the pack failed.", save_reference)
+            log.warning("%s was not written, since the check failed.", save_reference)
         if against and not (findings.faults or no_card):
             _record(pack, card_figures(findings, text is not None))
         # Last, so that a closed pipe loses none of the files.

@@ -47,6 +47,7 @@ class Findings:
     kld: float | None = None
     top_token_agreement: float | None = None
     divergences: list[float] = field(default_factory=list)  # by position
+    undecided: bool = False  # the only fault is one that kept the pack from being checked
 
     @property
     def bounds(self) -> dict[str, float]:
@@ -60,7 +61,7 @@ class Findings:
 
 def json_facts(found: Findings) -> dict[str, Any]:
     facts = {key: value for key, value in asdict(found).items() if value is not None}
-    del facts["divergences"]
+    del facts["divergences"], facts["undecided"]
     return {"ok": not found.faults} | facts
 
 

@@ -59,7 +59,7 @@ def write_report(path: Path, pack: Path, found: Findings) -> None:
 
 def verdict(found: Findings) -> tuple[str, str, str]:
     """A tone, a headline and a sentence."""
-    if found.faults and found.source and found.files is None:
+    if found.undecided:
         return "partial", "The pack could not be checked.", "Mend the fault below, and try again."
     if found.faults:
         return "bad", "Do not use this pack.", "It failed, so the later checks did not run."

@@ -11,7 +11,7 @@ from ktconvert.verify.report import verdict, write_report
 from ktconvert.verify.streaming import StreamedExperts
 from ktformats.pack import Pack
 from ktruntime.text.sample import sample_ids
-from pack_edits import exchange
+from pack_edits import exchange, flip_byte
 
 MARKUP = '"><script>alert(1)</script><img src=x>{{ 7*7 }}'
 
@@ -94,8 +94,23 @@ def test_a_failed_pack(report, pack, checkpoint):
         "layer-001",
         3,
     )
-    assert "is not a folder" in report(pack / "absent", status=1)[0].text
-    assert "could not be checked" in report(pack, "--against", pack / "typo", status=1)[0].text
+    for name in ("tokenizer.json", "config.json"):  # both are read before the other checksums
+        flip_byte(pack / name)
+        assert "Do not use this pack" in report(pack, status=1)[0].text
+
+
+def test_a_fault_that_is_not_the_pack_s(report, pack, editable):
+    ((source := editable("mixtral")) / "tokenizer.json").unlink()
+    for arguments, fault in [
+        ([pack / "typo"], "is not a folder"),
+        ([pack, "--against", pack / "typo"], "does not exist"),
+        ([pack, "--against", source], "neither tokenizer.json"),
+        ([pack, "--text", pack / "typo.txt"], "typo.txt: No such file"),
+        ([pack, "--reference", pack / "typo.npz"], "typo.npz: No such file"),
+    ]:
+        page, facts = report(*arguments, status=1)
+        assert "could not be checked" in page.text and fault in page.text
+        assert fault in facts["faults"][0] and "files" not in facts
 
 
 def test_every_string_is_escaped_and_extreme_figures_are_drawn(tmp_path):

@@ -1,0 +1,38 @@
+"""Finds what the runtime would refuse in a checkpoint's small files."""
+
+import json
+import logging
+
+from ktformats.errors import KtError
+from ktformats.manifest import Origin
+from ktformats.pack import GENERATION_CONFIG
+from ktformats.text import decode_text
+from ktruntime.engine.defaults import with_overrides
+from ktruntime.engine.request import RANGES, Sampling
+
+log = logging.getLogger(__name__)
+
+
+def check_sampling(small_files: dict[str, bytes], origin: Origin) -> None:
+    """As `default_sampling` does, which needs a finished pack."""
+    config = json.loads(small_files.get(GENERATION_CONFIG, b"{}"))
+    greedy = {"temperature": 0} if config.get("do_sample") is False else {}
+    try:
+        with_overrides(Sampling(), {name: config.get(name) for name in RANGES} | greedy)
+    except KtError as error:
+        where = "general.sampling metadata" if origin.format == "gguf" else GENERATION_CONFIG
+        raise KtError(
+            f"In the {where} of {origin.name}, {error} The pack could not be served. "
+            "Correct or remove that value in a local copy of the checkpoint."
+        ) from None
+
+
+def warn_of_bad_template(template: bytes | None) -> None:
+    """It is no fault, because serving can be given another."""
+    from ktruntime.text.template import Template  # late, to stay out of a conversion's peak memory
+
+    try:
+        if template:
+            Template(decode_text(template, "The chat template"), {})
+    except KtError as error:
+        log.warning("`ktruntime serve` will refuse the pack's own template. %s", error)
