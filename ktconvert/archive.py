@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import re
 import sys
 import tarfile
@@ -16,7 +15,7 @@ import xxhash
 from tqdm import tqdm
 
 from ktconvert.disk import require_space
-from ktconvert.staging import STAGING, staged
+from ktconvert.staging import STAGING, staged, staged_file
 from ktconvert.tar import CHUNK, END, TarReader, framing
 from ktformats.errors import KtError
 from ktformats.manifest import MANIFEST, read_manifest
@@ -39,17 +38,14 @@ log = logging.getLogger(__name__)
 
 def archive(folder: Path, output: Path, level: int, threads: int) -> None:
     pack = Pack(folder)
-    if os.path.lexists(output):
-        raise KtError(f"{output} exists, and is never overwritten. Give -o a new file.")
     sizes = {name: (folder / name).stat().st_size for name in _names(folder)}
     if _too_many([sizes[name] for name in sizes.keys() - {MANIFEST, *pack.manifest.files}]):
         raise KtError(f"{folder} cannot be archived: {TOO_MANY}. Move those elsewhere.")
     total = sum(sizes.values())
-    require_space([(output, total)], ADVICE)
     option = zstd.CompressionParameter
     options = {option.compression_level: level, option.nb_workers: threads, option.checksum_flag: 1}
     with (
-        _new_file(output) as file,
+        staged_file(output, total, ADVICE) as file,
         zstd.ZstdFile(file, "w", options={int(key): n for key, n in options.items()}) as stream,
         _progress(total) as bar,
     ):
@@ -138,7 +134,11 @@ def _names(folder: Path) -> list[str]:
 
 
 def _is_plain(name: str) -> bool:
-    return bool(PLAIN_NAME.fullmatch(name)) and len(name.encode()) <= 255 and name != STAGING
+    return (
+        bool(PLAIN_NAME.fullmatch(name))
+        and len(name.encode()) <= 255
+        and not name.endswith(STAGING)
+    )
 
 
 def _too_many(extras: list[int]) -> bool:
@@ -156,17 +156,3 @@ def _copy(chunks: Iterable[bytes], target: IO[bytes] | zstd.ZstdFile, bar: tqdm)
 
 def _progress(total: int | None) -> tqdm:
     return tqdm(total=total, unit="B", unit_scale=True, disable=None)
-
-
-@contextmanager
-def _new_file(path: Path) -> Iterator[IO[bytes]]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with unfinished.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.rename(path)
-    finally:
-        unfinished.unlink(missing_ok=True)

@@ -68,10 +68,14 @@ def locked(folder: Path) -> Iterator[None]:
     require_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with _descriptor(folder) as descriptor:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise KtError(
-                f"Another ktconvert is writing to {folder}. Wait for it, or give -o another folder."
-            ) from None
+        lock(descriptor, folder)
         yield
+
+
+def lock(descriptor: int, output: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise KtError(
+            f"Another ktconvert is writing to {output}. Wait for it, or give -o another place."
+        ) from None

@@ -1,12 +1,13 @@
-"""A new folder whose files appear only once all of them are written."""
+"""A new file or folder whose contents appear only once all of them are written."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
-from ktconvert.disk import locked
+from ktconvert.disk import lock, locked, require_space, require_writable
 from ktformats.errors import KtError
 from ktformats.manifest import MANIFEST
 
@@ -38,3 +39,30 @@ def staged(folder: Path) -> Iterator[Path]:
             if not existed:
                 with suppress(OSError):  # only an empty folder goes
                     folder.rmdir()
+
+
+@contextmanager
+def staged_file(path: Path, size: int, advice: str) -> Iterator[IO[bytes]]:
+    """What a killed run left has the same name, so its space is used again."""
+    _require_new(path)
+    require_writable(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = path.with_name(f"{path.name}.{STAGING}")
+    with staging.open("ab") as file:
+        lock(file.fileno(), path)
+        try:
+            _require_new(path)  # another run may just have renamed this very file
+            file.truncate(0)
+            require_space([(path, size)], advice)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            staging.rename(path)
+        except BaseException:
+            staging.unlink(missing_ok=True)
+            raise
+
+
+def _require_new(path: Path) -> None:
+    if os.path.lexists(path):
+        raise KtError(f"{path} exists, and is never overwritten. Give -o a new file.")

@@ -1,3 +1,4 @@
+import fcntl
 import io
 import os
 import shutil
@@ -119,3 +120,15 @@ def test_what_a_killed_run_left_is_replaced(ktconvert, pack, archived, big_tmp_p
     (staging / "manifest.json").write_text("{")
     ktconvert("extract", archived, "-o", staging.parent)
     assert contents(staging.parent) == contents(pack) and not staging.exists()
+
+
+def test_what_a_killed_archive_left_is_replaced(ktconvert, pack, archived):
+    before, command = set(pack.iterdir()), ("archive", pack, "-o", pack / "again")
+    with (left := pack / f"again.{STAGING}").open("wb", buffering=0) as running:
+        running.write(b"Half an archive")
+        fcntl.flock(running, fcntl.LOCK_EX)
+        assert "Another ktconvert" in ktconvert(*command, status=1).stderr
+        assert left.read_bytes() == b"Half an archive"
+    ktconvert(*command)
+    assert set(pack.iterdir()) == before | {pack / "again"}
+    assert (pack / "again").read_bytes() == archived.read_bytes()
