@@ -1,5 +1,6 @@
 """The subfolder in which a pack is made, and the journal by which a conversion resumes."""
 
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable
@@ -17,6 +18,8 @@ WORKSPACE = "ktconvert-unfinished"
 JOURNAL = "journal.json"
 DOWNLOADS = "downloads"
 STATES = "calibration"  # the calibration text as it leaves the latest parts
+
+log = logging.getLogger(__name__)
 
 
 class Finished(BaseModel):
@@ -101,21 +104,30 @@ class Workspace:
         """Calibration cannot skip a part, so this forgets those after the last usable state."""
         if self.parts.keys() >= set(parts):
             return None
-        usable = 0
-        for count, name in enumerate(takewhile(self.parts.__contains__, parts), 1):
-            usable = count if (self.folder / STATES / name).exists() else usable
-        self.parts = {name: self.parts[name] for name in parts[:usable]}
-        return self.folder / STATES / parts[usable - 1] if usable else None
+        finished = list(takewhile(self.parts.__contains__, parts))
+        state = None
+        while finished and not (state := self._sound_state(finished[-1])):
+            finished.pop()
+        self.parts = {name: self.parts[name] for name in finished}
+        return state
+
+    def _sound_state(self, part: str) -> Path | None:
+        for path in (self.folder / STATES).glob(f"{part}.*"):
+            if path.suffix == _checksum_suffix(path):
+                return path
+            log.warning("%s is damaged, so the work that led to it is done again.", path)
+        return None
 
     def save_state(self, part: str, save: Callable[[Path], None]) -> None:
         """Call it before the part's commit. Keeps the last finished part's state too."""
         folder = self.folder / STATES
         folder.mkdir(exist_ok=True)
         for path in folder.iterdir():
-            if path.name not in list(self.parts)[-1:]:
+            if path.stem not in list(self.parts)[-1:]:
                 path.unlink()
-        save(folder / part)
-        sync(folder / part)
+        save(path := folder / part)
+        sync(path)
+        path.rename(path.with_suffix(_checksum_suffix(path)))
         sync(folder)
 
     def remove(self) -> None:
@@ -129,6 +141,10 @@ class Workspace:
         journal = Journal(job=self._job, parts=self.parts)
         write_atomically(self.folder / JOURNAL, journal.model_dump_json().encode())
         sync(self.folder)
+
+
+def _checksum_suffix(path: Path) -> str:
+    return f".{describe_file(path).xxh3_128}"
 
 
 def used_bytes(paths: Iterable[Path]) -> int:

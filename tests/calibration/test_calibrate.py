@@ -1,6 +1,7 @@
 """`ktconvert --calibrate`, from the command line to the pack."""
 
 import logging
+import os
 import shutil
 from pydoc_data.topics import topics
 
@@ -16,6 +17,7 @@ from ktconvert.convert import convert
 from ktconvert.workspace import STATES, WORKSPACE
 from ktformats.errors import KtError
 from ktformats.manifest import read_manifest
+from pack_edits import flip_byte
 from peak_memory import MB
 from stepping import opened, oracle_logits, run
 
@@ -88,9 +90,12 @@ def test_resumes_to_the_same_bytes_and_verifies(checkpoint, text, output, ktconv
             assert begun.pop() == name
     with pytest.raises(KtError, match="--calibrate changed"):
         convert(source, output, numa=2)
-    stateless = shutil.copytree(output, output.with_name("stateless"))
-    shutil.rmtree(stateless / WORKSPACE / STATES)
-    for folder in (output, stateless):
+    damaged = shutil.copytree(output, output.with_name("damaged"))
+    [state] = (damaged / WORKSPACE / STATES).glob("layer-001*")
+    os.truncate(state, 1000)
+    [state] = (damaged / WORKSPACE / STATES).glob("layer-000*")
+    flip_byte(state, state.stat().st_size // 2)
+    for folder in (output, damaged):
         convert(source, folder, numa=2, calibrate=text, threads=3)
         assert contents(folder) == contents(whole)
         assert not any(path.is_dir() for path in folder.iterdir())
