@@ -48,16 +48,17 @@ log = logging.getLogger(__name__)
 def card_text(manifest: Manifest, source: Source) -> str:
     origin = manifest.source
     licence = _licence(source)
-    base = {"base_model": origin.name, "base_model_relation": "quantized"}
+    base = {"base_model": [origin.name], "base_model_relation": ["quantized"]}
     fields = licence | (base if origin.revision else {})
     metadata = ModelCardData(library_name="ktpack", pipeline_tag="text-generation")
-    for key, value in fields.items():
-        metadata[key] = value
-    named = licence.get("license_name") or licence.get("license")
+    for key, values in fields.items():
+        metadata[key] = values if len(values) > 1 else values[0]
+    ids, names = licence.get("license", []), licence.get("license_name", [])
+    named = ", ".join(_code(each) for each in ids + names if not (names and each == "other"))
     rows = {
         "Source": _describe(origin),
         "Source of the MTP layers": manifest.mtp_source and _describe(manifest.mtp_source),
-        "Licence": f"{_code(named)}, as the source" if named else "The source states none.",
+        "Licence": f"{named}, as the source" if named else "The source states none.",
         "Experts": f"{_formats(manifest, 'gate')} in {manifest.shards} shard(s)",
         "Dense matrices": _formats(manifest, "head"),
         "Size": human(sum(record.size for record in manifest.files.values())),
@@ -95,7 +96,7 @@ def record_figures(folder: Path, figures: str) -> None:
     write_atomically(path, before + begin + f"\n{figures}\n".encode() + end + after)
 
 
-def _licence(source: Source) -> dict[str, str]:
+def _licence(source: Source) -> dict[str, list[str]]:
     stated: object = None
     if source.origin.format == "gguf":
         values = cast("GgufSource", source).metadata.values
@@ -106,9 +107,14 @@ def _licence(source: Source) -> dict[str, str]:
             stated = (block := REGEX_YAML_BLOCK.search(text)) and safe_load(block[2])
         except (YAMLError, ValueError):
             log.warning("The source's %s is not valid YAML, so the card names no licence.", CARD)
-    found = {key: stated.get(key) for key in LICENCE_KEYS} if isinstance(stated, dict) else {}
-    found = {key: v[0] if isinstance(v, list) and len(v) == 1 else v for key, v in found.items()}
-    return {key: value for key, value in found.items() if value and isinstance(value, str)}
+    if not isinstance(stated, dict):
+        return {}
+    return {key: texts for key in LICENCE_KEYS if (texts := _strings(stated.get(key)))}
+
+
+def _strings(value: object) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    return list(dict.fromkeys(item for item in items if item and isinstance(item, str)))
 
 
 def _describe(origin: Origin) -> str:

@@ -22,6 +22,7 @@ def verify(ktconvert, checkpoint, pack):
     [
         ("---\r\nlicense: mit\r\n---\r\n# A model", "mit", "`mit`"),
         ("---\nlicense: other\nlicense_name: '<b>`|x'\n---\n", "other", "` b x`"),
+        ("---\nlicense: [mit, llama3]\n---\n", ["mit", "llama3"], "`mit`, `llama3`"),
         ("---\nlicense: [\n---\n", None, "states none"),
         ("No front matter", None, "states none"),
     ],
