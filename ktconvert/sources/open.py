@@ -8,10 +8,12 @@ from ktconvert.sources.source import Source
 from ktformats.errors import KtError
 from ktformats.layout import dense_file
 from ktformats.pack import CONFIG
-from ktformats.text import refuse_broken_link
+from ktformats.text import refuse_broken_link, refuse_lfs_pointer
 from ktruntime.hub import HUB_ID
 
 NESTED = (f"*/{CONFIG}", "*/*.gguf", f"snapshots/*/{CONFIG}", "snapshots/*/*.gguf")
+KINDS = "Give a checkpoint folder, a GGUF file or a Hub id."
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 def open_source(location: str | Path) -> Source:
@@ -28,6 +30,7 @@ def open_source(location: str | Path) -> Source:
     if path.is_file():
         if path.suffix in (".safetensors", ".json"):
             raise KtError(f"{path} is one file of a checkpoint. Give the folder that holds it.")
+        _refuse_other_files(path)
         return open_gguf(path)
     hub_id = HUB_ID.fullmatch(location.rstrip("/")) if isinstance(location, str) else None
     if not hub_id or path.suffix == ".gguf":
@@ -44,6 +47,19 @@ def open_source(location: str | Path) -> Source:
             "and give its path."
         )
     return _open_safetensors(repo)
+
+
+def _refuse_other_files(path: Path) -> None:
+    """Only a file that claims to be GGUF, by name or by content, can be a damaged one."""
+    with path.open("rb") as file:
+        refuse_lfs_pointer(head := file.read(64), path)
+    if head.startswith(ZSTD_MAGIC):
+        raise KtError(
+            f"{path} is a compressed file, not a checkpoint or a pack. If it is a pack's archive, "
+            "unpack it with `ktconvert extract`."
+        )
+    if path.suffix.lower() != ".gguf" and not head.startswith(b"GGUF"):
+        raise KtError(f"{path} is not a GGUF file. {KINDS}")
 
 
 def _is_gguf(files: Files) -> bool:
@@ -72,7 +88,6 @@ def _open_safetensors(files: Files) -> Source:
         raise KtError(f"{files.name} is a pack. Give the checkpoint that it was made from.")
     if CONFIG not in files.sizes:
         raise KtError(
-            f"{files.name} has no {CONFIG} and no GGUF file, so it is not a checkpoint. "
-            "Give a checkpoint folder, a GGUF file or a Hub id."
+            f"{files.name} has no {CONFIG} and no GGUF file, so it is not a checkpoint. {KINDS}"
         )
     return SafetensorsSource(files)

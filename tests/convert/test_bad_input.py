@@ -9,6 +9,7 @@ import torch
 import tiny
 from convert.tools import edit_json, edit_tensors
 from ktconvert import disk
+from ktconvert.archive import zstd
 from ktconvert.workspace import WORKSPACE
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -123,6 +124,20 @@ def test_what_is_not_a_checkpoint(checkpoint, tiny_pack, refused, big_tmp_path):
     assert "not a checkpoint" in refused(big_tmp_path)
     assert "Give the folder" in refused(checkpoint("qwen3_moe")[0] / "model.safetensors")
     assert "is a pack" in refused(tiny_pack("qwen3_moe"))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("pack.tar.zst", zstd.compress(b"A tar"), "`ktconvert extract`"),
+        ("notes.txt", b"Some words", "is not a GGUF file"),
+        ("model.gguf", b"<html>Not found", "is damaged"),
+        ("blob", b"GGUF\3\0\0\0", "is damaged"),
+    ],
+)
+def test_only_a_gguf_file_is_called_damaged(refused, tmp_path, name, data, expected):
+    (tmp_path / name).write_bytes(data)
+    assert expected in refused(tmp_path / name)
 
 
 def test_low_disk_is_not_silently_ignored(checkpoint, refused):
