@@ -51,17 +51,19 @@ def load_model(
     Share(0, size).heads(pack.architecture)
     stage_starts(pack.architecture, options.pipeline_parallel_size)
     local = LocalRanks(pack.folder, options, world)
-    return load_rank(pack, options, Ranks(local.seat, options, on_failure, local))
+    return load_rank(pack, options, Ranks(local.seat, options, on_failure, local), footprint)
 
 
-def load_rank(pack: Pack, options: ModelOptions, ranks: Ranks) -> Model:
+def load_rank(
+    pack: Pack, options: ModelOptions, ranks: Ranks, footprint: Footprint | None = None
+) -> Model:
     seat, model = ranks.seat, None
     try:
         with ranks.failing_together():
             everyone = ranks.exchange(Introduction.of_this_rank(pack, options, seat.local_rank))
             plans = None
             if seat.rank == 0:
-                plans = plan_ranks(Footprint.of_pack(pack), agreed_members(everyone))
+                plans = plan_ranks(footprint or Footprint.of_pack(pack), agreed_members(everyone))
             plans = ranks.exchange(plans)[0]
             ranks.use_cards([plan.card is not None for plan in plans if plan.share.rank == 0])
             model = _load(pack, plans[seat.rank], options, ranks)

@@ -16,7 +16,7 @@ from ktruntime.model.backend import Backend
 from ktruntime.model.decoder import Decoder
 from ktruntime.model.group import ALONE, Group, Order
 from ktruntime.model.mtp import MtpDecoder
-from ktruntime.step import PAGE, Draw, Segment
+from ktruntime.step import Draw, Segment, pages_for
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Model(ABC):
 
         # Lengths and page tables are data in fixed buffers, so that a step can be recorded once.
         self._inputs = np.zeros((4, self.chunk_size), np.int32)
-        self._page_lists = np.zeros(self.chunk_size * -(-self.context // PAGE), np.int32)
+        self._page_lists = np.zeros(self.chunk_size * pages_for(self.context), np.int32)
         self._prepare()
 
     def step(self, segments: Sequence[Segment]) -> StepOutput:
@@ -114,10 +114,6 @@ class Model(ABC):
         """For results of `predict`: the logits of the token after the one that followed."""
         with self.group.telling(Order("draft_logits", len(outputs))):
             return self._draft_logits(outputs)
-
-    def routing_counts(self) -> dict[str, list[int]]:
-        """By MoE layer, how often each expert was chosen. They are gathered only with a card."""
-        return {}
 
     def close(self) -> None:
         try:
@@ -176,7 +172,7 @@ class Model(ABC):
             raise KtError(f"Token ids must be from 0 to {vocab - 1}.")
         if end > self.context:
             raise KtError(f"{end:,} tokens exceed the context of {self.context:,}.")
-        pages = segment.pages[: -(-end // PAGE)]
-        if len(pages) * PAGE < end or min(pages) < 0 or max(pages) >= self.pages:
-            raise KtError(f"{end:,} tokens need {-(-end // PAGE)} of the {self.pages} cache pages.")
+        pages = segment.pages[: (needed := pages_for(end))]
+        if len(pages) < needed or min(pages) < 0 or max(pages) >= self.pages:
+            raise KtError(f"{end:,} tokens need {needed} of the {self.pages} cache pages.")
         return pages

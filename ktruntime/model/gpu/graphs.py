@@ -15,7 +15,7 @@ from ktruntime.model.backend import Batch
 from ktruntime.model.decoder import Decoder
 from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.planning.gpu_memory import GRAPH_TOKENS
-from ktruntime.step import PAGE
+from ktruntime.step import pages_for
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Graphs:
         rows, zeros = self.sizes[-1], ops.device.zeros
         self._x, self._where = zeros((rows, decoder.model.hidden)), zeros((2, rows), torch.int32)
         # Padding is at position 0 of the spare page, which the first entry lists.
-        self._pages = zeros((1 + rows * -(-context // PAGE),), torch.int32) + ops.pages
+        self._pages = zeros((1 + rows * pages_for(context),), torch.int32) + ops.pages
         self.captured: dict[tuple[int, int], tuple[Callable[[], None], Tensor]] = {}
 
     def takes(self, tokens: int) -> bool:

@@ -41,18 +41,15 @@ def load_hybrid(
     mtp: Part | None = None,
     group: Group = ALONE,
 ) -> HybridModel:
-    """`gpu_experts` counts all layers' slots. The model closes the pool, as does a failure."""
+    """`gpu_experts` counts all layers' slots. The model closes the pool."""
     try:
         card = CudaDevice(device), best_kernels()
         return load_on(*card, options, capacity, pool, reader, gpu_experts, mtp, group)
-    except BaseException as error:
-        pool.close()
-        if isinstance(error, torch.OutOfMemoryError):
-            raise KtError(
-                f"{reader.pack.folder} ran out of memory on {device}. Lower --gpu-experts, "
-                "--kv-tokens or --chunk-size, or give --gpu-prefill-threshold 0."
-            ) from None
-        raise
+    except torch.OutOfMemoryError:
+        raise KtError(
+            f"{reader.pack.folder} ran out of memory on {device}. Lower --gpu-experts, "
+            "--kv-tokens or --chunk-size, or give --gpu-prefill-threshold 0."
+        ) from None
 
 
 def best_kernels() -> Kernels:

@@ -163,6 +163,7 @@ class HybridModel(Model):
             return self.ops.device.download(counts).numpy()[:, 1:].copy()
 
     def routing_counts(self) -> dict[str, list[int]]:
+        """By MoE layer, how often each expert was chosen."""
         return dict(zip(self._counted, (self._earlier_counts + self._counts()).tolist()))
 
     def rebalance(self) -> int:
