@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from math import prod
 
@@ -22,6 +22,7 @@ from ktruntime.model.cpu.experts import CpuExperts
 from ktruntime.model.cpu.reader import PackReader
 from ktruntime.model.reference import ReferenceBackend
 from ktruntime.model.runner import Capacity
+from ktruntime.model.threads import one_torch_thread
 from ktruntime.model.windows import matrices
 from ktruntime.planning.caches import cache_shapes, query_heads
 
@@ -43,7 +44,7 @@ class Probe:
 def checked_kernels(pack: Pack, teams: Sequence[Team], kv_bits: int) -> KernelSet:
     """The best kernels that compute the right thing on this machine."""
     kernels, probes = choose_kernels(), list(_probes(pack, kv_bits))
-    with _one_thread():
+    with one_torch_thread():
         reference = ReferenceBackend(PackWeights(pack))
         expected = [probe.build(reference)(TOKENS) for probe in probes]
         while True:
@@ -147,14 +148,3 @@ def _fall_back(failed: KernelSet, fault: str) -> KernelSet:
         f"{message} No others are left, and the answers would be wrong. Test this machine's "
         "memory, and report this with the output of `ktruntime doctor`."
     )
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """torch's own threads would go on spinning beside the pool's."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -187,3 +187,17 @@ def test_a_wrong_graph_falls_back_loudly(tiny_pack, caplog, device):
     with hybrid(pack, 2, device()) as model:
         assert "CUDA graphs are off" in caplog.text
         assert torch.equal(run(model, IDS[:4], [2]), expected)
+
+
+def test_torch_has_one_thread_until_the_last_model_is_closed(tiny_pack):
+    pack = tiny_pack("mixtral")
+    torch.set_num_threads(3)
+    try:
+        with hybrid(pack, 0, cuda_graphs=False) as first:
+            assert torch.get_num_threads() == 1
+            with hybrid(pack, 0, cuda_graphs=False):
+                first.close()
+                assert torch.get_num_threads() == 1
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(1)

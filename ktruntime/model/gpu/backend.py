@@ -1,6 +1,7 @@
 """The decoder's operations on a card. Activations are float32."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from itertools import accumulate, groupby
 
 import numpy as np
@@ -20,6 +21,7 @@ from ktruntime.model.gpu.host import Host, HostExperts
 from ktruntime.model.gpu.operands import PackedShape, prepare
 from ktruntime.model.gpu.streaming import Ring
 from ktruntime.model.reference import TorchOps
+from ktruntime.model.threads import one_torch_thread
 from ktruntime.planning.caches import CacheShape
 
 
@@ -47,6 +49,11 @@ class GpuBackend(TorchOps):
         self.ring = Ring(card)
         self.layers: dict[str, HybridExperts] = {}  # by part
         self.products: dict[TensorSpec, Matrices] = {}  # by their first matrix
+        self._undo = ExitStack()
+        self._undo.enter_context(one_torch_thread())  # every step runs some torch on the host
+        self._undo.callback(host.pool.close)
+        self._undo.callback(host.queue.close)
+        self._undo.callback(self.device.close)
 
     def _plain(self, spec: TensorSpec, empty: Callable[..., Tensor]) -> Tensor:
         dtype = TORCH_TYPES[self.reader.pack.encoding(spec).format]
@@ -123,8 +130,4 @@ class GpuBackend(TorchOps):
         return function
 
     def close(self) -> None:
-        try:
-            self.device.close()
-        finally:
-            self.host.queue.close()
-            self.host.pool.close()
+        self._undo.close()

@@ -16,11 +16,11 @@ from dataclasses import asdict, fields
 from datetime import timedelta
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 from ktformats.errors import KtError
 from ktruntime.model.ranks.watchdog import end_process
+from ktruntime.model.threads import one_torch_thread
 from ktruntime.options import ModelOptions
 from ktruntime.seats import TORCHRUN, Seat
 
@@ -91,8 +91,7 @@ def joined(seat: Seat, seconds: float) -> Iterator[None]:
             os.environ[name] = interface
         _meet(seat, max(seconds, LEAST_JOIN_SECONDS))
         undo.callback(dist.destroy_process_group)
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)  # more would spin on the other ranks' cores
+        undo.enter_context(one_torch_thread())
         yield
 
 
