@@ -50,6 +50,9 @@ class Group:
         """Passes host states on to the later stages. The result waits until they are back."""
         return lambda: x
 
+    def before_leaving(self, release: Callable[[], None]) -> None:
+        """Has `close` call that before it ends the collectives."""
+
     def close(self) -> None:
         """Ends the other ranks."""
 

@@ -22,7 +22,7 @@ class Immediate(Device):
     """The host itself, for Triton's interpreter; or `meta`."""
 
     def __init__(self, name="cpu"):
-        self.name, self.registered = name, []
+        self.name, self.registered, self.graphs = name, [], []
 
     def empty(self, shape, dtype=torch.float32):
         return torch.empty(tuple(shape), dtype=dtype, device=self.name)
@@ -52,8 +52,11 @@ class Immediate(Device):
     def capture(self, function):
         raise RuntimeError("this device has no graphs")
 
+    def release_graphs(self):
+        self.graphs = []
+
     def close(self):
-        pass
+        self.release_graphs()
 
 
 class Remote(torch.Tensor):
@@ -176,8 +179,10 @@ class Simulated(Immediate):
         finally:
             self.current = self.main
         self.captures += 1
+        self.graphs.append(graph)
 
         def replay():
+            assert graph in self.graphs, "this graph has been released"
             self.replays += 1
             self.main.work.extend(graph.work)
 

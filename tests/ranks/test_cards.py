@@ -1,5 +1,6 @@
 """The hybrid engine on several simulated cards, which queue collectives like all their work."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import ktruntime
 from gpu.hybrid import BOUND
 from gpu.simulated import Remote, Simulated
+from ktformats.errors import KtError
 from ktruntime.model.gpu import loading
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.ranks.connected import Ranks
@@ -77,3 +79,25 @@ def test_the_first_card_samples_from_all_cards_logits(tiny_pack, monkeypatch):
         answer = engine.generate(IDS[:9], 12, temperature=0, ignore_eos=True)
         assert answer == engine.logits(IDS[:9] + answer)[8:-1].argmax(1).tolist()
         assert max(answer) >= 256 > min(answer)  # so both cards' runs of the vocabulary
+
+
+@pytest.mark.parametrize("route", ["close", "exit", "failed load"])
+def test_no_graph_outlives_the_collectives(tiny_pack, monkeypatch, route):
+    """NCCL would wait for it without end."""
+    device, alive, destroy = Simulated(), [], dist.destroy_process_group
+
+    def refuse(_):
+        raise KtError("The load fails after the first capture.")
+
+    fork_ranks(monkeypatch, with_cards)
+    monkeypatch.setattr(loading, "CudaDevice", lambda name: device)
+    monkeypatch.setattr(
+        dist, "destroy_process_group", lambda: (alive.append(len(device.graphs)), destroy())
+    )
+    if route == "failed load":
+        monkeypatch.setattr("ktruntime.model.loading.log_residency", refuse)
+    options = SMALL | layout(2, 1) | {"gpu_prefill_threshold": 0}
+    with suppress(KtError), opened(tiny_pack("mixtral"), **options) as model:
+        if route == "exit":
+            model.group.close()  # what is registered with atexit
+    assert device.captures and alive == [0]

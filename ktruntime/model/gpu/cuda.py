@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -40,6 +41,7 @@ class CudaDevice(Device):
         self._driver, self._registered = driver_library(), list[int]()
         self._copies = torch.cuda.Stream(self._device)
         self._graph_memory = torch.cuda.graph_pool_handle()  # one graph runs at a time
+        self._graphs = WeakSet[torch.cuda.CUDAGraph]()
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(tuple(shape), dtype=dtype, device=self._device)
@@ -76,6 +78,7 @@ class CudaDevice(Device):
 
     def capture(self, function: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        self._graphs.add(graph)
         try:
             # torch's own capture stream belongs to the first card that used it.
             with torch.cuda.graph(graph, self._graph_memory, self._copies, "thread_local"):
@@ -84,8 +87,14 @@ class CudaDevice(Device):
             torch.cuda.set_stream(stream)
         return graph.replay, result
 
+    def release_graphs(self) -> None:
+        with self.active():
+            while self._graphs:
+                self._graphs.pop().reset()
+
     def close(self) -> None:
         with self.active():
             torch.cuda.synchronize(self._device)
+            self.release_graphs()
             while self._registered:
                 self._driver.cuMemHostUnregister(self._registered.pop())

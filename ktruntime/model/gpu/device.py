@@ -55,6 +55,10 @@ class Device(ABC):
         """Records without running. Returns what replays it, and where the result then is."""
 
     @abstractmethod
+    def release_graphs(self) -> None:
+        """Destroys all that were captured, whoever still refers to them. `close` does so too."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     def finish(self) -> None:

@@ -93,6 +93,8 @@ def load_on(
         residents[mtp.name] = list(range(min(each, gpu_experts)))
         gpu_experts -= len(residents[mtp.name])
     residents |= zip(names, place(strategy, gpu_experts, counts))
+    # NCCL's end waits for every graph that holds one of its collectives to be destroyed.
+    group.before_leaving(device.release_graphs)
     with device.active():
         card, host = (
             Card(device, kernels),

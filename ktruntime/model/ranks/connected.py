@@ -56,7 +56,7 @@ class Ranks(Group):
                 undo.callback(local.close, GRACE_SECONDS)
                 local.await_start()
             undo.enter_context(joined(seat, options.rank_timeout))
-            self._leave = undo.pop_all().close
+            self._leaving = undo.pop_all()
         self._watchdog = Watchdog(options.rank_timeout, self._failed)
         self._watchdog.start()
         atexit.register(self.close)
@@ -190,6 +190,9 @@ class Ranks(Group):
         elif may_hang and not self._free.wait(GRACE_SECONDS):
             end_process(cause)
 
+    def before_leaving(self, release: Callable[[], None]) -> None:
+        self._leaving.callback(release)
+
     def close(self) -> None:
         if self._closed:
             return
@@ -204,4 +207,4 @@ class Ranks(Group):
                         self._returning.popleft().wait()
                     self._watchdog.report(DONE)
         finally:
-            self._leave()
+            self._leaving.close()
