@@ -30,6 +30,11 @@ def prefill_tokens(architecture: Architecture, chunk_size: int, options: GpuOpti
         return chunk_size
     fitting = min(MOST_PREFILL_TOKENS, PREFILL_BYTES // _waiting_bytes(architecture, options))
     threshold = 0 if options.gpu_prefill_threshold == "auto" else int(options.gpu_prefill_threshold)
+    if asked and threshold > asked:
+        raise KtError(
+            f"--gpu-prefill-threshold {threshold} exceeds --gpu-prefill-tokens {asked}, so no step "
+            "would be streamed. Lower the first, or raise the second."
+        )
     return asked or max(chunk_size, fitting, threshold)
 
 

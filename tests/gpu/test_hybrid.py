@@ -7,6 +7,7 @@ import ktruntime
 import tiny
 from gpu.hybrid import BOUND, CARD, all_cpu, distance, hybrid, reference
 from gpu.simulated import Simulated
+from ktformats.errors import KtError
 from ktruntime.engine.sampling import Sampler
 from ktruntime.model.gpu import loading
 from ktruntime.model.gpu.plain import PlainKernels
@@ -122,3 +123,18 @@ def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monke
             on_card = engine.generate(IDS[:9], 6, **seeded)
         assert on_card == engine.generate(IDS[:9], 6, logit_bias={5: 0}, **seeded)  # on the host
     assert distance(got, expected) < BOUND
+
+
+@pytest.fixture
+def simulated_card(monkeypatch):
+    monkeypatch.setattr(members, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
+    monkeypatch.setattr(loading, "CudaDevice", lambda name: Simulated())
+    monkeypatch.setattr(loading, "best_kernels", PlainKernels)
+
+
+def test_a_threshold_that_no_step_reaches_is_refused_before_loading(
+    tiny_pack, simulated_card, monkeypatch
+):
+    monkeypatch.setattr("ktruntime.model.loading._load", None)
+    with pytest.raises(KtError, match="threshold 2000 exceeds --gpu-prefill-tokens 1000"):
+        ktruntime.load(tiny_pack("mixtral"), gpu_prefill_threshold=2000, gpu_prefill_tokens=1000)

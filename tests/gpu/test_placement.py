@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -62,6 +63,16 @@ def test_counts_are_saved_and_then_decide_the_placement(tiny_pack, tmp_path):
         held = [saved[name][e] for name, layer in model.ops.layers.items() for e in layer.residents]
     assert held == [max(map(max, saved.values()))]
     assert json.loads(path.read_text()) == saved
+
+
+def test_counts_in_a_read_only_folder_are_left_alone(tiny_pack, tmp_path, monkeypatch, caplog):
+    path, access = tmp_path / "counts.json", os.access
+    path.write_text(text := json.dumps({"layer-000": [1] * 8, "layer-001": [1] * 8}))
+    # Permissions do not bind root.
+    monkeypatch.setattr(os, "access", lambda at, *how: at != tmp_path and access(at, *how))
+    with hybrid(tiny_pack("mixtral"), 1, routing_counts=str(path), cuda_graphs=False) as model:
+        run(model, IDS[:2])
+    assert "will not be updated" in caplog.text and path.read_text() == text
 
 
 @pytest.mark.parametrize("text", ["{", '{"layer-000": [1]}', '{"layer-000": 1, "layer-001": 2}'])

@@ -185,7 +185,7 @@ def test_a_wrong_graph_falls_back_loudly(tiny_pack, caplog, device):
     with hybrid(pack, 2, Simulated(), cuda_graphs=False) as model:
         expected = run(model, IDS[:4], [2])
     with hybrid(pack, 2, device()) as model:
-        assert "CUDA graphs are off" in caplog.text
+        assert "CUDA graphs are off for the main layers" in caplog.text
         assert torch.equal(run(model, IDS[:4], [2]), expected)
 
 

@@ -14,6 +14,7 @@ from ktformats.architecture import Mla
 from ktruntime.model.backend import Batch
 from ktruntime.model.decoder import Decoder
 from ktruntime.model.gpu.backend import GpuBackend
+from ktruntime.model.mtp import MtpDecoder
 from ktruntime.planning.gpu_memory import GRAPH_TOKENS
 from ktruntime.step import pages_for
 
@@ -80,7 +81,8 @@ class Graphs:
         for lane in ops.host.lanes:  # the eager step's results must not stand in for the graph's
             lane.out[:rows] = torch.nan
         if problem := self._record(rows, span, expected):
-            log.warning("CUDA graphs are off, so decoding is slower. A graph failed: %s", problem)
+            layers = "MTP layer" if isinstance(self.decoder, MtpDecoder) else "main layers"
+            log.warning("CUDA graphs are off for the %s, which is slower: %s", layers, problem)
             self.sizes, self.captured = [], {}
             eager = self._step(rows, span)[:tokens]  # the replay may have spoilt the cache
         for live, saved in counts:
@@ -100,7 +102,7 @@ class Graphs:
         try:
             replay()
             error = (device.download(result[: len(expected)]) - expected).norm() / expected.norm()
-            problem = None if error <= TOLERANCE else f"it is off by {error:.2g}"
+            problem = None if error <= TOLERANCE else f"a replay is off by {error:.2g}"
         except RuntimeError as failure:
             problem = str(failure)
         return group.any_problem(problem)

@@ -147,10 +147,6 @@ def _prepare_copying(model: HybridModel) -> None:
         return
     ops.ring.allocate(size)
     if wanted != "auto":
-        if int(wanted) > model.chunk_size:
-            raise KtError(
-                f"--gpu-prefill-threshold exceeds --gpu-prefill-tokens {model.chunk_size}."
-            )
         model.threshold = int(wanted)
         return
     with ops.host.running():

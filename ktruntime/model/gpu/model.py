@@ -15,7 +15,7 @@ from ktruntime.model.backend import Batch
 from ktruntime.model.decoder import Decoder
 from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.model.gpu.graphs import Graphs
-from ktruntime.model.gpu.placement import improve, write_counts
+from ktruntime.model.gpu.placement import improve, writable, write_counts
 from ktruntime.model.gpu.sampling import draw_tokens
 from ktruntime.model.group import ALONE, Group
 from ktruntime.model.runner import Capacity, Model
@@ -66,7 +66,8 @@ class HybridModel(Model):
         """Forgets the steps so far, which were only checks."""
         for layer in self.ops.layers.values():
             layer.counts.zero_()
-        self._steps, self._saves = 0, self.group.share.rank == 0 and bool(self._counted)
+        self._steps, path = 0, self.options.routing_counts
+        self._saves = bool(self.group.share.rank == 0 and self._counted and path and writable(path))
 
     def blank(self, rows: int) -> Tensor:
         with self.ops.device.active():

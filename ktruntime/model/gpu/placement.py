@@ -46,9 +46,13 @@ def improve(residents: list[list[int]], usage: np.ndarray, most_moves: int) -> l
     return result
 
 
+def writable(path: str) -> bool:
+    return os.access(Path(path).parent, os.W_OK)
+
+
 def read_counts(path: str | None, layers: list[str], experts: int) -> np.ndarray:
     """Zeros, unless the file exists."""
-    if path is not None and not os.access(Path(path).parent, os.W_OK):
+    if path is not None and not writable(path):
         if not Path(path).exists():
             raise KtError(f"Cannot write routing counts to {path}. Choose a writable folder.")
         log.warning("%s is in a read-only folder, and will not be updated.", path)
