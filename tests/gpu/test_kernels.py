@@ -10,6 +10,7 @@ import torch
 
 from gpu.hybrid import BOUND, CARD, distance, hybrid, reference, triton_device
 from ktformats.dequantize import PackWeights
+from ktformats.errors import KtError
 from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.gpu.cache import GpuCache
 from ktruntime.model.gpu.card import Card
@@ -136,3 +137,13 @@ def test_the_kernels_compile_for_every_generation(tmp_path):
     compiled = {tuple(line.split()[:2]) for line in done.stdout.splitlines()}
     kernels = ("product", "gate_and_up", "attend", "index")
     assert compiled == {(f"sm_{n}", name) for n in (80, 89, 90, 120) for name in kernels}
+
+
+def test_a_kernel_that_fails_after_the_start_names_the_way_out(ops, monkeypatch):
+    def fail(*_, **__):
+        raise ValueError("does not compile")
+
+    monkeypatch.setattr("ktruntime.model.gpu.triton.products.product.run", fail)
+    ops.card.kernels, spec = TritonKernels(), ops.reader.pack.parts["layer-001"].tensors["q_b"]
+    with pytest.raises(KtError, match=r"product kernel.*does not compile.*--device cpu"):
+        ops.products[spec](ops.device.upload(randn(1, spec.shape[1])))

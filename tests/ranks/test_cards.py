@@ -47,6 +47,27 @@ def with_one_graphless_card(setattr, rank, *_):
         setattr(Simulated, "capture", Simulated.__base__.capture)
 
 
+class CannotDecode:
+    """Stands in for Triton. It passes the comparisons, which attend with many tokens."""
+
+    name, attention_reads_span = "Suspect", True
+
+    def __getattr__(self, name):
+        return getattr(PlainKernels(), name)
+
+    def attend(self, q, *rest):
+        if len(q) == 1:
+            raise ValueError("does not compile")
+        return PlainKernels().attend(q, *rest)
+
+
+def with_one_card_that_cannot_decode(setattr, rank, *_):
+    with_cards(setattr)
+    setattr(loading, "best_kernels", CannotDecode)
+    if rank == 0:
+        setattr(CannotDecode, "attend", PlainKernels.attend)
+
+
 def with_a_second_stage_on_the_cpu(setattr, rank, folder, options):
     with_cards(setattr)
     return rank and (folder, replace(options, device="cpu", gpu_experts="auto"))
@@ -79,6 +100,13 @@ def test_the_first_card_samples_from_all_cards_logits(tiny_pack, monkeypatch):
         answer = engine.generate(IDS[:9], 12, temperature=0, ignore_eos=True)
         assert answer == engine.logits(IDS[:9] + answer)[8:-1].argmax(1).tolist()
         assert max(answer) >= 256 > min(answer)  # so both cards' runs of the vocabulary
+
+
+def test_all_cards_fall_back_if_one_fails_in_its_first_step(tiny_pack, monkeypatch, caplog):
+    fork_ranks(monkeypatch, with_one_card_that_cannot_decode)
+    with opened(tiny_pack("mixtral"), **SMALL, **layout(2, 1), gpu_prefill_threshold=0) as model:
+        assert isinstance(model.backend.card.kernels, PlainKernels) and model.graphs.captured
+    assert "Suspect failed: another rank's check failed" in caplog.text
 
 
 @pytest.mark.parametrize("route", ["close", "exit", "failed load"])

@@ -49,6 +49,7 @@ class GpuBackend(TorchOps):
         self.ring = Ring(card)
         self.layers: dict[str, HybridExperts] = {}  # by part
         self.products: dict[TensorSpec, Matrices] = {}  # by their first matrix
+        self.rehearsing = False  # then no other rank takes part, and results mean nothing
         self._undo = ExitStack()
         self._undo.enter_context(one_torch_thread())  # every step runs some torch on the host
         self._undo.callback(host.pool.close)
@@ -128,6 +129,9 @@ class GpuBackend(TorchOps):
     def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
         """A graph has a fixed size, so `Graphs` records instead."""
         return function
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
+        return x if self.rehearsing else function(x)
 
     def close(self) -> None:
         self._undo.close()

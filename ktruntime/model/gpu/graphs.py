@@ -14,6 +14,7 @@ from ktformats.architecture import Mla
 from ktruntime.model.backend import Batch
 from ktruntime.model.decoder import Decoder
 from ktruntime.model.gpu.backend import GpuBackend
+from ktruntime.model.gpu.operands import KernelError
 from ktruntime.model.mtp import MtpDecoder
 from ktruntime.planning.gpu_memory import GRAPH_TOKENS
 from ktruntime.step import pages_for
@@ -74,6 +75,8 @@ class Graphs:
     def _capture(self, rows: int, span: int, tokens: int) -> Tensor:
         """Runs the step eagerly, which also compiles its kernels, and holds the replay to that."""
         ops, eager = self.ops, self._step(rows, span)[:tokens]
+        if ops.rehearsing:
+            return eager
         expected = ops.device.download(eager)
         if not expected.isfinite().all():  # the request fails, and there is nothing to compare
             return eager
@@ -94,7 +97,7 @@ class Graphs:
         device, group, problem = self.ops.device, self.decoder.group, None
         try:
             replay, result = device.capture(lambda: self._step(rows, span))
-        except RuntimeError as failure:
+        except (RuntimeError, KernelError) as failure:
             problem = str(failure)
         if problem := group.any_problem(problem):
             return problem

@@ -16,7 +16,7 @@ from ktruntime.model.gpu.card import Card
 from ktruntime.model.gpu.cuda import CudaDevice
 from ktruntime.model.gpu.device import Device
 from ktruntime.model.gpu.host import Host, whole_pages
-from ktruntime.model.gpu.model import HybridModel
+from ktruntime.model.gpu.model import FIRST_STEP, HybridModel
 from ktruntime.model.gpu.operands import Kernels
 from ktruntime.model.gpu.placement import place, read_counts
 from ktruntime.model.gpu.plain import PlainKernels
@@ -26,7 +26,6 @@ from ktruntime.model.group import ALONE, Group
 from ktruntime.model.runner import Capacity
 from ktruntime.options import ModelOptions
 from ktruntime.planning.gpu_memory import ring_bytes
-from ktruntime.step import Segment
 
 log = logging.getLogger(__name__)
 
@@ -121,14 +120,11 @@ def load_on(
 
 
 def _check(model: HybridModel) -> None:
-    """A whole step compiles the kernels for decoding, and captures and checks the first graph."""
-
-    def step() -> None:
-        hidden = model.forward([Segment([0], 0, [0], 1)])
-        if model.group.share.stage == 0:
-            model.logits(hidden, [0])
-
-    check_kernels(model.ops, model.group, also=step)
+    """A real step then tries the collectives, and captures and checks the first graph."""
+    check_kernels(model.ops, model.group, model.rehearse)
+    hidden = model.forward(FIRST_STEP)
+    if model.group.share.stage == 0:
+        model.logits(hidden, [0])
 
 
 def _prepare_copying(model: HybridModel) -> None:

@@ -20,13 +20,14 @@ from ktruntime.model.gpu.sampling import draw_tokens
 from ktruntime.model.group import ALONE, Group
 from ktruntime.model.runner import Capacity, Model
 from ktruntime.planning.gpu_memory import prefill_tokens
-from ktruntime.step import Draw, StepCancelled
+from ktruntime.step import Draw, Segment, StepCancelled
 
 log = logging.getLogger(__name__)
 
 STEPS_BETWEEN_REVIEWS, REVIEWS_BETWEEN_SAVES = 256, 16
 MOST_MOVED_BYTES = 1 << 30  # in one review: some tens of milliseconds
 MEMORY = 0.75  # how much of the usage so far still counts at the next review
+FIRST_STEP = [Segment([0], 0, [0], 1)]
 
 
 class HybridModel(Model):
@@ -61,6 +62,18 @@ class HybridModel(Model):
             else None
             for decoder in (self.decoder, self.mtp)
         )
+
+    def rehearse(self) -> None:
+        """Compiles the kernels for decoding. Without collectives, an error holds up no peer."""
+        self.ops.rehearsing, sizes = True, self._lay_out(FIRST_STEP)
+        try:
+            hidden = self._forward(*sizes, None)
+            if self.group.share.stage == 0:
+                self._logits(hidden, 1, ())
+            if self.mtp:
+                self._predict([hidden], *sizes)
+        finally:
+            self.ops.rehearsing = False
 
     def start_counting(self) -> None:
         """Forgets the steps so far, which were only checks."""

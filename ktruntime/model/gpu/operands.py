@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ktformats.errors import KtError
 from ktformats.manifest import Encoding
 from ktformats.tiles import BLOCK, PANEL, UNIT_BYTES, blocks
 from ktruntime.model.backend import Batch
@@ -66,6 +67,10 @@ class Bank:
 class Paged:
     entries: Tensor  # [pages * PAGE, heads, width], in float16 or int8
     scales: Tensor | None  # [pages * PAGE, heads], for int8
+
+
+class KernelError(KtError):
+    """A kernel could not be compiled or launched."""
 
 
 class Kernels(Protocol):

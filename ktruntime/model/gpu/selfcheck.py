@@ -14,6 +14,7 @@ from ktformats.parts import Part, TensorSpec
 from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.gpu.backend import GpuBackend
 from ktruntime.model.gpu.cache import GpuCache
+from ktruntime.model.gpu.operands import KernelError
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.group import Group
 from ktruntime.model.reference import ReferenceCache, ReferenceExperts, project
@@ -131,8 +132,8 @@ class Checks:
         yield "sparse attention", got, reference.attend(q, k, v, scale, here)
 
 
-def check_kernels(ops: GpuBackend, group: Group, also: Callable[[], None]) -> None:
-    """Falls back to plain torch, or refuses to start. `also` must run without an error."""
+def check_kernels(ops: GpuBackend, group: Group, rehearse: Callable[[], None]) -> None:
+    """Falls back to plain torch, or refuses to start. `rehearse` must run without an error."""
     checks, card = Checks(ops), ops.card
 
     def compare() -> str | None:
@@ -140,7 +141,7 @@ def check_kernels(ops: GpuBackend, group: Group, also: Callable[[], None]) -> No
             return checks.first_problem()
 
     if not isinstance(card.kernels, PlainKernels):
-        found = group.any_problem(_attempt(compare)) or group.any_problem(_attempt(also))
+        found = group.any_problem(_attempt(compare)) or group.any_problem(_attempt(rehearse))
         if found is None:
             return
         log.warning(
@@ -149,7 +150,6 @@ def check_kernels(ops: GpuBackend, group: Group, also: Callable[[], None]) -> No
         card.kernels = PlainKernels()
     if found := compare():
         raise KtError(f"The self-check failed: {found}. Use --device cpu, and `ktruntime doctor`.")
-    also()
 
 
 def _attempt(check: Callable[[], str | None]) -> str | None:
@@ -157,5 +157,6 @@ def _attempt(check: Callable[[], str | None]) -> str | None:
         return check()
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # Triton has no one class for a missing compiler and the like
-        return f"{type(error).__name__}: {error}"
+    except Exception as error:  # whatever it is, plain torch may do without it
+        cause = error.__cause__ if isinstance(error, KernelError) else error
+        return f"{type(cause).__name__}: {cause}"

@@ -10,7 +10,7 @@ from torch import Tensor
 from ktformats.tiles import BLOCK, UNIT_BYTES
 from ktruntime.model.backend import Batch
 from ktruntime.model.gpu.device import counting
-from ktruntime.model.gpu.operands import Bank, Packed, Paged
+from ktruntime.model.gpu.operands import Bank, KernelError, Packed, Paged
 from ktruntime.model.gpu.triton import attention, products
 
 LEAST_TILE = 16  # of a dot product
@@ -47,7 +47,13 @@ class TritonKernels:
         self.dot = tl.float32 if triton.knobs.runtime.interpret else tl.bfloat16
 
     def launch(self, kernel: Any, grid: tuple[int, ...], **arguments: Any) -> None:
-        kernel[grid](**arguments)
+        try:
+            kernel[grid](**arguments)
+        except Exception as error:  # Triton has no one class for a missing compiler and the like
+            raise KernelError(
+                f"Triton cannot run its {kernel.__name__} kernel ({type(error).__name__}: {error})."
+                " Give --device cpu, or run `pip uninstall triton` to use plain torch on the card."
+            ) from error
 
     def linear(self, x: Tensor, matrix: Packed) -> Tensor:
         out, size = x.new_empty(len(x), matrix.scales.shape[1]), 16 if len(x) <= 32 else 64
