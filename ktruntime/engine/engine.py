@@ -1,6 +1,8 @@
 """The loop that serves requests from a pack: schedule, run, record."""
 
+import gc
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Container, Generator
 from functools import cached_property
@@ -59,9 +61,24 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self.model.close()
+        """Lets go of the model as a whole, so that whoever still has it has its memory too."""
+        import torch
+
+        if self._closed:
+            return
+        self._closed, model, backend = True, self.model, weakref.ref(self.model.backend)
+        self._jobs.clear()
+        self._open.clear()
+        del self.model, self.speculator
+        model.close()
+        del model
+        if backend():  # perhaps only through a cycle
+            gc.collect()
+        torch.cuda.empty_cache()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise KtError("This engine is closed. Load the pack again.")
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -76,6 +93,7 @@ class Engine:
                 if updates and updates[-1].error:
                     raise KtError(updates[-1].error)
                 yield updates
+            self._require_open()  # or closing would look like the answer's end
         finally:
             self.cancel(request.id)
 
@@ -84,8 +102,7 @@ class Engine:
         return bool(self._jobs)
 
     def submit(self, request: Request) -> None:
-        if self._closed:
-            raise KtError("This engine is closed. Load the pack again.")
+        self._require_open()
         request.check(self.pack.architecture.vocab, self.context)
         grammar = request.grammar
         constraint = Constraint(self.tokenizer.for_grammars, grammar) if grammar else None

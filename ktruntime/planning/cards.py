@@ -50,6 +50,7 @@ def find_gpus(measured: Container[int] | None = None, root: Path = ROOT) -> tupl
         if present:
             raise _unusable(torch.__version__, torch.version.cuda, driver_version(root))
         return ()
+    torch.cuda.empty_cache()  # what a failed load has left with torch is free too
     gpus = []
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)

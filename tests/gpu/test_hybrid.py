@@ -1,13 +1,18 @@
 """Any division of the work gives the all-CPU result."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
 import ktruntime
 import tiny
 from gpu.hybrid import BOUND, CARD, all_cpu, distance, hybrid, reference
-from gpu.simulated import Simulated
+from gpu.simulated import Remote, Simulated
 from ktformats.errors import KtError
+from ktkernels import memory
+from ktruntime.engine.request import Request
 from ktruntime.engine.sampling import Sampler
 from ktruntime.model.gpu import loading
 from ktruntime.model.gpu.plain import PlainKernels
@@ -138,3 +143,37 @@ def test_a_threshold_that_no_step_reaches_is_refused_before_loading(
     monkeypatch.setattr("ktruntime.model.loading._load", None)
     with pytest.raises(KtError, match="threshold 2000 exceeds --gpu-prefill-tokens 1000"):
         ktruntime.load(tiny_pack("mixtral"), gpu_prefill_threshold=2000, gpu_prefill_tokens=1000)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_closing_frees_host_and_card_without_a_collection(
+    tiny_pack, simulated_card, monkeypatch, device
+):
+    held, left, reserve = [], [], memory.reserve
+
+    def alive():
+        return sum(each() is not None for each in held)
+
+    def on_host(*size):
+        held.append(weakref.ref((chunk := reserve(*size)).base))  # the array of the whole mapping
+        return chunk
+
+    def on_card(device, shape, dtype=torch.float32):
+        held.append(weakref.ref((values := device.pinned(shape, dtype)).untyped_storage()))
+        return Remote(values, device)
+
+    pack = tiny_pack("deepseek_v3", mtp=True)
+    monkeypatch.setattr(memory, "reserve", on_host)
+    monkeypatch.setattr(Simulated, "empty", on_card)
+    monkeypatch.setattr(gc, "collect", None)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: left.append(alive()))
+    options = {"threads": 1, "chunk_size": 32, "kv_tokens": 256, "speculate": "mtp"}
+    options |= {"gpu_experts": 2, **STREAMING} if device == "cuda" else {}
+    with ktruntime.load(pack, device=device, **options) as engine:
+        copy = (logits := engine.logits(IDS[:3])).clone()
+        next(unfinished := inner(engine).stream(Request(IDS[:3], 9)))
+        assert alive()
+    assert left == [0] and torch.equal(logits, copy)
+    for use in (lambda: engine.logits(IDS), lambda: engine.generate(IDS), unfinished.__next__):
+        with pytest.raises(KtError, match="is closed"):
+            use()

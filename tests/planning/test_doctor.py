@@ -101,6 +101,7 @@ def cards(tmp_path, monkeypatch):
             is_available=lambda: works,
             device_count=lambda: 2,
             get_device_properties=lambda _: card,
+            empty_cache=lambda: asked.append("cache emptied"),
             mem_get_info=lambda index: asked.append(index) or (20 * GB, 25 * GB),
         )
         torch = SimpleNamespace(cuda=api, version=SimpleNamespace(cuda=cuda))
@@ -114,7 +115,7 @@ def cards(tmp_path, monkeypatch):
 def test_only_the_card_in_use_is_touched(cards, tmp_path):
     asked = cards()
     gpus = find_gpus([1], tmp_path)
-    assert asked == [1] and gpus[1].free == 20 * GB
+    assert asked == ["cache emptied", 1] and gpus[1].free == 20 * GB
     assert gpus[1].bandwidth == pytest.approx(1008 * GB, rel=0.001)
 
 

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
+from ktformats.pack import Pack
 from ktformats.parts import Part, TensorSpec
 from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.gpu.backend import GpuBackend
@@ -32,11 +33,19 @@ def _random(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
+def _reference_experts(pack: Pack, name: str) -> tuple[Tensor, Routing, Tensor]:
+    model, part = pack.architecture, pack.parts[name]
+    x, shape = _random(TOKENS[-1], model.hidden), (TOKENS[-1], model.router.top_k)
+    routing = Routing(torch.full(shape, -1, dtype=torch.int32), _random(*shape).abs() + 0.1)
+    routing.ids[:, -1] = part.tensors["down"].first_held_expert
+    return x, routing, ReferenceExperts(PackWeights(pack), part).submit(x, routing)()
+
+
 class Checks:
     def __init__(self, ops: GpuBackend) -> None:
         self.ops, self.pack, self.upload = ops, ops.reader.pack, ops.device.upload
         self.weights = PackWeights(self.pack)
-        self._expected_experts = cache(self._reference_experts)
+        self._expected_experts = cache(partial(_reference_experts, self.pack))
 
     def first_problem(self) -> str | None:
         for name, got, expected in self._all():
@@ -64,17 +73,6 @@ class Checks:
         for x in (_random(tokens, len(columns)) for tokens in TOKENS):
             got = self.ops.products[spec](self.upload(x))[0][:, :256]
             yield spec.label(), got, project(self.weights, some, None, x)
-
-    def _reference_experts(self, name: str) -> tuple[Tensor, Routing, Tensor]:
-        model = self.pack.architecture
-        x, shape = _random(TOKENS[-1], model.hidden), (TOKENS[-1], model.router.top_k)
-        routing = Routing(torch.full(shape, -1, dtype=torch.int32), _random(*shape).abs() + 0.1)
-        routing.ids[:, -1] = self.pack.parts[name].tensors["down"].first_held_expert
-        return (
-            x,
-            routing,
-            ReferenceExperts(self.weights, self.pack.parts[name]).submit(x, routing)(),
-        )
 
     def _experts(self, part: Part) -> Iterator[Comparison]:
         card, host = self.ops.card, self.ops.layers[part.name].host
