@@ -1,6 +1,7 @@
 """The loop that serves requests from a pack: schedule, run, record."""
 
 import gc
+import sys
 import time
 import weakref
 from collections import deque
@@ -62,19 +63,18 @@ class Engine:
 
     def close(self) -> None:
         """Lets go of the model as a whole, so that whoever still has it has its memory too."""
-        import torch
-
         if self._closed:
             return
-        self._closed, model, backend = True, self.model, weakref.ref(self.model.backend)
+        self._closed, model, remains = True, self.model, weakref.ref(self.model)
         self._jobs.clear()
         self._open.clear()
         del self.model, self.speculator
         model.close()
         del model
-        if backend():  # perhaps only through a cycle
+        if remains():  # perhaps only through a cycle
             gc.collect()
-        torch.cuda.empty_cache()
+        if torch := sys.modules.get("torch"):  # importing it is the model's business
+            torch.cuda.empty_cache()
 
     def _require_open(self) -> None:
         if self._closed:
