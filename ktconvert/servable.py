@@ -7,18 +7,15 @@ from ktformats.errors import KtError
 from ktformats.manifest import Origin
 from ktformats.pack import GENERATION_CONFIG
 from ktformats.text import decode_text
-from ktruntime.engine.defaults import with_overrides
-from ktruntime.engine.request import RANGES, Sampling
+from ktruntime.engine.defaults import configured_sampling
 
 log = logging.getLogger(__name__)
 
 
 def check_sampling(small_files: dict[str, bytes], origin: Origin) -> None:
-    """As `default_sampling` does, which needs a finished pack."""
     config = json.loads(small_files.get(GENERATION_CONFIG, b"{}"))
-    greedy = {"temperature": 0} if config.get("do_sample") is False else {}
     try:
-        with_overrides(Sampling(), {name: config.get(name) for name in RANGES} | greedy)
+        configured_sampling(config)
     except KtError as error:
         where = "general.sampling metadata" if origin.format == "gguf" else GENERATION_CONFIG
         raise KtError(

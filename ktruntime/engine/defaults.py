@@ -12,13 +12,15 @@ from ktruntime.text.config import read_config
 
 def default_sampling(pack: Pack) -> Sampling:
     config = read_config(pack, GENERATION_CONFIG)
-    values = {name: config.get(name) for name in RANGES}
-    if config.get("do_sample") is False:
-        values["temperature"] = 0
     try:
-        return with_overrides(Sampling(), values)
+        return configured_sampling(config)
     except KtError as error:
         raise pack.damaged(f"in {GENERATION_CONFIG}, {str(error).rstrip('.')}") from None
+
+
+def configured_sampling(config: Mapping[str, Any]) -> Sampling:
+    greedy = {"temperature": 0} if config.get("do_sample") is False else {}
+    return with_overrides(Sampling(), {name: config.get(name) for name in RANGES} | greedy)
 
 
 def with_overrides(defaults: Sampling, values: Mapping[str, Any]) -> Sampling:
