@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import click
 
+from ktformats.errors import KtError
 from ktformats.text import decode_text
 from ktruntime.console import as_typed
 
@@ -44,7 +45,14 @@ def _typed_lines() -> Callable[[str], str]:
         import readline  # noqa: F401  (gives `input` editing and history)
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")
-    return lambda prompt: as_typed(input(prompt))
+
+    def read_line(prompt: str) -> str:
+        if sys.stdout.isatty():
+            return as_typed(input(prompt))
+        click.echo(prompt, nl=False, err=True)  # `input` would put it among the answers
+        return as_typed(input())
+
+    return read_line
 
 
 def _piped_lines() -> Callable[[str], str]:
@@ -64,12 +72,18 @@ def _piped_lines() -> Callable[[str], str]:
 
 
 def _read_message(read_line: Callable[[str], str]) -> str:
+    def more(why: str) -> str:
+        try:
+            return "\n" + read_line("... ")
+        except EOFError:
+            raise KtError(f"The input ended inside a message, which was not sent: {why}.") from None
+
     text = read_line(">>> ")
     if text.startswith(QUOTES):
         text = text.removeprefix(QUOTES)
         while not text.endswith(QUOTES):
-            text += "\n" + read_line("... ")
+            text += more(f"it begins with {QUOTES}, so a line must end with {QUOTES}")
         return text.removesuffix(QUOTES)
     while text.endswith("\\"):
-        text = text[:-1] + "\n" + read_line("... ")
+        text = text[:-1] + more("its last line ends with \\, so another must follow")
     return text

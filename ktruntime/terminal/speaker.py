@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,20 +38,28 @@ class Speaker:
         self.engine_options = take(EngineOptions, values)
         self.pack = Pack(folder, self.engine_options.needs_whole_pack)
         self.tokenizer = Tokenizer(self.pack)
-        self.chat = Chat(self.pack, self.tokenizer, take(ChatOptions, values))
+        self._chat_options = take(ChatOptions, values)
         sampling = asdict(take(SamplingOptions, values))
         self.context = self.engine_options.context or self.pack.architecture.context  # at most
         self._max_tokens = sampling.pop("max_tokens")
         self._sampling = with_overrides(default_sampling(self.pack), sampling)
 
-    def prepare(self, messages: list[Message]) -> tuple[list[int], Reply]:
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.pack, self.tokenizer, self._chat_options)
+
+    def request(self, ids: list[int]) -> Request:
+        request = Request(ids, self._max_tokens, self._sampling, self.tokenizer.stop_ids)
+        request.check(self.tokenizer.vocab, self.context)
+        return request
+
+    def prepare(self, messages: list[Message]) -> tuple[Request, Reply]:
         conversation = Conversation(messages)
         prompt = self.chat.prompt(conversation, self.context)
-        return prompt.ids, self.chat.reply(conversation, prompt, [])
+        return self.request(prompt.ids), self.chat.reply(conversation, prompt, [])
 
-    def speak(self, engine: Engine, ids: list[int], reply: Reply) -> None:
+    def speak(self, engine: Engine, request: Request, reply: Reply) -> None:
         """Prints the answer as it comes. After Ctrl-C, `reply.finish` is None."""
-        request = Request(ids, self._max_tokens, self._sampling, self.tokenizer.stop_ids)
         began, first, cached, reasoning = time.monotonic(), None, 0, False
         with _deferred_interrupt() as interrupts, closing(engine.stream(request)) as steps:
             for updates in steps:
@@ -65,7 +74,7 @@ class Speaker:
                 if interrupts:
                     break
         click.echo()
-        line = f"{len(ids)} prompt tokens ({cached} cached)"
+        line = f"{len(request.prompt)} prompt tokens ({cached} cached)"
         if first:
             line += f" in {first - began:.2f} s; {reply.tokens} generated"
             if reply.tokens > 1:
@@ -87,11 +96,11 @@ def generate(
         raw = True
     if raw:
         ids = speaker.tokenizer.encode(text, add_special_tokens=True, context=speaker.context)
-        reply = Reply(speaker.tokenizer, [], continues=ids)
+        request, reply = speaker.request(ids), Reply(speaker.tokenizer, [], continues=ids)
     else:
-        ids, reply = speaker.prepare([*_opening(system), {"role": "user", "content": text}])
+        request, reply = speaker.prepare([*_opening(system), {"role": "user", "content": text}])
     with Engine(speaker.pack, speaker.engine_options) as engine:
-        speaker.speak(engine, ids, reply)
+        speaker.speak(engine, request, reply)
     if reply.finish is None:
         raise click.Abort
 
@@ -108,8 +117,8 @@ def chat(folder: Path, system: str | None, values: dict[str, Any]) -> None:
                 continue
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                ids, reply = speaker.prepare(asked)
-                speaker.speak(engine, ids, reply)
+                request, reply = speaker.prepare(asked)
+                speaker.speak(engine, request, reply)
             except KtError as error:
                 click.echo(f"Error: {error} /clear starts a new conversation.", err=True)
                 continue

@@ -112,9 +112,38 @@ def test_chat_keeps_the_conversation_and_takes_several_lines(run):
     assert int(third[1:].split()[0]) < length
 
 
+@pytest.mark.parametrize("last, named", [('"""x""" is what?', '"""'), ("C:\\", "\\")])
+def test_chat_says_that_an_unfinished_message_was_not_sent(run, last, named):
+    result = run("chat", input=f"{say('One.')}\n{last}\n")
+    assert (result.exit_code, result.stdout) == (1, "One.\n")
+    assert named in result.stderr.partition("was not sent")[2]
+
+
+def test_typed_chat_keeps_its_prompts_out_of_a_redirected_output(pack):
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, f"{say('One.')}\n/exit\n".encode())
+    result = subprocess.run([*SCRIPTED, "chat", pack], stdin=terminal, capture_output=True)
+    os.close(keyboard)
+    os.close(terminal)
+    assert result.stdout == b"One.\n" and b">>> " in result.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"]])
+def test_too_long_a_prompt_is_refused_before_loading(run, monkeypatch, flags):
+    monkeypatch.setattr(sys.modules["ktruntime.model"], "load_model", None)
+    assert "maximum context" in run("generate", "a" * 99, "--context", "64", *flags).stderr
+
+
+def test_a_raw_prompt_needs_no_sound_template(pack_with):
+    command = [*SCRIPTED, "generate", pack_with({"chat_template.jinja": "{% if"}), say("ok")]
+    assert b"chat template has an error" in subprocess.run(command, capture_output=True).stderr
+    assert subprocess.check_output([*command, "--raw"]) == b"ok\n"
+
+
 def test_ctrl_c_stops_the_answer_and_not_the_chat(pack):
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([*SCRIPTED, "chat", pack], text=True, **pipes) as process:
+    command = [*SCRIPTED, "chat", pack, "--context", "2048"]
+    with subprocess.Popen(command, text=True, **pipes) as process:
         print(do("sleep", 0.05) + say("a" * 500), file=process.stdin, flush=True)
         assert process.stdout.read(1) == "a"
         process.send_signal(signal.SIGINT)
