@@ -1,12 +1,10 @@
 """The endpoints."""
 
-import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
@@ -28,9 +26,8 @@ from ktruntime.server.protocol import (
 from ktruntime.server.responses import ResponsesWriter
 from ktruntime.server.responses_body import ResponsesBody
 from ktruntime.server.service import Choice, Service
+from ktruntime.server.text_thread import in_turn
 from ktruntime.server.writer import Json
-
-Result = TypeVar("Result")
 
 
 def create_app(service: Service) -> FastAPI:
@@ -52,32 +49,29 @@ def create_app(service: Service) -> FastAPI:
 
 def _add_routes(app: FastAPI, service: Service) -> None:
     link, started = service.link, int(time.time())
-    # One thread, because each that tokenizes keeps a word cache and a heap of its own.
-    text_thread = ThreadPoolExecutor(1, "text")
 
-    async def aside(work: Callable[[Any, int], Result], given: Any, context: int) -> Result:
-        return await asyncio.wrap_future(text_thread.submit(work, given, context))
-
-    async def prepare(make: Callable[[Any, int], list[Choice]], body: Any) -> list[Choice]:
+    async def prepare(
+        request: Request, make: Callable[..., list[Choice]], body: Any
+    ) -> list[Choice]:
         service.check_model(body.model)
         context = (await link.ready()).context
         link.check_size(body.answers)
-        return await aside(make, body, context)
+        return await in_turn(request, make, body, context)
 
     @app.post("/v1/chat/completions")
-    async def chat(body: ChatBody) -> Response:
-        arrived, choices = time.monotonic(), await prepare(service.chat, body)
+    async def chat(body: ChatBody, request: Request) -> Response:
+        arrived, choices = time.monotonic(), await prepare(request, service.chat, body)
         return Answer(ChatWriter(service, choices, body.wants_usage), bool(body.stream), arrived)
 
     @app.post("/v1/completions")
-    async def completions(body: CompletionBody) -> Response:
-        arrived, choices = time.monotonic(), await prepare(service.completion, body)
+    async def completions(body: CompletionBody, request: Request) -> Response:
+        arrived, choices = time.monotonic(), await prepare(request, service.completion, body)
         writer = CompletionWriter(service, choices, body.wants_usage)
         return Answer(writer, bool(body.stream), arrived)
 
     @app.post("/v1/responses")
-    async def responses(body: ResponsesBody) -> Response:
-        arrived, choices = time.monotonic(), await prepare(service.chat, body.as_chat())
+    async def responses(body: ResponsesBody, request: Request) -> Response:
+        arrived, choices = time.monotonic(), await prepare(request, service.chat, body.as_chat())
         return Answer(ResponsesWriter(service, choices, body), bool(body.stream), arrived)
 
     @app.get("/v1/models")
@@ -91,17 +85,17 @@ def _add_routes(app: FastAPI, service: Service) -> None:
         return card | {"max_model_len": (await link.ready()).context}
 
     @app.post("/tokenize")
-    async def tokenize(body: TokenizeBody) -> Json:
+    async def tokenize(body: TokenizeBody, request: Request) -> Json:
         service.check_model(body.model)
         context = (await link.ready()).context
-        ids = await aside(service.tokenize, body, context)
+        ids = await in_turn(request, service.tokenize, body, context)
         return {"tokens": ids, "count": len(ids), "max_model_len": context}
 
     @app.post("/detokenize")
-    async def detokenize(body: DetokenizeBody) -> Json:
+    async def detokenize(body: DetokenizeBody, request: Request) -> Json:
         service.check_model(body.model)
         context = (await link.ready()).context
-        return {"prompt": await aside(service.detokenize, body.tokens, context)}
+        return {"prompt": await in_turn(request, service.detokenize, body.tokens, context)}
 
     @app.get("/health")
     async def health() -> Response:

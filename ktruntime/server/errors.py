@@ -14,6 +14,7 @@ from ktruntime.errors import ContextExceededError
 
 log = logging.getLogger(__name__)
 LONGEST_MESSAGE = 2000  # one may quote the request
+SHUTTING_DOWN = "The server is shutting down."
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

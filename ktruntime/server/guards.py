@@ -1,5 +1,6 @@
 """What a request passes before its endpoint sees it: the API key, and the limits on its body."""
 
+import asyncio
 import os
 import secrets
 from collections.abc import Callable, Coroutine
@@ -11,7 +12,7 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ktruntime.server.errors import ApiError, refuse
+from ktruntime.server.errors import SHUTTING_DOWN, ApiError, refuse
 
 MOST_BODY_BYTES = 16 << 20
 MOST_BODY_PARTS = 1_000_000  # objects, arrays and strings, which parse to 30 times their size
@@ -68,6 +69,9 @@ class JsonRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def handle_json(request: Request) -> Response:
-            return await handle(JsonRequest(request.scope, request.receive))
+            try:
+                return await handle(JsonRequest(request.scope, request.receive))
+            except asyncio.CancelledError:  # by uvicorn, when the time for draining is over
+                return ApiError(SHUTTING_DOWN, 503).response()
 
         return handle_json

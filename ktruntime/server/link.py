@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 
 from ktruntime.engine.request import Request, Update
 from ktruntime.options import ServerOptions
-from ktruntime.server.errors import ApiError
+from ktruntime.server.errors import SHUTTING_DOWN, ApiError
 from ktruntime.server.metrics import Metrics
 from ktruntime.server.wire import HEADER, Failure, Ready, Report, frame
 
@@ -62,7 +62,7 @@ class EngineLink:
         if self._listeners.pop(id, None):
             self._send(frame(id))
 
-    def close(self, reason: str = "The server is shutting down.") -> None:
+    def close(self, reason: str = SHUTTING_DOWN) -> None:
         """Fails whatever is open. The engine ends when it sees the socket close."""
         self._closed = self._closed or reason
         self._settled.set()
@@ -106,7 +106,8 @@ class EngineLink:
             self.limits = message
             self.metrics.pages.set(message.pages)
             self._settled.set()
-            log.info("Ready, with a context of %s tokens", f"{message.context:,}")
+            sizes = f"{message.context:,}", message.max_running
+            log.info("Ready, with a context of %s tokens and %d sequences at a time", *sizes)
         else:
             self._fail(message.message)
 

@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import openai
 import psutil
@@ -15,17 +15,18 @@ import requests
 import schemathesis
 from hypothesis import HealthCheck, given, settings
 
-from serving.harness import SCRIPTED, serving, until
+from serving.harness import SCRIPTED, TEMPLATE, serving, until
 from serving.scripted import do, say
 
 ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
+SLOW = {"messages": [{"role": "user", "content": "slow"}], "max_tokens": 1}
 
 
 @contextmanager
-def posted(server, body):
+def posted(server, body, path="/v1/completions"):
     """A request on a bare socket, which closes when the block ends."""
     data = json.dumps(body)
-    head = "POST /v1/completions HTTP/1.1\r\nHost: test\r\nConnection: close\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", int(server.url.rsplit(":", 1)[1])), 60) as client:
         client.sendall((head + data).encode())
@@ -192,6 +193,39 @@ def test_sigterm_drains_until_the_deadline(pack):
         assert "".join(chunk.choices[0].text for chunk in short) == "all of it"
         with pytest.raises(openai.APIError, match="shutting down"):
             list(endless)
+        assert server.process.wait(60) == 0
+
+
+@pytest.fixture(scope="module")
+def slow_pack(pack_with):
+    """Its template takes a good part of a second for the message "slow"."""
+    loops = "{% for _ in range(99999) %}{% for _ in range(99) %}{% endfor %}{% endfor %}"
+    slow = "{% if messages[0].content == 'slow' %}" + loops + "{% endif %}"
+    return pack_with({"chat_template.jinja": slow + TEMPLATE})
+
+
+def test_a_request_whose_client_has_left_is_not_prepared(slow_pack):
+    with serving(slow_pack) as server:
+        server.chat("Hi", max_tokens=1)
+        (helper,) = set(psutil.Process(server.process.pid).children()) - {server.engine}
+        before = helper.io_counters().write_count  # one for each answer that it gives
+        with ExitStack() as clients:
+            for _ in range(20):
+                clients.enter_context(posted(server, SLOW, "/v1/chat/completions"))
+            until(lambda: helper.io_counters().write_count > before)
+        server.complete("Hi", max_tokens=1)
+        assert helper.io_counters().write_count - before < 10
+
+
+def test_requests_that_have_not_reached_the_engine_get_503_after_draining(slow_pack):
+    with serving(slow_pack, "--drain-seconds", 0.01) as server, ExitStack() as stack:
+        server.chat("Hi", max_tokens=1)
+        chats = [posted(server, SLOW, "/v1/chat/completions") for _ in range(100)]
+        *_, last = map(stack.enter_context, chats)
+        server.get("/health")
+        server.process.terminate()
+        answer = last.makefile().read()
+        assert answer.startswith("HTTP/1.1 503") and "shutting down" in answer
         assert server.process.wait(60) == 0
 
 
