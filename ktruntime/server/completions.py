@@ -121,16 +121,18 @@ class CompletionWriter(ChoicesWriter):
     def _logprobs(self, choice: Choice) -> Json:
         tokenizer, request, index = self.service.tokenizer, choice.request, choice.index
         scored, choice.scored = choice.scored, []
+        hidden = [choice.reply.hides(token) for token, _ in scored]
         if index not in self._measures:
             before = () if request.score_prompt else request.prompt
             self._measures[index] = Detokenizer(tokenizer, before)
             if request.score_prompt:
                 prompt: list[Scored] = list(zip(request.prompt, [None, *choice.prompt_scores]))
-                scored = prompt + scored
+                added_bos = not choice.echo.startswith(tokenizer.special.get(request.prompt[0], ""))
+                scored, hidden = prompt + scored, [added_bos, *[False] * len(prompt[1:]), *hidden]
         offsets = []
-        for token, _ in scored:
+        for (token, _), is_hidden in zip(scored, hidden):
             offsets.append(self._offsets[index])
-            self._offsets[index] += len(self._measures[index].add(token))
+            self._offsets[index] += 0 if is_hidden else len(self._measures[index].add(token))
 
         def text(token: int) -> str:
             return _token_text(tokenizer.token_bytes(token))

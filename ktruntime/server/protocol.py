@@ -172,6 +172,13 @@ class Function(BaseModel):
 class FunctionTool(BaseModel):
     type: Literal["function"]
     function: Function
+    strict: bool | None = None
+
+    @model_validator(mode="after")
+    def _strict_is_inside(self) -> Self:
+        if self.strict and not self.function.strict:
+            raise ValueError("put `strict` inside `function`")
+        return self
 
 
 class Named(BaseModel):
@@ -190,11 +197,17 @@ class SchemaFormat(BaseModel):
 class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaFormat | None = None
+    misplaced: Any = Field(None, alias="schema")
 
     @model_validator(mode="after")
     def _has_schema(self) -> Self:
-        if self.type == "json_schema" and self.required_schema() is None:
+        given = self.json_schema is not None and self.json_schema.definition is not None
+        if self.misplaced is not None:
+            raise ValueError("put `schema` inside `json_schema`, and use the type json_schema")
+        if self.type == "json_schema" and not given:
             raise ValueError("the type json_schema needs a schema")
+        if self.type != "json_schema" and given:
+            raise ValueError("a schema needs the type json_schema")
         return self
 
     def required_schema(self) -> Schema | None:

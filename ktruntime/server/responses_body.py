@@ -81,7 +81,7 @@ class Reasoning(BaseModel):
 
 class ResponsesBody(Body):
     neutral = {"background": False, "truncation": "disabled", "top_logprobs": 0}  # noqa: RUF012
-    input: Annotated[Items[Item], Field(max_length=MOST_MESSAGES)] | str
+    input: Annotated[Items[Item], Field(min_length=1, max_length=MOST_MESSAGES)] | str
     instructions: str | None = None
     stream: bool | None = None
     stream_options: Json | None = None

@@ -106,6 +106,8 @@ class Service:
         if (body.prompt is None) == (body.messages is None):
             raise ApiError("Give either prompt or messages.")
         if body.prompt is not None:
+            if body.tools or body.chat_template_kwargs:
+                raise ApiError("tools and chat_template_kwargs need messages, not prompt.")
             text, special = body.prompt, body.add_special_tokens
         else:
             chat = ChatBody.model_validate({name: getattr(body, name) for name in CHAT_PARTS})

@@ -11,6 +11,7 @@ from ktruntime.text.scanner import CutTextError, Reading, Scanner, UnexpectedTex
 from ktruntime.text.schemas import Parameter, Tool, as_json
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
+SCALAR_PARTS = ("true", "false", "null", *"0123456789+-.eE")
 
 
 class Piece(NamedTuple):
@@ -117,7 +118,7 @@ class CallReader(Scanner):
                 self.begin_call((yield from self._json_text()))
                 named = True
             elif key not in ("arguments", "parameters"):
-                yield from self._json_text()
+                yield from self._skip_json()
             elif named and (yield from self.peek("{")):
                 yield from self.copy_json(self.arguments)
                 unsent = ""
@@ -156,6 +157,12 @@ class CallReader(Scanner):
 
     def _escaped(self, text: str) -> None:
         self.arguments(as_json(text)[1:-1])
+
+    def _skip_json(self) -> Reading[None]:
+        if not (yield from self.peek(*SCALAR_PARTS)):
+            yield from self._json_text()
+        while (yield from self.accept(*SCALAR_PARTS)):
+            pass
 
     def _json_text(self) -> Reading[str]:
         """A string's contents, another value's source, or nothing for null."""

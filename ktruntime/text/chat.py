@@ -114,7 +114,10 @@ class Chat:
 
     def _require_dialect(self) -> Dialect:
         if self.dialect is None:
-            raise KtError("This model's chat template has no known format for tools. Omit `tools`.")
+            raise KtError(
+                "This model's chat template has no known format for tools. Omit `tools` and "
+                "earlier `tool_calls`."
+            )
         return self.dialect
 
     def _adapted(self, template: Template, message: Message) -> Message:

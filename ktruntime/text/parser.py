@@ -53,8 +53,8 @@ class AnswerParser:
         if dialect is None:
             yield from reader.copy_until(content)
             return
-        while trigger := (yield from reader.copy_until(content, *dialect.triggers, trim=True)):
-            reader.recorded = [trigger]
+        while (yield from reader.copy_until(content, *dialect.triggers, trim=True)):
+            reader.recorded = [reader.found]
             try:
                 yield from dialect.read(reader)
             except UnexpectedTextError as error:

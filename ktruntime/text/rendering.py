@@ -6,6 +6,9 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.ext import Extension
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from ktformats.errors import KtError
@@ -40,11 +43,21 @@ def render(source: str, variables: dict[str, Any]) -> str:
     return text
 
 
+class Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> Node:
+        next(parser.stream)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
 @lru_cache(4)
 def _compiled(source: str) -> jinja2.Template:
     # Not the immutable sandbox: templates from GGUF files append to lists.
     environment = SandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
     )
     environment.filters.update(tojson=_to_json, from_json=json.loads)
     environment.globals.update(

@@ -20,11 +20,11 @@ class Reply:
         markup: str = "",
         one_call: bool = False,
     ) -> None:
-        """Special tokens are dropped, except those in `markup`, which the parser has to see."""
+        """Special tokens are dropped, except those in a stop string or the parser's `markup`."""
         self.finish: str | None = None  # as OpenAI's finish_reason
         self.tokens = self.reasoning_tokens = self.calls = 0
         self._pieces: list[Piece] = []
-        self._special, self._markup = tokenizer.special, markup
+        self._special, self._watched = tokenizer.special, [markup, *stops]
         self._detokenizer = Detokenizer(tokenizer, continues)
         self._stops, self._held = [stop for stop in stops if stop], ""
         self._parser, self._one_call = parser, one_call
@@ -34,8 +34,7 @@ class Reply:
         self.finish, text = finish, ""
         if token is not None:
             self.tokens += 1
-            hidden = token in self._special and self._special[token] not in self._markup
-            if finish != "stop" and not hidden:
+            if finish != "stop" and not self.hides(token):
                 text = self._detokenizer.add(token)
         text, cut = self._before_stop(text)
         if self._parser:
@@ -48,6 +47,10 @@ class Reply:
             self.finish = "tool_calls"
         self._pieces += pieces
         return pieces
+
+    def hides(self, token: int) -> bool:
+        special = self._special.get(token)
+        return special is not None and not any(special in text for text in self._watched)
 
     def pieces(self) -> list[Piece]:
         return joined(self._pieces)

@@ -39,6 +39,7 @@ class Scanner:
         self.text = ""  # not yet read
         self.ended = False
         self.recorded: list[str] | None = None  # when a list, what is read is added to it
+        self.found = ""  # the marker that ended the last copy, with the white space before it
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
@@ -64,7 +65,7 @@ class Scanner:
             length = len(self.text[:at].rstrip()) if trim else at
             sink(self.take(length))
             if marker:
-                self.take(at - length + len(marker))
+                self.found = self.take(at - length + len(marker))
                 return marker
             if self.ended:
                 raise CutTextError

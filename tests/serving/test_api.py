@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from serving.harness import VOCAB
+from serving.harness import VOCAB, serving
 from serving.scripted import do, say
 
 
@@ -60,6 +60,11 @@ def test_stop_strings_span_tokens(server, text, limit, expected, finish):
     pieces, reason = deltas(server.chat(say(text), stream=True, **options))
     assert ("".join(pieces), reason) == (expected, finish)
     assert server.complete(say(text), **options).choices[0].text == expected
+
+
+@pytest.mark.parametrize("stop", ["<|im_start|>", "<|im_start|>c"])
+def test_a_stop_string_may_have_a_special_token(server, stop):
+    assert server.complete(say("a<s>b<|im_start|>cd"), stop=stop).choices[0].text == "ab"
 
 
 def test_characters_arrive_whole(server):
@@ -153,6 +158,19 @@ def test_echo_alone(server):
     assert choice.logprobs.tokens == ["a", r"bytes:\xc3", r"bytes:\xa9", "!"]
 
 
+def test_offsets_count_only_what_is_in_the_text(pack_with):
+    config = {"bos_token": "<s>", "eos_token": "<|im_end|>", "add_bos_token": True}
+    with serving(pack_with({"tokenizer_config.json": config})) as server:
+
+        def offsets(prompt, **options):
+            (choice,) = server.complete(prompt, logprobs=0, **options).choices
+            return choice.text, choice.logprobs.text_offset
+
+        assert offsets("Hi", echo=True, max_tokens=0) == ("Hi", [0, 0, 1])
+        assert offsets("<s>Hi", echo=True, max_tokens=0) == ("<s>Hi", [0, 3, 4])
+        assert offsets(say("a<s>b")) == ("ab", [0, 1, 1, 2])
+
+
 def test_lists_of_prompts(server):
     prompts = [say("one"), say("two")]
     ids = [server.post("/tokenize", {"prompt": prompt}).json()["tokens"] for prompt in prompts]
@@ -228,7 +246,10 @@ def nested(depth):
         ({"modalities": ["audio"]}, "modalities"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}, "strict": True}]}, "inside"),
         ({"response_format": {"type": "json_schema"}}, "needs a schema"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "inside `json_schema`"),
+        ({"response_format": {"type": "text", "json_schema": {"schema": {}}}}, "needs the type"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": nested(64)}}}, "64"),
     ],
 )
@@ -237,6 +258,22 @@ def test_bad_parameters_are_refused_by_name(server, body, named):
         server.chat("Hi", extra_body=body)
     assert named in caught.value.body["message"]
     assert caught.value.type == "invalid_request_error"
+
+
+@pytest.mark.parametrize(
+    "path, body, named",
+    [
+        ("/tokenize", {"prompt": "a", "chat_template_kwargs": {"a": 1}}, "need messages"),
+        ("/v1/responses", {"input": []}, "Invalid input"),
+        (
+            "/v1/responses",
+            {"input": "a", "text": {"format": {"type": "json_object", "schema": {}}}},
+            "needs the type",
+        ),
+    ],
+)
+def test_other_endpoints_refuse_by_name(server, path, body, named):
+    assert named in server.post(path, body).json()["error"]["message"]
 
 
 def test_parameters_that_change_nothing_are_accepted(server):

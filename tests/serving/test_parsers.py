@@ -62,6 +62,7 @@ def test_long_arguments_are_streamed_as_they_come(name):
         ("Qwen3", '<tool_call>{"arguments": {"n": 1}, "name": "f"}</tool_call>', '{"n": 1}'),
         ("Qwen3", '<tool_call>{"name": "f", "arguments": "{\\"n\\": 1}"}</tool_call>', '{"n": 1}'),
         ("Qwen3", '<tool_call>{"name": "f"}</tool_call>', "{}"),
+        ("Qwen3", '<tool_call>{"name": "f", "id": -1.5, "a": true, "arguments": {}}', "{}"),
         ("Granite", '<tool_call>[{"name": "f", "parameters": {"n": 1}}]', '{"n": 1}'),
         (
             "Qwen3-Coder",
@@ -76,10 +77,13 @@ def test_long_arguments_are_streamed_as_they_come(name):
     ],
 )
 def test_variations_that_models_write(name, text, expected):
-    assert parse(name, text) == [("call", "f"), ("arguments", expected)]
+    for cuts in ((), range(len(text))):
+        assert parse(name, text, cuts) == [("call", "f"), ("arguments", expected)]
 
 
-@pytest.mark.parametrize("text", ["<tool_call>is a tag.", " x <think>y</think> ", "<thin"])
+@pytest.mark.parametrize(
+    "text", ["<tool_call>is a tag.", "A <tool_call> tag", " x <think>y</think> ", "<thin"]
+)
 def test_what_only_looks_like_markup_is_content(text):
     assert parse("Qwen3", text) == [("content", text)]
 

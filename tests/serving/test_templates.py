@@ -11,6 +11,7 @@ from ktruntime.server.protocol import Function
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.parser import AnswerParser
 from ktruntime.text.reply import joined
+from ktruntime.text.template import Template
 from ktruntime.text.tokenizer import Tokenizer
 from serving.dialects import CALLS, MARKERS, PARAMETERS
 from serving.harness import byte_tokenizer
@@ -169,3 +170,14 @@ def test_a_template_in_the_config_must_be_text(pack_with, source):
     pack = Pack(pack_with(files))
     with pytest.raises(KtError, match="not text"):
         Chat(pack, Tokenizer(pack), ChatOptions())
+
+
+def test_generation_blocks_render_as_in_transformers():
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source = """{% set end = '.' %}{% for message in messages %}
+    {% generation %}
+    {% set end = '!' %}{{ loop.index }}{{ message.content + end }}
+    {%- endgeneration %}{{ end }}{% endfor %}"""
+    (expected,), _ = render_jinja_template([TALK], chat_template=source)
+    assert Template(source, {}).render(TALK, [], {}) == expected and "More?!." in expected
