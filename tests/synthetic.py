@@ -61,7 +61,9 @@ class RandomSource:
     def __init__(self, config):
         self.config, self.origin = config, Origin(name="random weights", format="synthetic")
         parts = model_parts(read_architecture(config))
-        self.found = {spec.label(): spec.shape for p in parts for spec in p.tensors.values()}
+        self.found = {}
+        for spec in (spec for part in parts for spec in part.tensors.values()):
+            self.found |= self.expected(spec)
 
     def read(self, spec, expert=None, rows=ALL_ROWS):
         """Each row is its own stretch of one long run of noise."""
@@ -74,7 +76,7 @@ class RandomSource:
         return NOISE.unfold(0, columns, 1).index_select(0, offsets).mul_(columns**-0.5)
 
     def expected(self, spec):
-        return {spec.label(): spec.shape}
+        return {f"{spec.label()} {spec.name}": spec.shape}
 
     def skip_reason(self, name):
         return None

@@ -218,6 +218,7 @@ def test_cards_are_surveyed_by_uuid_and_without_being_used(tmp_path, monkeypatch
     api = SimpleNamespace(
         is_available=lambda: True, device_count=lambda: 3, get_device_properties=seen.__getitem__
     )
+    api.empty_cache = lambda: None
     torch = SimpleNamespace(cuda=api, version=SimpleNamespace(cuda="13.0"))
     monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
