@@ -23,7 +23,7 @@ from ktkernels.vector import address
 
 FEW = 8  # the most tokens beside one streamed panel
 WIDE, MANY = 4, 6  # the panels and the most tokens of a block
-FEWER = 4  # the tokens of a block that expands INT4, whose steps and bases take registers too
+FEWER = 5  # the tokens of a block that expands INT4, whose steps and bases take registers too
 CHAINS = 4  # independent sums that hide the latency of one dot product
 
 
