@@ -54,9 +54,9 @@ def _add_routes(app: FastAPI, service: Service) -> None:
         request: Request, make: Callable[..., list[Choice]], body: Any
     ) -> list[Choice]:
         service.check_model(body.model)
-        context = (await link.ready()).context
-        link.check_size(body.answers)
-        return await in_turn(request, make, body, context)
+        async with link.arrival() as limits:
+            link.check_size(body.answers)
+            return await in_turn(request, make, body, limits.context)
 
     @app.post("/v1/chat/completions")
     async def chat(body: ChatBody, request: Request) -> Response:
@@ -87,15 +87,16 @@ def _add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/tokenize")
     async def tokenize(body: TokenizeBody, request: Request) -> Json:
         service.check_model(body.model)
-        context = (await link.ready()).context
-        ids = await in_turn(request, service.tokenize, body, context)
-        return {"tokens": ids, "count": len(ids), "max_model_len": context}
+        async with link.arrival() as limits:
+            ids = await in_turn(request, service.tokenize, body, limits.context)
+        return {"tokens": ids, "count": len(ids), "max_model_len": limits.context}
 
     @app.post("/detokenize")
     async def detokenize(body: DetokenizeBody, request: Request) -> Json:
         service.check_model(body.model)
-        context = (await link.ready()).context
-        return {"prompt": await in_turn(request, service.detokenize, body.tokens, context)}
+        async with link.arrival() as limits:
+            text = await in_turn(request, service.detokenize, body.tokens, limits.context)
+        return {"prompt": text}
 
     @app.get("/health")
     async def health() -> Response:

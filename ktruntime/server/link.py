@@ -6,7 +6,8 @@ import pickle
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from multiprocessing.process import BaseProcess
 
 from ktruntime.engine.request import Request, Update
@@ -17,6 +18,7 @@ from ktruntime.server.wire import HEADER, Failure, Ready, Report, frame
 
 log = logging.getLogger(__name__)
 Listener = Callable[[Update | ApiError], None]
+QUEUE_FULL = "The queue is full. Try again shortly."
 
 
 class EngineLink:
@@ -26,6 +28,7 @@ class EngineLink:
         self.failure: str | None = None
         self._process, self._options = process, options
         self._listeners: dict[int, Listener] = {}
+        self._arriving = 0
         self._settled = asyncio.Event()  # loading has ended, one way or the other
         self._closed: str | None = None
         self._writer: asyncio.StreamWriter | None = None
@@ -47,6 +50,19 @@ class EngineLink:
         await self._settled.wait()
         return self._open_limits()
 
+    @asynccontextmanager
+    async def arrival(self) -> AsyncIterator[Ready]:
+        """Limits the requests that wait for the model or to be prepared, as each holds its body."""
+        running = self.limits.max_running if self.limits else 1
+        if self._arriving >= running + self._options.max_queued_requests:
+            self.metrics.requests.labels("refused").inc()
+            raise ApiError(QUEUE_FULL, 429, code="queue_full")
+        self._arriving += 1
+        try:
+            yield await self.ready()
+        finally:
+            self._arriving -= 1
+
     def check_size(self, answers: int) -> None:
         """Refuses what even an empty queue could not take."""
         if answers > (room := self._room()):
@@ -54,7 +70,7 @@ class EngineLink:
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
         if len(self._listeners) + len(requests) > self._room():
-            raise ApiError("The queue is full. Try again shortly.", 429, code="queue_full")
+            raise ApiError(QUEUE_FULL, 429, code="queue_full")
         self._listeners |= {request.id: listener for request in requests}
         self._send(b"".join(map(frame, requests)))
 

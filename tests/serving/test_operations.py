@@ -217,6 +217,35 @@ def test_a_request_whose_client_has_left_is_not_prepared(slow_pack):
         assert helper.io_counters().write_count - before < 10
 
 
+def test_only_so_many_requests_wait_to_be_prepared(slow_pack):
+    flags = ["--max-running-requests", 2, "--max-queued-requests", 2]
+    with serving(slow_pack, *flags) as server, ExitStack() as stack:
+        server.chat("Hi", max_tokens=1)
+        chats = [posted(server, SLOW, "/v1/chat/completions") for _ in range(12)]
+        statuses = [int(c.recv(12)[-3:]) for c in list(map(stack.enter_context, chats))]
+        assert set(statuses) == {200, 429} and statuses.count(200) >= 4
+        assert server.metric('requests_total{outcome="refused"}') == statuses.count(429)
+        assert server.post("/tokenize", {"prompt": "Hi"}).ok
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/responses", {"input": "Hi"}),
+        ("/tokenize", {"prompt": "Hi"}),
+        ("/detokenize", {"tokens": [9]}),
+    ],
+)
+def test_only_so_many_requests_wait_for_the_model(pack, path, body):
+    loading = {"SCRIPTED_LOAD_SECONDS": "600"}
+    with serving(pack, "--max-queued-requests", 2, env=loading) as server, ExitStack() as stack:
+        clients = [stack.enter_context(posted(server, body, path)) for _ in range(5)]
+        until(lambda: server.metric('requests_total{outcome="refused"}') == 2, 20)
+        server.process.terminate()
+        assert sorted(int(c.recv(12)[-3:]) for c in clients) == [429, 429, 503, 503, 503]
+        assert server.process.wait(60) == 0
+
+
 def test_requests_that_have_not_reached_the_engine_get_503_after_draining(slow_pack):
     with serving(slow_pack, "--drain-seconds", 0.01) as server, ExitStack() as stack:
         server.chat("Hi", max_tokens=1)
