@@ -18,6 +18,7 @@ from stepping import inner
 SCRIPT = Path(__file__).parents[2] / "scripts" / "train-tiny-mtp"
 PROMPTS = "The class", "When a function is", "If the value of", "Exceptions are", "A list", "Names"
 BAR = 0.6  # of sampled text: greedy text from so small a model is a loop, and too easy to guess
+SENTENCE = 'start: /[a-z ]{60,70}/ "."'
 FIRST_DRAFTS = {"speculate": "mtp", "speculative_num_steps": 1, "threads": 1}
 
 
@@ -56,15 +57,20 @@ def test_with_the_halves_exchanged_it_does_not(pack, monkeypatch):
         assert acceptance(engine) < BAR
 
 
-def mixed_requests(tokenizer):
-    shared = tokenizer.encode("The value of an expression is the value of its last part. " * 3)
+def mixed_requests(engine):
+    """Training ends differently on each CPU, so no ending is left to what the model may say."""
+    text = "The value of an expression is the value of its last part. "
+    shared = engine.tokenizer.encode(text * 3)
+    unstopped = engine.generate(shared[:5], 60, ignore_eos=True, temperature=1, seed=4)
+    latest_new_token = max(unstopped, key=unstopped.index)
     penalties = Sampling(0.7, top_p=0.9, repetition_penalty=1.2, presence_penalty=0.5, seed=2)
     return [
         Request(shared, 90, Sampling(0), logprobs=2),
         Request([*shared, 7], 70, Sampling(seed=1), logprobs=1, score_prompt="logprobs"),
         Request(shared[:70], 61, penalties),
-        Request(shared[:9], 80, Sampling(0.5, seed=3), grammar='start: /[a-z ]{60,}/ "."'),
-        Request(shared[:5], 90, Sampling(seed=4), frozenset(tokenizer.encode("."))),
+        Request(shared[:9], 80, Sampling(0.5, seed=3), grammar=SENTENCE),  # runs past its end
+        Request(shared[:9], 80, Sampling(0.5, seed=6), inner(engine).tokenizer.stop_ids, SENTENCE),
+        Request(shared[:5], 90, Sampling(seed=4), frozenset([latest_new_token])),
         Request(shared, None, Sampling(0.3, seed=5)),  # to the end of the context
         Request(shared[:3], 0),
     ]
@@ -76,10 +82,11 @@ def mixed_requests(tokenizer):
 def test_answers_do_not_change(pack, speculate, steps):
     options = {"threads": 1, "context": 200, "kv_tokens": 448, "chunk_size": 48}
     with ktruntime.load(pack, speculate="off", **options) as engine:
-        requests = mixed_requests(engine.tokenizer)
+        requests = mixed_requests(engine)
         expected = answers(engine, requests)
         assert not inner(engine).speculator.drafted and inner(engine).scheduler.preemptions
-        assert {answer[-1].finish for answer in expected} == {"stop", "length"}
+        endings = [answer[-1].finish for answer in expected]
+        assert endings == 4 * ["length"] + 2 * ["stop"] + 2 * ["length"]
     with ktruntime.load(
         pack, speculate=speculate, speculative_num_steps=steps, **options
     ) as engine:
