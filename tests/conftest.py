@@ -11,6 +11,7 @@ import os
 import shutil
 import signal
 import tempfile
+from collections import Counter
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -58,6 +59,14 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         root = os.environ["KTPACK_TEST_SCRATCH"] = tempfile.mkdtemp(prefix="ktpack-tests-")
         config.add_cleanup(lambda: shutil.rmtree(root))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes a file at a time. Slow files go first, so that the workers end together."""
+    slow = {i.path for i in items if any(map(i.get_closest_marker, ("granite", "large")))}
+    tests = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path not in slow, -tests[item.path], item.path))
 
 
 def pytest_collection_finish():
