@@ -76,6 +76,7 @@ def granite_gguf(granite_source, scratch):
 
 
 @pytest.mark.granite
+@pytest.mark.longest
 @pytest.mark.parametrize(("kind", "to"), [("Q8_0", "amxint8"), ("Q4_K_M", "amxint4")])
 def test_granite_converts_tokenizes_and_chats(granite_source, granite_gguf, big_tmp_path, kind, to):
     from transformers import AutoTokenizer

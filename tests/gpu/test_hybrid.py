@@ -90,6 +90,7 @@ def test_deferral_matches_the_cpu(tiny_pack, slots):
 
 
 @pytest.mark.granite
+@pytest.mark.longest
 def test_granite_matches_the_cpu(granite_pack, granite_source):
     from tokenizers import Tokenizer
 

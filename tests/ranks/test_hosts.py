@@ -72,6 +72,7 @@ def weight_memory(launcher):
 
 
 @pytest.mark.granite
+@pytest.mark.longest
 def test_two_hosts_serve_granite_with_only_their_own_layers(granite_pack, hosts, big_tmp_path):
     pack = granite_pack()
     command = [*REAL, "plan", pack, "--pipeline-parallel-size", "2", "--oversubscribe", "--json"]

@@ -60,6 +60,7 @@ class TestGranite:
         with opened(granite_pack(), threads=64, oversubscribe=True) as model:
             assert torch.equal(run(model, ids, [77, 1]), expected)
 
+    @pytest.mark.longest
     def test_it_verifies(self, granite_pack, granite_source, tmp_path):
         (tmp_path / "text").write_text(topics["assert"])
         found = verify_pack(granite_pack(), str(granite_source), text=tmp_path / "text")
