@@ -157,6 +157,12 @@ class ServerOptions(Settings):
     cors_origins: str | None = setting(
         None, click.STRING, "Web origins that may call the server, separated by commas, or *."
     )
+    allowed_hosts: str | None = setting(
+        None,
+        click.STRING,
+        "Host names that requests may use, such as a proxy's, separated by commas, or *.  "
+        "[default: this machine's own on a loopback address without a key, else any]",
+    )
     max_queued_requests: int = setting(
         256, click.IntRange(min=0), "Sequences that may wait; more get status 429."
     )

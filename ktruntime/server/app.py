@@ -17,6 +17,7 @@ from ktruntime.server.answer import Answer
 from ktruntime.server.completions import ChatWriter, CompletionWriter
 from ktruntime.server.errors import refuse
 from ktruntime.server.guards import JsonRoute, RequireKey
+from ktruntime.server.origins import RefuseForeign, allowed_names
 from ktruntime.server.protocol import (
     ChatBody,
     CompletionBody,
@@ -30,19 +31,23 @@ from ktruntime.server.text_thread import in_turn
 from ktruntime.server.writer import Json
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, loopback: bool) -> FastAPI:
     # The documentation pages are off because they load scripts from other hosts.
     app = FastAPI(title="ktruntime", docs_url=None, redoc_url=None)
     app.router.route_class = JsonRoute
     for kind in (KtError, HTTPException, RequestValidationError, ValidationError, Exception):
         app.add_exception_handler(kind, refuse)
-    if service.options.api_key:
-        app.add_middleware(RequireKey, key=service.options.api_key)
-    if origins := service.options.cors_origins:
-        allowed = [origin.strip() for origin in origins.split(",")]
+    options, origins = service.options, []
+    if options.api_key:
+        app.add_middleware(RequireKey, key=options.api_key)
+    if options.cors_origins:
+        origins = [origin.strip() for origin in options.cors_origins.split(",")]
         app.add_middleware(
-            CORSMiddleware, allow_origins=allowed, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
+    if options.allowed_hosts or (loopback and not options.api_key):
+        hosts = allowed_names(options.allowed_hosts) if options.allowed_hosts else []
+        app.add_middleware(RefuseForeign, hosts=[options.host.lower(), *hosts], origins=origins)
     _add_routes(app, service)
     return app
 

@@ -23,10 +23,10 @@ IDLE_CONNECTION_SECONDS = 120  # longer than clients keep theirs, so that they c
 
 
 class Server(uvicorn.Server):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, loopback: bool) -> None:
         options = service.options
         config = uvicorn.Config(
-            create_app(service),
+            create_app(service, loopback),
             log_level="warning",
             access_log=False,
             lifespan="off",
@@ -64,10 +64,10 @@ def run(
     service = Service(Pack(pack, whole=False), chat, options, link)
     host, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    server = Server(service, loopback := ipaddress.ip_address(host).is_loopback)
     log.info("Listening on %s as %s", url, service.name)
-    if not options.api_key and not ipaddress.ip_address(host).is_loopback:
+    if not options.api_key and not loopback:
         log.warning("Anyone who can reach this address can use the server. Consider --api-key.")
-    server = Server(service)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again after draining
         signal.signal(number, server.handle_exit)
     asyncio.run(server.run_with_engine(listener, connection))

@@ -26,7 +26,7 @@ SLOW = {"messages": [{"role": "user", "content": "slow"}], "max_tokens": 1}
 def posted(server, body, path="/v1/completions"):
     """A request on a bare socket, which closes when the block ends."""
     data = json.dumps(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nConnection: close\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", int(server.url.rsplit(":", 1)[1])), 60) as client:
         client.sendall((head + data).encode())
@@ -285,12 +285,13 @@ def test_the_engine_dies_with_the_front_end_even_inside_a_step(pack):
         assert until(lambda: has_ended(engine))
 
 
-@pytest.mark.parametrize("fault", ["port", "pack", "template"])
+@pytest.mark.parametrize("fault", ["port", "pack", "template", "hosts"])
 def test_a_bad_start_is_one_message(pack, server, tmp_path, fault):
     arguments, message = {
         "port": ([pack, "--port", server.url.rsplit(":", 1)[1]], "already in use"),
         "pack": ([tmp_path, "--port", "0"], "not a finished pack"),
         "template": ([pack, "--port", "0", "--chat-template", tmp_path / "x"], "No such file"),
+        "hosts": ([pack, "--port", "0", "--allowed-hosts", "https://a.test/"], "takes names"),
     }[fault]
     result = subprocess.run([*SCRIPTED, "serve", *arguments], capture_output=True, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
