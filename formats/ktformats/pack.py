@@ -41,6 +41,7 @@ class Pack:
         self.folder = Path(folder)
         self.manifest = read_manifest(self.folder)
         self._check_sizes(self.manifest.files if whole else ())
+        self._kept: dict[str, bytes | None] = {}
         config = self.small_file(CONFIG)
         if config is None:
             raise self.damaged(f"{MANIFEST} does not list {CONFIG}")
@@ -85,11 +86,16 @@ class Pack:
 
     def small_file(self, name: str) -> bytes | None:
         """The checked contents of a config or tokenizer file, if the pack has it."""
-        if name not in self.manifest.files:
-            return None
+        if name in self._kept or name not in self.manifest.files:
+            return self._kept.get(name)
         refuse_oversized(self.manifest.files[name].size, self.folder / name)
         self.check_file(name)
         return (self.folder / name).read_bytes()
+
+    def keep_small_files(self) -> None:
+        """Reads them now, for a program that must outlive the folder."""
+        names = CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE
+        self._kept = {name: self.small_file(name) for name in names}
 
     def check_file(self, name: str) -> None:
         self._check_sizes([name])

@@ -11,6 +11,10 @@ from ktformats.errors import KtError
 _in_use: "WeakValueDictionary[tuple[LLTokenizer, str], Constraint]" = WeakValueDictionary()
 
 
+class SchemaError(KtError):
+    """The answer has reached a part of its schema that cannot be followed."""
+
+
 class Constraint:
     def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
         twin = _in_use.get((vocabulary, grammar))
@@ -26,7 +30,7 @@ class Constraint:
         self._check()
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
         if not allowed.any():
-            raise KtError("The model has no token with which to follow the schema. Simplify it.")
+            raise SchemaError("The model has no token to follow the schema with. Simplify it.")
         return np.where(allowed, logits, -np.inf)
 
     def advance(self, token: int) -> None:
@@ -36,4 +40,5 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             problem = self._matcher.get_error().splitlines()[0]
-            raise KtError(f"The answer could not follow the schema ({problem}). Simplify it.")
+            problem = problem.replace("NoExtensionBias", "no value fits it here")
+            raise SchemaError(f"The answer could not follow the schema ({problem}). Simplify it.")

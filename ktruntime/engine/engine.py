@@ -40,6 +40,7 @@ class Engine:
         from ktruntime.model import load_model  # imports torch
 
         self.pack = pack
+        pack.keep_small_files()  # the tokenizer is parsed when it is first needed
         self.model = model = load_model(pack, options, on_failure)
         self.context = min(model.context, model.pages * PAGE)
         cache = PageCache(model.pages, options.prefix_cache)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ktformats.errors import KtError
-from ktruntime.engine.constraint import Constraint
+from ktruntime.engine.constraint import Constraint, SchemaError
 from ktruntime.engine.request import Finish, Request, Update
 from ktruntime.engine.sampling import Sampler, logprobs
 from ktruntime.engine.scheduler import Sequence
@@ -74,7 +74,8 @@ class Job:
             elif end == len(sequence.tokens):
                 yield self._next_token(rows[-1])
         except KtError as error:
-            yield Update(request.id, sequence.cached, finish="error", error=str(error))
+            failure = Update(request.id, sequence.cached, finish="error", error=str(error))
+            yield failure._replace(bad_request=isinstance(error, SchemaError))
 
     def _scores(self, rows: np.ndarray, end: int) -> object:
         request = self.request

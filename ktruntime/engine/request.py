@@ -98,3 +98,4 @@ class Update(NamedTuple):
     finish: Finish | None = None
     error: str | None = None
     prompt_scores: Any = None  # for a chunk of the prompt: a list of Logprobs, or rows of logits
+    bad_request: bool = False  # the error is the request's fault

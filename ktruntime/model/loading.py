@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ktformats.dequantize import PackWeights
 from ktformats.pack import Pack
 from ktformats.parts import part_name
 from ktformats.share import Share
@@ -13,6 +12,7 @@ from ktkernels.pool import Pool
 from ktruntime.model.cpu.backend import CpuBackend
 from ktruntime.model.cpu.reader import PackReader
 from ktruntime.model.group import ALONE, Group
+from ktruntime.model.held import HeldWeights
 from ktruntime.model.ranks.agreement import Introduction, agreed_members
 from ktruntime.model.ranks.connected import Ranks
 from ktruntime.model.ranks.launch import LocalRanks
@@ -118,7 +118,4 @@ def _load(whole: Pack, plan: Plan, options: ModelOptions, group: Group) -> Model
 
 def _reference(pack: Pack) -> ReferenceBackend:
     log.warning("The reference back end computes in float32, and is very slow.")
-    for part in pack.parts:
-        for name in pack.files(part):
-            pack.check_file(name)
-    return ReferenceBackend(PackWeights(pack))
+    return ReferenceBackend(HeldWeights(pack))

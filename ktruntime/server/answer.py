@@ -72,7 +72,7 @@ class Answer(Response):
                 if self._open:
                     raise update
             elif update.error:
-                raise ApiError(update.error, 500)
+                raise ApiError(update.error, 400 if update.bad_request else 500)
             elif choice := self._open.get(update.id):
                 if update.prompt_scores is not None:
                     choice.prompt_scores += update.prompt_scores

@@ -89,7 +89,8 @@ class ResponsesWriter(Writer):
     def failed(self, error: ApiError) -> Iterator[Json]:
         if self._items:
             self._store_text()
-        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        code = "invalid_prompt" if error.status == 400 else "server_error"
+        failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
         yield {"type": "response.failed", "response": self._response | failure}
 
     def _open(self, kind: str, **fields: Any) -> Iterator[Json]:

@@ -13,6 +13,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
+from ktformats.errors import KtError
 from ktruntime.console import USER_ERRORS, explain, ignore_stop_signals
 from ktruntime.engine.request import Request, Update
 from ktruntime.options import EngineOptions
@@ -70,7 +71,11 @@ def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> Non
 
         def obey(message: Request | int) -> None:
             if isinstance(message, Request):
-                engine.submit(message)
+                try:
+                    engine.submit(message)
+                except KtError as error:
+                    failure = Update(message.id, 0, finish="error", error=str(error))
+                    updates.append(failure._replace(bad_request=True))
             else:
                 engine.cancel(message)
 
