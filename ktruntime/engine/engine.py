@@ -28,7 +28,9 @@ if TYPE_CHECKING:
 class OpenStep(NamedTuple):
     plan: dict[Job, Segment]
     drafts: dict[Job, list[int]]
-    began: float | None  # if it only decodes
+    began: float
+    prefills: list[Segment]
+    answering: int  # sequences, in this step or not
     finish: Callable[[list[Draw]], "StepOutput"]
 
 
@@ -100,7 +102,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._jobs and (self.scheduler.running or self.scheduler.queued))
 
     def submit(self, request: Request) -> None:
         self._require_open()
@@ -115,6 +117,11 @@ class Engine:
             self.scheduler.remove(job.sequence)
             self.speculator.forget(job)
 
+    def pause(self, id: int, paused: bool) -> None:
+        """A paused request gives up its place in the batch, and its pages to the prefix cache."""
+        if job := self._jobs.get(id):
+            job.sequence.paused = paused
+
     def step(self) -> list[Update]:
         """Keeps every stage busy, and finishes the oldest step."""
         while len(self._open) < self.model.stages and (begun := self._begin()):
@@ -126,8 +133,8 @@ class Engine:
         if not plan:
             return None
         began = time.perf_counter()
-        decoding = all(job.decodes(segment) for job, segment in plan.items())
-        drafts = self.speculator.draft(list(plan)) if decoding else {}
+        prefills = [segment for job, segment in plan.items() if not job.decodes(segment)]
+        drafts = {} if prefills else self.speculator.draft(list(plan))
         for job, draft in drafts.items():
             tokens, table = [*plan[job].tokens, *draft], job.sequence.table
             plan[job] = Segment(tokens, table.filled, table.pages, len(tokens))
@@ -138,12 +145,12 @@ class Engine:
             for job in plan:
                 self.scheduler.recall(job.sequence)
             return None
-        return OpenStep(plan, drafts, began if decoding else None, finish)
+        return OpenStep(plan, drafts, began, prefills, self.scheduler.answering, finish)
 
     def _finish(self, step: OpenStep) -> list[Update]:
-        (plan, drafts, began, finish), speculator = step, self.speculator
+        (plan, drafts, began, prefills, answering, finish), speculator = step, self.speculator
         output = finish(self._draws(plan))
-        if began is not None:
+        if not prefills:
             speculator.timed(len(plan), sum(map(len, drafts.values())), time.perf_counter() - began)
 
         updates: list[Update] = []
@@ -167,6 +174,7 @@ class Engine:
             speculator.mtp.follow(done, output.hidden)
         for job, _, end, _ in done:
             self.scheduler.record(job.sequence, end)
+        self.scheduler.timed(prefills, answering, time.perf_counter() - began)
         for update in updates:
             if update.finish:
                 self.cancel(update.id)

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from ktruntime.engine.pacing import Pace
 from ktruntime.engine.pages import PageCache, Table
 from ktruntime.step import PAGE, Segment, pages_for
 
@@ -16,6 +17,11 @@ class Sequence:
     cached: int = 0  # positions that were never computed for this sequence
     reached: int = 0  # the furthest it has been, which a preemption does not undo
     open_ends: deque[int] = field(default_factory=deque)  # of its segments in unfinished steps
+    paused: bool = False  # it waits, and lets others pass
+
+    @property
+    def decoding(self) -> bool:
+        return len(self.tokens) - self.table.filled == 1
 
     @property
     def scheduled(self) -> int:
@@ -45,6 +51,15 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
+        self._pace = Pace()
+
+    @property
+    def queued(self) -> int:
+        return sum(not sequence.paused for sequence in self.waiting)
+
+    @property
+    def answering(self) -> int:
+        return sum(sequence.decoding for sequence in self.running)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -55,6 +70,8 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         """Each of its sequences must get a `record` or a `recall`, unless it is removed."""
+        for sequence in [s for s in self.running if s.paused and not s.open_ends]:
+            self._send_back(sequence)
         for sequence in self.running:
             # A sibling may have computed its next pages meanwhile.
             if sequence.pending > 1 and not sequence.open_ends:
@@ -92,6 +109,19 @@ class Scheduler:
             self.cache.trim(sequence.table)
         self.cache.publish(sequence.table, sequence.tokens)
 
+    def timed(self, prefills: list[Segment], answering: int, seconds: float) -> None:
+        """Notes how long a step took, and how many answers had to wait for it.
+
+        Where prompts outnumber those, they get more than half of the time.
+        """
+        if not prefills:
+            self._pace.decoded(seconds)
+            return
+        tokens = sum(len(segment.tokens) for segment in prefills)
+        depth = max(segment.start + len(segment.tokens) for segment in prefills)
+        prompts = len(self.running) - self.answering
+        self._pace.prefilled(tokens, depth, seconds, min(1, answering / max(1, prompts)))
+
     def audit(self) -> None:
         self.cache.audit([sequence.table for sequence in self.running])
 
@@ -105,8 +135,9 @@ class Scheduler:
 
     def _admit(self) -> None:
         """Starts sequences while all of their known tokens fit, so that prefill is not undone."""
-        while self.waiting and len(self.running) < self.max_running:
-            sequence = self.waiting[0]
+        while len(self.running) < self.max_running and (
+            sequence := next((each for each in self.waiting if not each.paused), None)
+        ):
             self.cache.reuse(sequence.table, sequence.tokens, sequence.logits_from)
             promised = sum(
                 pages_for(len(other.tokens)) - len(other.table.pages)
@@ -116,27 +147,29 @@ class Scheduler:
                 self.cache.release(sequence.table, sequence.tokens)
                 return
             self._count_hits(sequence)
-            self.running.append(self.waiting.popleft())
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
 
     def _shares(self) -> dict[Sequence, int]:
         """Decodes come first. Short prompts may pass long ones, with half of the rest."""
-        decodes = [sequence for sequence in self.running if sequence.pending == 1]
-        prefills = [sequence for sequence in self.running if sequence.pending > 1]
+        decodes = [s for s in self.running if s.pending == 1 and not s.paused]
+        prefills = [s for s in self.running if s.pending > 1 and not s.paused]
         shares = dict.fromkeys(decodes[: -(-len(self.running) // self.stages)], 1)
-        budget = self._step_size() - len(shares)
-        reserved = budget // 2
-        for sequence in prefills:
-            if sequence.pending <= budget - reserved:
-                shares[sequence] = sequence.pending
-                budget -= sequence.pending
-        for sequence in prefills:
-            if sequence not in shares:
-                shares[sequence] = min(sequence.pending, budget)
-                budget -= shares[sequence]
+        paced = self.answering > 0
+        room = (self.chunk_size if paced else self._step_size()) - len(shares)
+        budget = self._pace.budget(room) if paced else room
+        short = [sequence for sequence in prefills if sequence.pending <= room - room // 2]
+        for group, reserved in (short, budget // 2), (prefills, 0):
+            for sequence in group:
+                given = shares.get(sequence, 0)
+                shares[sequence] = min(sequence.pending, given + budget - reserved)
+                budget -= shares[sequence] - given
+        if paced:
+            shares |= {s: self._pace.at_depth(shares[s], s.scheduled) for s in prefills}
         return shares
 
     def _step_size(self) -> int:
-        """A long step holds up every stream, and would give a scored prompt too many logits."""
+        """A long step would give a scored prompt too many logits."""
         if not self.long_steps or any(s.logits_from < len(s.tokens) - 1 for s in self.running):
             return self.chunk_size
         pays = sum(sequence.pending for sequence in self.running) >= self.long_steps.start
@@ -146,10 +179,13 @@ class Scheduler:
         while not self.cache.grow(sequence.table, tokens):
             if self.running[-1].open_ends:
                 return False
-            youngest = self.running.pop()
-            self.cache.release(youngest.table, youngest.tokens)
-            self.waiting.appendleft(youngest)
+            self._send_back(youngest := self.running[-1])
             self.preemptions += 1
             if youngest is sequence:
                 return False
         return True
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.cache.release(sequence.table, sequence.tokens)
+        self.waiting.appendleft(sequence)

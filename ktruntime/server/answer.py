@@ -3,19 +3,23 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
-from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ktruntime.engine.request import Update
 from ktruntime.server.errors import ApiError
+from ktruntime.server.lazy_json import json_pieces
 from ktruntime.server.service import Choice
 from ktruntime.server.writer import Json, Writer
 from ktruntime.text.calls import Piece
 
 log = logging.getLogger(__name__)
+MOST_BACKLOG = 1024  # tokens that may wait for a slow reader before its answers pause
+SLICE_BYTES = 1 << 14
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -28,9 +32,11 @@ class Answer(Response):
         super().__init__()
         self._writer, self._stream, self._link = writer, stream, writer.service.link
         self._open = {choice.request.id: choice for choice in writer.choices}
-        self._news: list[Update | ApiError] = []
+        self._news: deque[Update | ApiError] = deque()
+        self._backlog = 0  # the tokens in it
+        self._writing = self._paused = False
         self._wake = asyncio.Event()
-        self._arrived = arrived
+        self._arrived = self._written = arrived
         self._first_token: float | None = None
         self._outcome = "disconnected"
 
@@ -38,22 +44,19 @@ class Answer(Response):
         watcher = asyncio.create_task(self._watch(receive))
         try:
             self._link.submit([choice.request for choice in self._open.values()], self._hear)
-            if self._stream:
-                await self._send_stream(send)
-            else:
-                while self._open:
-                    await self._wait()
-                    list(self._apply())
-                body = to_json(self._writer.whole())
-                await Response(body, media_type="application/json")(scope, receive, send)
+            await (self._send_stream if self._stream else self._send_whole)(send)
+            await send({"type": "http.response.body"})
         except ApiError as error:
             self._note(error)
             await error.response()(scope, receive, send)
         finally:
             watcher.cancel()
-            for id in self._open:
-                self._link.cancel(id)
+            self._cancel()
             self._account(scope["path"])
+
+    def _cancel(self) -> None:
+        while self._open:
+            self._link.cancel(self._open.popitem()[0])
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -62,18 +65,27 @@ class Answer(Response):
 
     def _hear(self, news: Update | ApiError) -> None:
         self._news.append(news)
+        self._backlog += _weight(news)
         self._wake.set()
+        if self._writing and self._backlog >= MOST_BACKLOG:
+            self._pause(True)
+
+    def _pause(self, paused: bool) -> None:
+        if paused != self._paused:
+            self._paused = paused
+            for id in self._open:
+                self._link.pause(id, paused)
 
     def _apply(self) -> Iterator[tuple[Choice, list[Piece]]]:
         """Gives each update that has arrived to its choice."""
-        news, self._news = self._news, []
-        for update in news:
+        while self._news:
+            self._backlog -= _weight(update := self._news.popleft())
             if isinstance(update, ApiError):
                 if self._open:
                     raise update
-            elif update.error:
-                raise ApiError(update.error, 400 if update.bad_request else 500)
             elif choice := self._open.get(update.id):
+                if update.error:
+                    raise ApiError(update.error, 400 if update.bad_request else 500)
                 if update.prompt_scores is not None:
                     choice.prompt_scores += update.prompt_scores
                     continue
@@ -87,6 +99,7 @@ class Answer(Response):
                     self._link.cancel(update.id)  # the engine knows nothing of stop strings
                     del self._open[update.id]
                 yield choice, pieces
+        self._pause(False)
 
     async def _wait(self, seconds: float | None = None) -> None:
         timer = seconds and asyncio.get_running_loop().call_later(seconds, self._wake.set)
@@ -95,30 +108,55 @@ class Answer(Response):
         if timer:
             timer.cancel()
 
+    async def _send_whole(self, send: Send) -> None:
+        while self._open:
+            await self._wait()
+            list(self._apply())
+        parts = []
+        for part in _slices(json_pieces(self._writer.whole())):
+            parts.append(part)
+            await asyncio.sleep(0)
+        length = b"content-length", b"%d" % sum(map(len, parts))
+        headers = [(b"content-type", b"application/json"), length]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._write(send, parts)
+
     async def _send_stream(self, send: Send) -> None:
         writer, interval = self._writer, self._writer.service.options.keep_alive_seconds
 
-        async def write(data: bytes, more: bool = True) -> float:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
-            return time.monotonic()
+        def encode(events: Iterable[Json]) -> Iterator[bytes]:
+            return chain.from_iterable(map(writer.encode, events))
 
-        def encode(events: Iterable[Json]) -> bytes:
-            return b"".join(map(writer.encode, events))
+        def news() -> Iterator[Json]:
+            try:
+                for choice, pieces in self._apply():
+                    yield from writer.delta(choice, pieces)
+                if not self._open:
+                    yield from writer.end()
+            except ApiError as error:
+                self._note(error)
+                self._cancel()
+                yield from writer.failed(error)
 
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        written, data = await write(encode(writer.begin())), b""
-        try:
-            while self._open:
-                await self._wait(max(0.001, written + interval - time.monotonic()))
-                for choice, pieces in self._apply():
-                    data += encode(writer.delta(choice, pieces))
-                if data or time.monotonic() - written >= interval:
-                    written, data = await write(data or b": keep-alive\n\n"), b""
-            data += encode(writer.end())
-        except ApiError as error:
-            self._note(error)
-            data += encode(writer.failed(error))
-        await write(data + writer.last_line, more=False)
+        self._written = time.monotonic()
+        await self._write(send, encode(writer.begin()))
+        while self._open:
+            await self._wait(max(0.001, self._written + interval - time.monotonic()))
+            await self._write(send, encode(news()))
+            if self._open and time.monotonic() - self._written >= interval:
+                await self._write(send, [b": keep-alive\n\n"])
+        await self._write(send, [writer.last_line])
+
+    async def _write(self, send: Send, pieces: Iterable[bytes]) -> None:
+        """Waits for a slow reader, and lets others have the event loop between slices."""
+        self._writing = True
+        for data in _slices(pieces):
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+            self._written = time.monotonic()
+            if len(data) >= SLICE_BYTES:
+                await asyncio.sleep(0)
+        self._writing = False
 
     def _note(self, error: ApiError) -> None:
         self._outcome = {499: "disconnected", 429: "refused"}.get(error.status, "error")
@@ -146,3 +184,18 @@ class Answer(Response):
             "%s: %d prompt tokens (%d cached), %d generated%s; %s",
             *(path, prompt, cached, generated, timing, self._outcome),
         )
+
+
+def _weight(news: Update | ApiError) -> int:
+    return len(news.prompt_scores) if isinstance(news, Update) and news.prompt_scores else 1
+
+
+def _slices(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    data = bytearray()
+    for piece in pieces:
+        data += piece
+        if len(data) >= SLICE_BYTES:
+            yield bytes(data)
+            data.clear()
+    if data:
+        yield bytes(data)

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 
+from ktruntime.server.lazy_json import LazyArray
 from ktruntime.server.service import Choice, Scored, Service
 from ktruntime.server.writer import Json, Writer
 from ktruntime.text.calls import Piece
@@ -40,7 +41,7 @@ class ChatWriter(ChoicesWriter):
     prefix, chunk_object = "chatcmpl", "chat.completion.chunk"
 
     def whole(self) -> Json:
-        choices = [self._choice(one, message=self._message(one)) for one in self.choices]
+        choices = LazyArray(self._choice(one, message=self._message(one)) for one in self.choices)
         return self._head | {"object": "chat.completion", "choices": choices, "usage": self.usage()}
 
     def begin(self) -> Iterator[Json]:
@@ -85,11 +86,11 @@ class ChatWriter(ChoicesWriter):
             return {"token": _token_text(data), "logprob": logprob, "bytes": list(data)}
 
         scored, choice.scored = choice.scored, []
-        content = [
+        content = LazyArray(
             entry(token, scores.chosen) | {"top_logprobs": [entry(*one) for one in scores.top]}
             for token, scores in scored
             if scores and token not in choice.request.stop_ids
-        ]
+        )
         return {"content": content, "refusal": None}
 
 
@@ -102,7 +103,7 @@ class CompletionWriter(ChoicesWriter):
         self._measures: dict[int, Detokenizer] = {}
 
     def whole(self) -> Json:
-        choices = [self._choice(one, one.reply.text("content")) for one in self.choices]
+        choices = LazyArray(self._choice(one, one.reply.text("content")) for one in self.choices)
         return self._head | {"choices": choices, "usage": self.usage()}
 
     def begin(self) -> Iterator[Json]:
@@ -129,22 +130,23 @@ class CompletionWriter(ChoicesWriter):
                 prompt: list[Scored] = list(zip(request.prompt, [None, *choice.prompt_scores]))
                 added_bos = not choice.echo.startswith(tokenizer.special.get(request.prompt[0], ""))
                 scored, hidden = prompt + scored, [added_bos, *[False] * len(prompt[1:]), *hidden]
-        offsets = []
-        for (token, _), is_hidden in zip(scored, hidden):
-            offsets.append(self._offsets[index])
-            self._offsets[index] += 0 if is_hidden else len(self._measures[index].add(token))
+
+        def offsets() -> Iterator[int]:
+            for (token, _), is_hidden in zip(scored, hidden):
+                yield self._offsets[index]
+                self._offsets[index] += 0 if is_hidden else len(self._measures[index].add(token))
 
         def text(token: int) -> str:
             return _token_text(tokenizer.token_bytes(token))
 
         return {
-            "tokens": [text(token) for token, _ in scored],
-            "token_logprobs": [scores and scores.chosen for _, scores in scored],
-            "top_logprobs": [
+            "tokens": LazyArray(text(token) for token, _ in scored),
+            "token_logprobs": LazyArray(scores and scores.chosen for _, scores in scored),
+            "top_logprobs": LazyArray(
                 scores and {text(id): value for id, value in (*scores.top, (token, scores.chosen))}
                 for token, scores in scored
-            ],
-            "text_offset": offsets,
+            ),
+            "text_offset": LazyArray(offsets()),
         }
 
 

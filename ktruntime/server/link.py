@@ -14,7 +14,7 @@ from ktruntime.engine.request import Request, Update
 from ktruntime.options import ServerOptions
 from ktruntime.server.errors import SHUTTING_DOWN, ApiError
 from ktruntime.server.metrics import Metrics
-from ktruntime.server.wire import HEADER, Failure, Ready, Report, frame
+from ktruntime.server.wire import HEADER, Failure, Pause, Ready, Report, frame
 
 log = logging.getLogger(__name__)
 Listener = Callable[[Update | ApiError], None]
@@ -77,6 +77,10 @@ class EngineLink:
     def cancel(self, id: int) -> None:
         if self._listeners.pop(id, None):
             self._send(frame(id))
+
+    def pause(self, id: int, paused: bool) -> None:
+        if id in self._listeners:
+            self._send(frame(Pause(id, paused)))
 
     def close(self, reason: str = SHUTTING_DOWN) -> None:
         """Fails whatever is open. The engine ends when it sees the socket close."""

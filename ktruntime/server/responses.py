@@ -45,10 +45,11 @@ class ResponsesWriter(Writer):
             "store": False,
         } | body.model_dump(include=repeated, exclude_none=True)
 
-    def encode(self, event: Json) -> bytes:
+    def encode(self, event: Json) -> Iterator[bytes]:
         self._events += 1
         numbered = event | {"sequence_number": self._events - 1}
-        return f"event: {event['type']}\n".encode() + super().encode(numbered)
+        yield f"event: {event['type']}\n".encode()
+        yield from super().encode(numbered)
 
     def whole(self) -> Json:
         (choice,) = self.choices

@@ -1,15 +1,23 @@
 """The messages between the front end and its engine process, over a private socket pair.
 
-To the engine go a Request, or the id of one to cancel. Back come Ready, Report and Failure.
+To the engine go a Request, a Pause, or an id to cancel. Back come Ready, Report and Failure.
 """
 
 import pickle
 import struct
 from typing import NamedTuple
 
-from ktruntime.engine.request import Update
+from ktruntime.engine.request import Request, Update
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
+
+
+class Pause(NamedTuple):
+    id: int
+    paused: bool
+
+
+Command = Request | Pause | int
 
 
 class Ready(NamedTuple):

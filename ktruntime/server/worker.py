@@ -17,7 +17,7 @@ from ktformats.errors import KtError
 from ktruntime.console import USER_ERRORS, explain, ignore_stop_signals
 from ktruntime.engine.request import Request, Update
 from ktruntime.options import EngineOptions
-from ktruntime.server.wire import HEADER, Failure, Ready, Report, frame
+from ktruntime.server.wire import HEADER, Command, Failure, Pause, Ready, Report, frame
 
 PR_SET_PDEATHSIG = 1
 # Waking the front end takes a core from the kernels, so the tokens of fast steps go together.
@@ -58,28 +58,30 @@ def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> Non
         scheduler, cache = engine.scheduler, engine.scheduler.cache
         send(Ready(engine.context, cache.total, scheduler.max_running))
         updates: list[Update] = []
-        unread: deque[Request | int] = deque()
+        unread: deque[Command] = deque()
         reported = 0.0
 
         def report() -> None:
             nonlocal updates, reported
-            sizes = len(scheduler.running), len(scheduler.waiting), cache.total - cache.available
+            sizes = len(scheduler.running), scheduler.queued, cache.total - cache.available
             drafts = engine.speculator.drafted, engine.speculator.accepted
             message = Report(updates, *sizes, scheduler.preemptions, engine.prefilled, *drafts)
             send(message)
             updates, reported, engine.prefilled = [], time.monotonic(), 0
 
-        def obey(message: Request | int) -> None:
+        def obey(message: Command) -> None:
             if isinstance(message, Request):
                 try:
                     engine.submit(message)
                 except KtError as error:
                     failure = Update(message.id, 0, finish="error", error=str(error))
                     updates.append(failure._replace(bad_request=True))
+            elif isinstance(message, Pause):
+                engine.pause(*message)
             else:
                 engine.cancel(message)
 
-        def collect() -> deque[Request | int]:
+        def collect() -> deque[Command]:
             while inbox.poll(0):
                 unread.append(_receive(connection))
             return unread
@@ -98,11 +100,11 @@ def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> Non
                 updates += news
                 next_chance = 2 * time.monotonic() - began
                 urgent = engine.prefilled or any(update.finish for update in news)
-                if urgent or next_chance - reported > REPORT_SECONDS:
+                if urgent or not engine.busy or next_chance - reported > REPORT_SECONDS:
                     report()
 
 
-def _receive(connection: socket.socket) -> Request | int:
+def _receive(connection: socket.socket) -> Command:
     def read(size: int) -> bytes:
         data = b""
         while len(data) < size:

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic_core import to_json
-
 from ktruntime.server.errors import ApiError
+from ktruntime.server.lazy_json import json_pieces
 from ktruntime.server.service import Choice, Service
 from ktruntime.text.calls import Piece
 
@@ -35,8 +34,10 @@ class Writer(ABC):
     def failed(self, error: ApiError) -> Iterator[Json]:
         yield error.body()
 
-    def encode(self, event: Json) -> bytes:
-        return b"data: " + to_json(event) + b"\n\n"
+    def encode(self, event: Json) -> Iterator[bytes]:
+        yield b"data: "
+        yield from json_pieces(event)
+        yield b"\n\n"
 
     def usage(self) -> Json:
         counted = [choice for choice in self.choices if choice.counts_prompt]

@@ -43,7 +43,7 @@ class Simulation:
     def step(self):
         while len(self.open) < self.scheduler.stages and (plan := self.begin()):
             self.open.append(plan)
-        for sequence, segment in (plan := self.open.pop(0)):
+        for sequence, segment in (plan := self.open.pop(0) if self.open else []):
             if sequence not in self.live():
                 continue
             end = segment.start + len(segment.tokens)
@@ -64,7 +64,8 @@ runs = st.tuples(st.integers(0, 1), st.sampled_from([1, 7, 31, 63, 64]))
 prompts = st.lists(runs, min_size=1, max_size=3).map(
     lambda runs: [token for token, count in runs for _ in range(count)]
 )
-actions = st.tuples(prompts, st.integers(1, 64), st.integers(0, 40), st.none() | st.integers(0, 9))
+places = st.integers(0, 9)
+actions = st.tuples(prompts, st.integers(1, 64), st.integers(0, 40), st.none() | places, places)
 
 
 @pytest.mark.parametrize("stages", [1, 3])
@@ -72,13 +73,17 @@ actions = st.tuples(prompts, st.integers(1, 64), st.integers(0, 40), st.none() |
 @given(st.lists(actions, max_size=12), st.integers(4, 7), st.sampled_from([5, 100]), st.booleans())
 def test_every_step_reads_its_own_prefix_and_no_page_is_lost(stages, actions, pages, chunk, keep):
     simulation = Simulation(pages, chunk, keep=keep, stages=stages)
-    for prompt, answer, steps, cancel in actions:
+    for prompt, answer, steps, cancel, toggle in actions:
         simulation.add(prompt, answer)
+        for sequence in simulation.live()[toggle : toggle + 1]:
+            sequence.paused = not sequence.paused
         for _ in range(steps):
             if simulation.live():
                 simulation.step()
         if cancel is not None and cancel < len(simulation.live()):
             simulation.scheduler.remove(simulation.live()[cancel])
+    for sequence in simulation.live():
+        sequence.paused = False
     simulation.run()
     assert simulation.scheduler.cache.available == pages
 
