@@ -1,6 +1,5 @@
-"""Reads the text files that users hand us, however their editor or download saved them."""
+"""Reads the text files that users hand us, and says what is wrong with one."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -36,15 +35,15 @@ def refuse_oversized(size: int, name: object) -> None:
 
 
 def decode_text(data: bytes, name: object) -> str:
-    """Takes UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and any line ending."""
+    """Takes UTF-8, with or without a byte-order mark, and with any line ending."""
     refuse_lfs_pointer(data, name)
+    advice = "It may be in UTF-16, GBK or another encoding. Save it as UTF-8."
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode()
     except UnicodeDecodeError as error:
-        raise KtError(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    # Unmarked UTF-16 that begins with, say, Cyrillic can pass for UTF-8, but for its spaces.
-    if 100 * text.count("\0") > len(text):
-        raise KtError(f"{name} is not UTF-8 text (it is full of zero bytes). Save it as UTF-8.")
+        raise KtError(f"{name} is not UTF-8 text (byte {error.start}). {advice}") from None
+    if 100 * text.count("\0") > len(text):  # English in UTF-16 is valid UTF-8
+        raise KtError(f"{name} is not UTF-8 text (it is full of zero bytes). {advice}")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

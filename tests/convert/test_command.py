@@ -111,7 +111,7 @@ def test_a_checkpoint_is_never_overwritten(editable, ktconvert, big_tmp_path):
 def test_small_files_become_clean_utf8(editable, tiny_pack, ktconvert, output):
     folder = editable()
     for path in folder.glob("*.json"):
-        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-16"))
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
     ktconvert(folder, "-o", output, "--to", "amxint8", "--numa", "2")
     files, plain = contents(output), contents(tiny_pack("qwen3_moe"))
     assert files | {"manifest.json": b""} == plain | {"manifest.json": b""}

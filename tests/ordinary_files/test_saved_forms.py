@@ -24,9 +24,7 @@ FORMS = {
     "two boms": ("\ufeff\ufeff", "\n", "utf-8"),
     "crlf": ("", "\r\n", "utf-8"),
     "cr": ("", "\r", "utf-8"),
-    "powershell": ("\ufeff", "\r\n", "utf-16-le"),
-    "utf-16-be": ("\ufeff", "\n", "utf-16-be"),
-    "unmarked utf-16": ("", "\n", "utf-16-le"),
+    "notepad": ("\ufeff", "\r\n", "utf-8"),
 }
 
 
@@ -85,11 +83,22 @@ def test_a_hardware_file_in_every_form(tmp_path, form):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("模板 {{ x }}", "gbk"), ("café", "cp1252"), ("Да {{ x }}", "utf-16-le")]
+    ("text", "encoding"),
+    [
+        ("模板 {{ x }}", "gbk"),
+        ("café", "cp1252"),
+        ("Да {{ x }}", "utf-16-le"),
+        ("{{ x }}", "utf-16-le"),
+        ("{{ x }}", "utf-16"),
+        ("{{ x }}", "utf-32"),
+        ("一些中文，用来校准模型。", "utf-16-le"),  # its first byte is zero, as in UTF-16-BE
+        ("一些中文，用来校准模型。", "utf-16-be"),
+    ],
 )
-def test_an_encoding_that_cannot_be_told_is_not_guessed(source, refused, text, encoding):
+def test_another_encoding_is_refused_and_never_guessed(source, refused, text, encoding):
     (source / "chat_template.jinja").write_bytes(text.encode(encoding))
-    assert "chat_template.jinja is not UTF-8 text" in refused(source)
+    message = refused(source)
+    assert "chat_template.jinja is not UTF-8 text" in message and "UTF-16" in message
 
 
 def test_a_stray_zero_byte_is_kept(tmp_path):
@@ -187,7 +196,7 @@ def test_a_pack_that_went_through_git(tiny_pack, ktconvert, output, name, change
 def test_a_manifest_that_an_editor_saved(tiny_pack, ktconvert, output):
     path = shutil.copytree(tiny_pack("qwen3_moe", **SMALL), output) / "manifest.json"
     clean = ktconvert("inspect", output).stdout
-    path.write_text(path.read_text(), "utf-16", newline="\r\n")
+    path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
     assert ktconvert("inspect", output).stdout == clean
 
 

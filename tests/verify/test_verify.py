@@ -151,7 +151,7 @@ def test_a_newer_format(verify, pair):
 
 def test_a_text_of_the_user_s(verify, pair, tmp_path):
     text = tmp_path / "text.txt"
-    text.write_text("Some words, 一些字。\r\n" * 40, "utf-16")
+    text.write_text("Some words, 一些字。\r\n" * 40, "utf-8-sig")
     assert 512 < verify(*pair, "--text", text)["tokens"] < 2048
     text.write_text("")
     assert "0 tokens" in verify(*pair, "--text", text, status=1)["faults"][0]
