@@ -22,7 +22,7 @@ from ktruntime.engine.engine import Engine
 from ktruntime.engine.request import Request
 from ktruntime.options import ChatOptions, EngineOptions, SamplingOptions
 from ktruntime.settings import take
-from ktruntime.terminal.reading import HELP, read_messages, read_prompt
+from ktruntime.terminal.reading import HELP, read_entries, read_prompt
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.reply import Reply
 from ktruntime.text.template import Message
@@ -111,8 +111,8 @@ def chat(folder: Path, system: str | None, values: dict[str, Any]) -> None:
     speaker.prepare([*messages, {"role": "user", "content": "Hi"}])  # fails without a template
     with Engine(speaker.pack, speaker.engine_options) as engine:
         click.echo(HELP, err=True)
-        for text in read_messages():
-            if text == "/clear":
+        for text, is_command in read_entries():
+            if is_command:
                 messages = _opening(system)
                 continue
             asked = [*messages, {"role": "user", "content": text}]

@@ -152,8 +152,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(pack):
     assert out.endswith("\nnext\n") and len(out) < 400
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
-def test_text_reads_the_same_however_it_was_saved(run, tmp_path, encoding):
+def test_text_reads_the_same_with_a_byte_order_mark_and_crlf(run, tmp_path):
     def saved(text, encoding):
         marked = "\ufeff" + text.replace("\n", "\r\n")
         return marked.encode(encoding) if encoding else text.encode()
@@ -162,12 +161,35 @@ def test_text_reads_the_same_however_it_was_saved(run, tmp_path, encoding):
         """Unscripted, the model answers with a hash of the prompt."""
         (file := tmp_path / "模 板.jinja").write_bytes(saved("你\n" + TEMPLATE, encoding))
         flags = ["--chat-template", str(file), "--temperature", "0", "--max-tokens", "9"]
-        lines = saved('"""上\nb"""\nc\\\nd\n', encoding)  # 上 has a byte that is "\n"
+        lines = saved('"""上\nb"""\nc\\\nd\n', encoding)
         results = run("generate", "-", *flags, input=lines), run("chat", *flags, input=lines)
         return [(one.stdout, re.findall(r"(\d+) prompt tokens", one.stderr)) for one in results]
 
     clean = outputs(None)
-    assert outputs(encoding) == clean and [len(answers) for _, answers in clean] == [1, 2]
+    assert outputs("utf-8") == clean and [len(answers) for _, answers in clean] == [1, 2]
+
+
+@pytest.mark.parametrize("command", [["chat"], ["generate", "-"]])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_piped_text_in_utf16_is_refused(run, command, encoding):
+    result = run(*command, input="一些中文，用来提问。\n".encode(encoding))
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert "Standard input is not UTF-8 text" in result.stderr
+
+
+def test_chat_keeps_commands_from_the_model(run):
+    lines = [
+        "/help",
+        "/quit",
+        "/clear all",
+        f"/etc/hosts {say('Path.')}",
+        f'"""/exit {say("Sent.")}"""',
+    ]
+    result = run("chat", input="\n".join(lines) + "\n")
+    assert result.stdout == "Path.\nSent.\n"
+    greeting, asked, unknown, extended, *_ = result.stderr.splitlines()
+    assert asked == greeting and "/clear" in asked
+    assert unknown.startswith("/quit is not a command") and "was not sent" in extended
 
 
 @pytest.mark.parametrize(
