@@ -1,9 +1,12 @@
 """The calibration text, and its tokens."""
 
 import logging
+import re
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
+from pydantic_core import from_json
 from tokenizers import Tokenizer
 
 from ktformats.errors import KtError
@@ -11,6 +14,11 @@ from ktformats.text import read_text
 
 WINDOW = 512
 FEWEST_TOKENS, MOST_TOKENS = 256, 1 << 16
+# Where the usual data sets keep their text: plain, as instructions, or as conversations.
+TEXT_KEYS = (
+    *("text", "content", "value", "system", "instruction", "context", "input", "prompt"),
+    *("question", "output", "completion", "response", "answer", "messages", "conversations"),
+)
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +29,59 @@ def read_calibration_text(path: Path) -> str:
             f"--calibrate takes a text file, and {path} is not one. "
             "If that is the SOURCE, put it before --calibrate."
         )
-    return read_text(path)
+    return read_corpus(path)
+
+
+def read_corpus(path: Path) -> str:
+    """A plain text, or the texts of a data set in JSON or JSON Lines."""
+    text = read_text(path)
+    is_named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    if not (is_named or re.match(r'\s*(\[\s*)?\{\s*"', text)):
+        return text
+    texts: list[str] = []
+    for place, record in _records(text, path):
+        if not (found := list(_texts(record))):
+            raise KtError(
+                f"{path} is a data set, and {place} has no text under a known key. Put it under "
+                '"text" or "messages", or give a plain text.'
+            )
+        texts += found
+    return "\n\n".join(filter(None, texts))
+
+
+def _records(text: str, path: Path) -> Iterator[tuple[str, object]]:
+    try:
+        whole = from_json(text)
+    except ValueError as error:
+        if not re.match(r'\s*[^\n]*[]}"][ \t]*\n', text):  # its first line is no record
+            raise _invalid(path, str(error)) from None
+    else:
+        for number, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
+            yield f"record {number}", record
+        return
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if line.strip():
+                yield f"line {number}", from_json(line)
+        except ValueError as error:
+            raise _invalid(path, str(error).replace("line 1", f"line {number}")) from None
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _texts([item for key, item in value.items() if key.lower() in TEXT_KEYS])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+
+
+def _invalid(path: Path, cause: str) -> KtError:
+    return KtError(
+        f"{path} is not valid JSON or JSON Lines ({cause}). Correct it, or give a plain text that "
+        "does not begin as JSON does."
+    )
 
 
 def token_windows(text: str, tokenizer_json: bytes, vocab: int) -> list[list[int]]:

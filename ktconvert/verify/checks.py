@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ktconvert.calibration.text import read_corpus
 from ktconvert.origin import open_origin, outline, require_same_model
 from ktconvert.servable import warn_of_bad_template
 from ktconvert.sources.source import Source
@@ -12,7 +13,6 @@ from ktconvert.verify.tensors import check_files, compare_sketches, compare_tens
 from ktconvert.workers import worker_threads
 from ktformats.errors import DamagedPackError, KtError
 from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, Pack
-from ktformats.text import read_text
 from ktkernels.topology import read_topology
 from ktruntime.console import USER_ERRORS, explain
 from ktruntime.engine.defaults import default_sampling
@@ -81,7 +81,9 @@ def _compare_small_files(pack: Pack, source: Source) -> list[str]:
 
 def _windows(pack: Pack, text: Path | None) -> list[list[int]]:
     size = min(WINDOW, pack.architecture.context)
-    ids = sample_ids(pack, size * MOST_WINDOWS, read_text(text)) if text else sample_ids(pack, size)
+    ids = (
+        sample_ids(pack, size * MOST_WINDOWS, read_corpus(text)) if text else sample_ids(pack, size)
+    )
     if len(ids) < LEAST_TOKENS:
         raise KtError(f"{text} has {len(ids)} tokens. Give a text of a few sentences or more.")
     windows = [ids[start : start + size] for start in range(0, len(ids), size)]
