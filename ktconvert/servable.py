@@ -5,7 +5,7 @@ import logging
 
 from ktformats.errors import KtError
 from ktformats.manifest import Origin
-from ktformats.pack import GENERATION_CONFIG
+from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG
 from ktformats.text import decode_text
 from ktruntime.engine.defaults import configured_sampling
 
@@ -26,10 +26,12 @@ def check_sampling(small_files: dict[str, bytes], origin: Origin) -> None:
 
 def warn_of_bad_template(template: bytes | None) -> None:
     """It is no fault, because serving can be given another."""
-    from ktruntime.text.template import Template  # late, to stay out of a conversion's peak memory
+    # Late, to stay out of a conversion's peak memory.
+    from ktruntime.text.template import Template
+    from ktruntime.text.template_file import unwrapped
 
     try:
         if template:
-            Template(decode_text(template, "The chat template"), {})
+            Template.for_chat(unwrapped(decode_text(template, CHAT_TEMPLATE), CHAT_TEMPLATE), {})
     except KtError as error:
         log.warning("`ktruntime serve` will refuse the pack's own template. %s", error)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -30,6 +31,7 @@ IGNORED = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
     | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "client_metadata"}
 )
+MISNAMED_CONTENT = frozenset({"contents", "text", "parts", "message", "value", "output", "result"})
 
 
 def _shallow(schema: Schema) -> Schema:
@@ -130,6 +132,10 @@ def text_of(content: Content) -> str:
     return content or ""
 
 
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
 class CalledFunction(BaseModel):
     name: str
     arguments: str = ""
@@ -141,20 +147,57 @@ class Call(BaseModel):
     function: CalledFunction
 
 
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+class Thought(BaseModel):
+    text: str | None = Field(None, validation_alias=AliasChoices("text", "summary", "thinking"))
+
+
+class Turn(BaseModel):
+    """Clients echo much that says nothing, so an unknown key is refused only if it may say more."""
+
+    model_config = ConfigDict(extra="allow")
+    unread: ClassVar[set[str]] = {"audio", "images", "function_call", "prefix", "partial", "tools"}
     content: Content = None
     name: str | None = None
-    reasoning_content: str | None = None
+
+    @model_validator(mode="after")
+    def _refuse_unread(self) -> Self:
+        for key, value in (self.model_extra or {}).items():
+            if value and (key in self.unread or (key in MISNAMED_CONTENT and not self.content)):
+                raise ValueError(f"the key {key!r} is not supported in a message")
+        return self
+
+
+class Message(Turn):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     tool_calls: Items[Call] | None = None
     tool_call_id: str | None = None
-    function_call: None = None  # the retired form of tool_calls
+    refusal: str | None = None
+    # Each server has its own name for earlier reasoning, and clients may send several at once.
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_text: str | None = None
+    thinking: str | None = None
+    reasoning_details: Items[Thought] | None = None
+    thinking_blocks: Items[Thought] | None = None
+
+    @model_validator(mode="after")
+    def _only_the_assistant_acts(self) -> Self:
+        if self.role != "assistant" and (self.tool_calls or self._reasoning()):
+            raise ValueError("only an assistant message may have tool_calls or reasoning")
+        return self
 
     def for_template(self) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
-        others = self.model_dump(exclude={"role", "content"})
+        others = self.model_dump(include={"name", "tool_calls", "tool_call_id"})
+        others["reasoning_content"] = self._reasoning()
         given = {key: value for key, value in others.items() if value}
-        return {"role": role, "content": text_of(self.content), **given}
+        return {"role": role, "content": paragraphs(text_of(self.content), self.refusal), **given}
+
+    def _reasoning(self) -> str:
+        texts = (self.reasoning_content, self.reasoning, self.reasoning_text, self.thinking)
+        thoughts = self.reasoning_details or self.thinking_blocks or []
+        whole = paragraphs(*dict.fromkeys(texts))
+        return whole or paragraphs(*(thought.text for thought in thoughts))
 
 
 class Function(BaseModel):
@@ -162,6 +205,15 @@ class Function(BaseModel):
     description: str | None = None
     parameters: JsonSchema | None = None
     strict: bool | None = None
+    misnamed: Any = Field(
+        None, validation_alias=AliasChoices("input_schema", "inputSchema"), exclude=True
+    )
+
+    @model_validator(mode="after")
+    def _has_parameters(self) -> Self:
+        if self.misnamed and self.parameters is None:
+            raise ValueError("a tool's schema is called `parameters`")
+        return self
 
     def tool(self) -> Tool:
         shown = self.model_dump(include={"name", "description", "parameters"}, exclude_none=True)

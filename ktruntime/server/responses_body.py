@@ -1,8 +1,8 @@
 """The body of /v1/responses, translated to that of a chat completion. Nothing is stored."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from ktruntime.server.protocol import (
     MOST_MESSAGES,
@@ -16,12 +16,15 @@ from ktruntime.server.protocol import (
     JsonSchema,
     Length,
     Named,
+    Turn,
+    paragraphs,
     text_of,
 )
 from ktruntime.server.writer import Json
 
 
-class MessageItem(BaseModel):
+class MessageItem(Turn):
+    unread = Turn.unread | {"tool_calls", "reasoning", "reasoning_content"}  # items of their own
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
@@ -43,6 +46,18 @@ class OutputItem(BaseModel):
 class ReasoningItem(BaseModel):
     type: Literal["reasoning"]
     content: Content = None
+    summary: Content = None
+    encrypted_content: str | None = None
+
+    @model_validator(mode="after")
+    def _is_readable(self) -> Self:
+        if self.encrypted_content and not self.text:
+            raise ValueError("encrypted reasoning cannot be read here, so leave this item out")
+        return self
+
+    @property
+    def text(self) -> str:
+        return text_of(self.content) or text_of(self.summary)
 
 
 def _typed(item: object) -> object:
@@ -121,7 +136,9 @@ class ResponsesBody(Body):
         def turn() -> Json:
             """The assistant's reasoning, text and calls are separate items, but one message."""
             if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": [], "tool_calls": []})
+                messages.append(
+                    {"role": "assistant", "content": [], "reasoning": [], "tool_calls": []}
+                )
             return messages[-1]
 
         for item in self.input:
@@ -133,12 +150,21 @@ class ResponsesBody(Body):
                     {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
                 )
             elif isinstance(item, ReasoningItem):
-                turn()["reasoning_content"] = text_of(item.content)
+                if item.text:
+                    turn()["reasoning"].append(item.text)
             elif item.role == "assistant":
                 turn()["content"].append(text_of(item.content))
+                turn()["name"] = item.name or turn().get("name")
             else:
-                messages.append({"role": item.role, "content": item.content})
+                messages.append({"role": item.role, "content": item.content, "name": item.name})
         for message in messages:
             if message["role"] == "assistant":
-                message["content"] = "".join(message["content"])
+                message["content"] = _run_on(message["content"])
+                message["reasoning"] = paragraphs(*message["reasoning"])
         return messages
+
+
+def _run_on(texts: list[str]) -> str:
+    """The text that follows a call may bring its own white space."""
+    first, *others = [text for text in texts if text] or [""]
+    return first + "".join(text if text[0].isspace() else f"\n\n{text}" for text in others)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -108,13 +109,13 @@ class Service:
         if body.prompt is not None:
             if body.tools or body.chat_template_kwargs:
                 raise ApiError("tools and chat_template_kwargs need messages, not prompt.")
-            text, special = body.prompt, body.add_special_tokens
+            encode = partial(self.tokenizer.encode, body.prompt, body.add_special_tokens)
         else:
             chat = ChatBody.model_validate({name: getattr(body, name) for name in CHAT_PARTS})
-            text, special = self._chat.render(self._conversation(chat)), False
+            encode = partial(self._chat.encode, self._conversation(chat))
         most = max(context, MOST_TOKENIZED)
         with suppress(ContextExceededError):
-            if len(ids := self.tokenizer.encode(text, special, most)) <= most:
+            if len(ids := encode(most)) <= most:
                 return ids
         raise ApiError(f"The text has more than {most:,} tokens. Send it in parts.")
 

@@ -7,18 +7,19 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
-from jinja2.nodes import Node, Scope
+from jinja2.nodes import Const, Node, Scope, TemplateData
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from ktformats.errors import KtError
+from ktruntime.text.control import Marker
 
 LONGEST_PROMPT = 1 << 25  # characters
 
 
-def check(source: str) -> None:
+def check(source: str, marker: Marker) -> None:
     try:
-        _compiled(source)
+        _compiled(source, marker)
     except jinja2.TemplateSyntaxError as error:
         problem = f"has an error in line {error.lineno}: {str(error.message).rstrip('.')}"
     except (SyntaxError, RecursionError, ValueError) as error:  # Python's limits, not Jinja's
@@ -28,13 +29,14 @@ def check(source: str) -> None:
     raise KtError(f"The chat template {problem}. Give a correct one with --chat-template.")
 
 
-def render(source: str, variables: dict[str, Any]) -> str:
+def render(source: str, marker: Marker, variables: dict[str, Any]) -> str:
     try:
-        text = _compiled(source).render(variables)
+        text = _compiled(source, marker).render(variables)
     except MemoryError:
         raise
     except Exception as error:  # a template is a program, and may raise anything
-        raise KtError(f"The chat template cannot render these messages: {error!s:.1000}") from None
+        cause = marker.plain(str(error))
+        raise KtError(f"The chat template cannot render these messages: {cause:.1000}") from None
     if len(text) > LONGEST_PROMPT:
         raise KtError(
             f"The chat template wrote more than {LONGEST_PROMPT:,} characters. Send less, or give "
@@ -54,7 +56,7 @@ class Generation(Extension):
 
 
 @lru_cache(4)
-def _compiled(source: str) -> jinja2.Template:
+def _compiled(source: str, marker: Marker) -> jinja2.Template:
     # Not the immutable sandbox: templates from GGUF files append to lists.
     environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
@@ -63,7 +65,13 @@ def _compiled(source: str) -> jinja2.Template:
     environment.globals.update(
         raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
     )
-    return environment.from_string(source)
+    tree = environment.parse(source)
+    for text in tree.find_all(TemplateData):
+        text.data = marker.marked(text.data)
+    for constant in tree.find_all(Const):
+        if isinstance(constant.value, str):
+            constant.value = marker.marked(constant.value)
+    return environment.from_string(tree)
 
 
 def _refuse(message: str) -> NoReturn:

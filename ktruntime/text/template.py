@@ -1,21 +1,30 @@
-"""Finds a pack's chat template, renders it within limits, and learns what it can handle."""
+"""Renders a chat template within limits, and learns what it can handle."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ktformats.errors import KtError
-from ktformats.pack import CHAT_TEMPLATE, Pack
-from ktformats.text import decode_text, read_text
 from ktruntime.text import confined, rendering
-from ktruntime.text.dialects.dsml import MARK
-from ktruntime.text.tokenizer import Tokenizer
+from ktruntime.text.control import Marker
+from ktruntime.text.parser import END_THINK, THINK
+from ktruntime.text.schemas import as_json
 
 Message = dict[str, Any]
 SWITCHES = ("enable_thinking", "thinking")  # templates use one or the other
 RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})
 MOST_SECONDS = 5
+PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe_tool", "description": "", "parameters": {"properties": {}}},
+}
+END_TURN, RESULTS, RESULT = (
+    "<｜end▁of▁sentence｜>",
+    "<｜tool▁outputs▁begin｜>",
+    "<｜tool▁output▁begin｜>",
+)
 
 # DeepSeek-V3.2 is published with a Python encoder and no template.
 DEEPSEEK_V32 = """\
@@ -50,25 +59,36 @@ DEEPSEEK_V32 = """\
 """
 
 
-def find_template(pack: Pack, tokenizer: Tokenizer, file: str | None) -> str | None:
-    if file is not None:
-        if file.lower().endswith(".json") or not (text := read_text(Path(file))).strip():
-            raise KtError(f"{file} is not a Jinja template. Give --chat-template a file of Jinja.")
-        return text
-    if (data := pack.small_file(CHAT_TEMPLATE)) is not None:
-        return decode_text(data, CHAT_TEMPLATE)
-    source = tokenizer.config.get("chat_template")
-    if isinstance(source, list) and all(isinstance(one, dict) for one in source):
-        source = next((one.get("template") for one in source if one.get("name") == "default"), None)
-    if not isinstance(source, str | None):
-        raise KtError("The pack's chat template is not text. Give one with --chat-template.")
-    return source or (DEEPSEEK_V32 if MARK in tokenizer.added else None)
+class RunawayError(KtError):
+    """The template is over its limit of time or memory."""
 
 
 class Template:
-    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
-        self._source, self._defaults = source, {"documents": None, **named_tokens}
+    """What it renders has its control tokens marked, for `Tokenizer.encode_prompt`."""
+
+    def __init__(
+        self, source: str, named_tokens: dict[str, str], control_tokens: Iterable[str] = ()
+    ) -> None:
+        self._source, self.has_think_block = source, END_THINK in source
+        self.marker = Marker(frozenset({THINK, END_THINK, *control_tokens}))
+        named = {name: self.marker.marked(text) for name, text in named_tokens.items()}
+        self._defaults = {"documents": None, **named}
         self._run(rendering.check)
+
+    @classmethod
+    def for_chat(
+        cls, source: str, named_tokens: dict[str, str], control_tokens: Iterable[str] = ()
+    ) -> Self:
+        """Refuses a text that is no chat template. Any text at all is valid Jinja."""
+        template = cls(source, named_tokens, control_tokens)
+        text = template._probe(_turns("user"))
+        if text is not None and not re.search("(?i)probe_0", text):
+            raise KtError(
+                "The chat template leaves out the user's message, so it is not a Jinja template "
+                f"for chat. It begins with {source.strip()[:60]!r}. Give one with --chat-template."
+            )
+        template.marker = replace(template.marker, assembled=template._assembled_tokens())
+        return template
 
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
@@ -76,40 +96,136 @@ class Template:
         if taken := RESERVED & variables.keys():
             raise KtError(f"chat_template_kwargs may not set {min(taken)!r}.")
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
-        return self._run(rendering.render, self._defaults | variables | given)
+        text = self._run(rendering.render, self._defaults | variables | given)
+        if RESULTS in self._source:  # DeepSeek-V3 and R1 open only the first round's results
+            end, results, result = map(self.marker.marked, (END_TURN, RESULTS, RESULT))
+            return re.sub(f"{re.escape(end)}\n?{re.escape(result)}", end + results + result, text)
+        return text
+
+    def refuse_losses(
+        self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
+    ) -> None:
+        """Renders with a label for each text and call, since a template may rewrite a real one."""
+        parts: list[str] = []
+
+        def label(part: str) -> str:
+            parts.append(part)
+            return f"probe_{len(parts) - 1}_"
+
+        def labelled(call: dict[str, Any]) -> dict[str, Any]:
+            function = call["function"]
+            arguments = {"key": label(f"the call of {function['name']!r:.60}")}
+            typed = arguments if self.arguments_type is dict else as_json(arguments)
+            return call | {"function": function | {"arguments": typed}}
+
+        outline = [message.copy() for message in messages]
+        for message in outline:
+            if message["content"].strip():
+                start = self.marker.plain(message["content"])[:40]
+                message["content"] = label(f"the {message['role']} message {start!r}")
+            if "tool_calls" in message:
+                message["tool_calls"] = [labelled(call) for call in message["tool_calls"]]
+        shown = set(re.findall(r"(?i)probe_(\d+)_", self.render(outline, tools, variables)))
+        for number, part in enumerate(parts):
+            if str(number) not in shown:
+                raise KtError(
+                    f"The chat template leaves out {part}. Send the conversation in a form that "
+                    "the model knows, or give another template with --chat-template."
+                )
 
     @cached_property
     def shows_tools(self) -> bool:
-        function = {"name": "probe_tool", "description": "", "parameters": {"properties": {}}}
-        return "probe_tool" in self._probe([], [{"type": "function", "function": function}])
+        return "probe_tool" in (self._probe(_turns("user"), PROBE_TOOL) or "")
+
+    @cached_property
+    def shows_system(self) -> bool:
+        return self._shows(_turns("system", "user"))
+
+    @cached_property
+    def shows_later_system(self) -> bool:
+        return self._shows(_turns("system", "system", "user", "assistant", "system", "user"))
+
+    @cached_property
+    def shows_names(self) -> bool:
+        return "probe_name" in (self._probe([_turns("user")[0] | {"name": "probe_name"}]) or "")
+
+    @cached_property
+    def shows_call_ids(self) -> bool:
+        return "call00001" in (self._probe(_rounds(self.arguments_type)[:2]) or "")
+
+    @cached_property
+    def shows_later_calls(self) -> bool:
+        """DeepSeek-R1 opens only the first round of calls, and drops the text beside the others."""
+        text = self._probe(_rounds(self.arguments_type)) or ""
+        return "probe_1" not in text or "probe_3" in text
 
     @cached_property
     def arguments_type(self) -> type | None:
         """What it wants as the arguments of an earlier call; None if it leaves calls out."""
-        for arguments in ({"probe_key": 1}, '{"probe_key": 1}'):
-            function = {"name": "f", "arguments": arguments}
-            call = {"id": "call00001", "type": "function", "function": function}
-            text = self._probe([{"role": "assistant", "content": "", "tool_calls": [call]}], [])
+        for kind in (dict, str):
+            question, calls, *_ = _rounds(kind)
+            text = self._probe([question, calls | {"content": ""}]) or ""
             if "probe_key" in text and "'probe_key'" not in text:
-                return type(arguments)
+                return kind
         return None
 
     @cached_property
     def has_thinking_switch(self) -> bool:
-        on, off = (self._probe([], [], **dict.fromkeys(SWITCHES, wish)) for wish in (True, False))
+        on, off = (self._probe(_turns("user"), thinking=wish) for wish in (True, False))
         return on != off
 
-    def _probe(self, messages: list[Message], tools: list[dict[str, Any]], **variables: Any) -> str:
+    def _assembled_tokens(self) -> frozenset[str]:
+        """No probe holds a token, so an unmarked one was put together by the template."""
+        texts = (
+            self._probe(messages, *tools, thinking=wish) or ""
+            for messages, tools in [
+                (_turns("user", "assistant", "user"), []),
+                (_turns("system", "user"), []),
+                (_rounds(self.arguments_type), [PROBE_TOOL]),
+            ]
+            for wish in (True, False)
+        )
+        return self.marker.unmarked_tokens("\n".join(texts))
+
+    def _shows(self, messages: list[Message]) -> bool:
+        """Nothing is held against a template that renders no probe, as for want of a variable."""
+        if (text := self._probe(messages)) is None:
+            return self._probe(_turns("user")) is None
+        return all(message["content"] in text.lower() for message in messages)
+
+    def _probe(
+        self, messages: list[Message], *tools: dict[str, Any], thinking: bool | None = None
+    ) -> str | None:
+        variables = {} if thinking is None else dict.fromkeys(SWITCHES, thinking)
         try:
-            return self.render([{"role": "user", "content": "Hi"}, *messages], tools, variables)
+            return self.render(messages, list(tools), variables)
+        except RunawayError:
+            raise
         except KtError:
-            return ""
+            return None
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return confined.run(MOST_SECONDS, function, self._source, *arguments)
+            return confined.run(MOST_SECONDS, function, self._source, self.marker, *arguments)
         except confined.OverLimitError as error:
-            raise KtError(
+            raise RunawayError(
                 f"The chat template {error}. Send fewer messages, or give another with "
                 "--chat-template."
             ) from None
+
+
+def _turns(*roles: str) -> list[Message]:
+    return [{"role": role, "content": f"probe_{at}"} for at, role in enumerate(roles)]
+
+
+def _rounds(arguments_type: type | None) -> list[Message]:
+    """A question, and two rounds of a call and its result."""
+    arguments = {"probe_key": 1} if arguments_type is dict else '{"probe_key": 1}'
+    function = {"name": "f", "arguments": arguments}
+    call = {"id": "call00001", "type": "function", "function": function}
+    extras: dict[str, Message] = {
+        "assistant": {"tool_calls": [call], "reasoning_content": "Hm."},
+        "tool": {"tool_call_id": call["id"]},
+    }
+    turns = _turns("user", "assistant", "tool", "assistant", "tool")
+    return [turn | extras.get(turn["role"], {}) for turn in turns]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
+import tokenizers
 from llguidance import LLTokenizer
 
 from ktformats.errors import KtError
@@ -13,9 +14,12 @@ from ktformats.text import decode_text
 from ktformats.tokenizer import parse_tokenizer
 from ktruntime.errors import ContextExceededError
 from ktruntime.text.config import configured_stop_ids, read_config
+from ktruntime.text.control import MARK, any_of
 
 # These end a turn wherever a vocabulary has them, though some configs leave them out.
 TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "[EOS]", "<|user|>", "<|observation|>", "[e~[")
+# Many control tokens are not flagged as special, such as <think> and DeepSeek's roles.
+MARKUP = re.compile(r"[<\[\]|｜].+[>\[\]|｜]")
 USUAL_TOKEN_BYTES = 4
 SLICE = 1 << 14  # characters
 
@@ -54,20 +58,27 @@ class Tokenizer:
         self.stop_ids = configured_stop_ids(pack) | {
             id for id in ends if id is not None and id < self.vocab
         }
+        self.control = frozenset(
+            text
+            for text, id in self.added.items()
+            if id in self.special or id in self.stop_ids or MARKUP.fullmatch(text)
+        )
 
     def encode(
         self, text: str, add_special_tokens: bool = False, context: int | None = None
     ) -> list[int]:
-        """A text far beyond `context` is refused early: it would take seconds and gigabytes."""
-        try:
-            size = len(text.encode())
-        except UnicodeEncodeError:
-            raise KtError("The text is not valid Unicode. Send it as UTF-8.") from None
-        if context and size > max(SLICE, USUAL_TOKEN_BYTES * context):
-            self._count_in_slices(text, context)
-        ids = self._ids(text, add_special_tokens)
+        """The text of a control token becomes that token."""
+        self._refuse_early(text, self.backend, context)
+        ids = self._ids(text, self.backend, add_special_tokens)
         bos = self._named_id("bos_token") if self.config.get("add_bos_token") else None
         return [bos, *ids] if add_special_tokens and bos is not None and ids[:1] != [bos] else ids
+
+    def encode_prompt(self, marked: str, context: int | None = None) -> list[int]:
+        """Only a marked control token becomes that token. The others are spelled out as text."""
+        backend, original = self._for_prompts
+        text = re.sub(f"{MARK}(?!{any_of(self.control)})", "", marked)
+        self._refuse_early(text, backend, context)
+        return [original.get(id, id) for id in self._ids(text, backend)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
@@ -101,15 +112,45 @@ class Tokenizer:
     def _byte_level(self) -> bool:
         return "ByteLevel" in str(self.backend.decoder)
 
-    def _ids(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """Unlike the library's `encode`, this releases the GIL."""
-        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    @cached_property
+    def _for_prompts(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """A twin that knows control tokens only with the mark, and our ids of its added tokens."""
+        twin = tokenizers.Tokenizer(self.backend.model)  # shared, not copied
+        twin.normalizer, twin.pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
+        added = {
+            id: tokenizers.AddedToken(
+                MARK + token.content if token.content in self.control else token.content,
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            for id, token in self.backend.get_added_tokens_decoder().items()
+        }
+        # New ids begin at the number of the model's tokens, so gaps in its ids must be filled.
+        ids = twin.get_vocab().values()
+        twin.add_tokens([f"{MARK}_{gap}" for gap in range(max(ids, default=0) + 1 - len(ids))])
+        twin.add_tokens(list(added.values()))
+        return twin, {twin.token_to_id(token.content): id for id, token in added.items()}
 
-    def _count_in_slices(self, text: str, context: int) -> None:
-        """A cut may add some tokens, so only twice the context is taken for proof."""
+    def _ids(self, text: str, backend: tokenizers.Tokenizer, special: bool = False) -> list[int]:
+        """Unlike the library's `encode`, this releases the GIL."""
+        return backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+
+    def _refuse_early(self, text: str, backend: tokenizers.Tokenizer, context: int | None) -> None:
+        """A text far beyond `context` would take seconds and gigabytes, so slices are counted.
+
+        A cut may add some tokens, so only twice the context is taken for proof.
+        """
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError:
+            raise KtError("The text is not valid Unicode. Send it as UTF-8.") from None
+        if not context or size <= max(SLICE, USUAL_TOKEN_BYTES * context):
+            return
         count = 0
         for start in range(0, len(text), SLICE):
-            count += len(self._ids(text[start : start + SLICE]))
+            count += len(self._ids(text[start : start + SLICE], backend))
             if count > 2 * context and (read := start + SLICE) < len(text):
                 raise ContextExceededError(context, f"about {count * len(text) // read}")
 

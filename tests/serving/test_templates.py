@@ -141,6 +141,7 @@ def test_deepseek_v32_needs_no_template(pack_with, chat_with, template, thinking
     "source, message",
     [
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception('No <|im_end|> here') }}", r"No <\|im_end\|> here"),
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("\n{% for %}", "line 2"),
         ("{{ messages }}", "no known format for tools"),
@@ -154,7 +155,8 @@ def test_template_errors(chat_with, source, message):
 @pytest.mark.parametrize("name", ["enable_thinking", "thinking"])
 def test_only_a_model_that_can_think_may_be_asked_to(chat_with, name):
     def render(source, wish):
-        return chat_with(source).render(Conversation(TALK, variables={name: wish}))
+        chat = chat_with("{{ messages[0].content }}" + source)
+        return chat.render(Conversation(TALK[:1], variables={name: wish})).removeprefix("Be brief.")
 
     assert render("plain", False) == render("plain", None) == "plain"
     assert render("{{ 'Reason first.' if thinking }}", True) == "Reason first."

@@ -1,0 +1,179 @@
+"""Rewrites a conversation where its template would lose a part of it, and nowhere else."""
+
+from dataclasses import fields, replace
+from itertools import count, groupby
+from typing import Any, TypeVar
+
+from pydantic_core import from_json
+
+from ktformats.errors import KtError
+from ktruntime.text.calls import Dialect, Tags
+from ktruntime.text.control import Marker
+from ktruntime.text.dialects import deepseek, kimi
+from ktruntime.text.parser import END_THINK, THINK
+from ktruntime.text.schemas import Tool, as_json
+from ktruntime.text.template import Message, Template
+
+Spelling = TypeVar("Spelling", Dialect, Tags)
+
+
+def adapted(
+    messages: list[Message], tools: list[Tool], template: Template, dialect: Dialect | None
+) -> list[Message]:
+    if template.has_think_block:
+        messages = [_with_reasoning_apart(message) for message in messages]
+    if any("name" in message for message in messages) and not template.shows_names:
+        messages = _with_names_written(messages)
+    messages = _with_results_in_order(messages)
+    if dialect is kimi.KIMI:
+        messages = _with_kimi_ids(messages, template.shows_call_ids)
+    messages = _with_calls_adapted(messages, template, dialect)
+    if tools and not template.shows_tools:
+        description = _description(tools, _marked(required(dialect), template.marker))
+        messages = _with_first(messages, "system", after=description)
+    if not template.shows_later_system:
+        messages = _with_one_system_message(messages, template.shows_system)
+    return messages
+
+
+def required(dialect: Dialect | None) -> Dialect:
+    if dialect is None:
+        raise KtError(
+            "This model's chat template has no known format for tools. Omit `tools` and "
+            "earlier `tool_calls`."
+        )
+    return dialect
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    """Some clients send an answer back with its think block in front."""
+    text = message["content"].lstrip()
+    if message["role"] != "assistant" or "reasoning_content" in message:
+        return message
+    reasoning, end, content = text.removeprefix(THINK).partition(END_THINK)
+    if not (text.startswith(THINK) and end):
+        return message
+    return message | {"reasoning_content": reasoning.strip("\n"), "content": content.lstrip("\n")}
+
+
+def _with_names_written(messages: list[Message]) -> list[Message]:
+    """A lone assistant's name tells nothing, and the model would copy it into its answer."""
+    assistants = {one.get("name") for one in messages if one["role"] == "assistant"} - {None}
+    roles = {"system", "user", "assistant"} if len(assistants) > 1 else {"system", "user"}
+    return [
+        one | {"content": f"{one['name']}: {one['content']}"}
+        if "name" in one and one["role"] in roles
+        else one
+        for one in messages
+    ]
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Most templates show no ids, so only its place says which call a result answers."""
+    result: list[Message] = []
+    places: dict[str | None, int] = {}
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role == "assistant":
+            ids = (call["id"] for message in run for call in message.get("tool_calls", ()))
+            places = {id: place for place, id in enumerate(ids)}
+        elif role == "tool" and all(one.get("tool_call_id") in places for one in run):
+            run.sort(key=lambda message: places[message["tool_call_id"]])
+        result += run
+    return result
+
+
+def _with_kimi_ids(messages: list[Message], shown: bool) -> list[Message]:
+    """Kimi reads a tool's name from the call's id, which another model or a client may have made.
+
+    A template that does not show the ids makes its own, and counts anew in each message.
+    """
+    result, numbers = [], count()
+    unanswered: dict[str, list[str]] = {}  # the new ids, by the client's
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            renamed, unanswered = [], {}
+            for call, number in zip(calls, numbers if shown else count()):
+                stem = f"functions.{call['function']['name']}:"
+                fits = shown and call["id"].startswith(stem) and call["id"][len(stem) :].isdigit()
+                renamed.append(call if fits else call | {"id": f"{stem}{number}"})
+                unanswered.setdefault(call["id"], []).append(renamed[-1]["id"])
+            message = message | {"tool_calls": renamed}
+        elif message["role"] == "tool" and (ids := unanswered.get(message.get("tool_call_id", ""))):
+            message = message | {"tool_call_id": ids.pop(0)}
+        result.append(message)
+    return result
+
+
+def _with_calls_adapted(
+    messages: list[Message], template: Template, dialect: Dialect | None
+) -> list[Message]:
+    """The template gets calls in the form that it wants. Those it would spoil are written here."""
+    result = list(messages)
+    rounds = [at for at, message in enumerate(messages) if message.get("tool_calls")]
+    writer = dialect and _marked(dialect, template.marker)
+    for at in rounds:
+        message, calls = messages[at], messages[at]["tool_calls"]
+        parsed = [(call["function"]["name"], _arguments(call["function"])) for call in calls]
+        if template.arguments_type is None or (at > rounds[0] and not template.shows_later_calls):
+            gap = "\n\n" if message["content"] and dialect is not deepseek.V3 else ""
+            plain = {key: value for key, value in message.items() if key != "tool_calls"}
+            written = required(writer).write(parsed)
+            result[at] = plain | {"content": message["content"] + gap + written}
+        elif template.arguments_type is dict:
+            functions = ({"name": name, "arguments": arguments} for name, arguments in parsed)
+            typed = [call | {"function": function} for call, function in zip(calls, functions)]
+            result[at] = message | {"tool_calls": typed}
+    return result
+
+
+def _arguments(function: dict[str, str]) -> dict[str, Any]:
+    """An earlier call may be cut off or malformed. The conversation must be able to go on."""
+    text = function["arguments"].strip() or "{}"
+    try:
+        value = from_json(text)
+    except ValueError as error:
+        is_cut = text.startswith("{") and str(error).startswith("EOF")
+        value = from_json(text, allow_partial="trailing-strings") if is_cut else text
+    return value if isinstance(value, dict) else {"arguments": value}
+
+
+def _marked(spelling: Spelling, marker: Marker) -> Spelling:
+    """The dialect as it writes into a prompt: its own tokens are marked, and no argument's."""
+    parts = {part.name: getattr(spelling, part.name) for part in fields(spelling)}
+    changed: dict[str, Any] = {
+        name: marker.marked(part) if isinstance(part, str) else _marked(part, marker)
+        for name, part in parts.items()
+        if isinstance(part, str | Tags)
+    }
+    return replace(spelling, **changed)
+
+
+def _description(tools: list[Tool], dialect: Dialect) -> str:
+    listing = "\n".join(as_json(tool.definition["function"]) for tool in tools)
+    example = dialect.write([("tool_name", {"parameter_name": "value"})])
+    return (
+        f"## Tools\n\nYou can call these tools, given with their JSON schemas:\n\n{listing}\n\n"
+        f"To call tools, write exactly this format, with one entry for each call:\n\n{example}"
+    )
+
+
+def _with_one_system_message(messages: list[Message], has_system_role: bool) -> list[Message]:
+    system = [message for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    text = "\n\n".join(message["content"] for message in system)
+    if not system:
+        return messages
+    if has_system_role:
+        return [system[0] | {"content": text}, *others]
+    return _with_first(others, "user", before=text)
+
+
+def _with_first(
+    messages: list[Message], role: str, before: str = "", after: str = ""
+) -> list[Message]:
+    """Adds to the first message, or puts one in front if that has another role."""
+    if not messages or messages[0]["role"] != role:
+        messages = [{"role": role, "content": ""}, *messages]
+    content = "\n\n".join(filter(None, (before, messages[0]["content"], after)))
+    return [messages[0] | {"content": content}, *messages[1:]]
