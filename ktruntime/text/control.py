@@ -7,8 +7,8 @@ encodes it. Nor does a template that looks for `</think>` in a message find it t
 
 import re
 import secrets
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 MARK = f"{secrets.randbits(80):025d}"  # digits pass through every filter of a template unchanged
 
@@ -22,7 +22,7 @@ class Marker:
     mark: str = MARK  # a field, because the helper process draws another
 
     def marked(self, text: str) -> str:
-        starts = {token[:end] for token in self.assembled for end in range(1, len(token))}
+        starts = frozenset(one[:end] for one in self.assembled for end in range(1, len(one)))
         pattern = rf"{any_of(self.tokens)}|{any_of(starts)}\Z"
         return re.sub(pattern, lambda found: self.mark + found[0], text)
 
@@ -34,7 +34,8 @@ class Marker:
         return frozenset(token for mark, token in found if not mark)
 
 
-def any_of(texts: Iterable[str]) -> str:
+@lru_cache(16)
+def any_of(texts: frozenset[str]) -> str:
     """A pattern that takes the longest, as a tokenizer does."""
     ranked = sorted(texts, key=lambda text: (-len(text), text))
     return f"(?:{'|'.join(map(re.escape, ranked)) or '(?!)'})"

@@ -131,7 +131,8 @@ class Tokenizer:
         ids = twin.get_vocab().values()
         twin.add_tokens([f"{MARK}_{gap}" for gap in range(max(ids, default=0) + 1 - len(ids))])
         twin.add_tokens(list(added.values()))
-        return twin, {twin.token_to_id(token.content): id for id, token in added.items()}
+        new = {token.content: id for id, token in twin.get_added_tokens_decoder().items()}
+        return twin, {new[token.content]: id for id, token in added.items()}
 
     def _ids(self, text: str, backend: tokenizers.Tokenizer, special: bool = False) -> list[int]:
         """Unlike the library's `encode`, this releases the GIL."""
