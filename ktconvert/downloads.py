@@ -1,14 +1,17 @@
 """Fetches a Hub checkpoint's shards one part ahead of the conversion, and may drop them after."""
 
+import logging
 from collections.abc import Generator
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
+from ktconvert.disk import human
 from ktconvert.keymap import MappedPart
 from ktconvert.sources.hub import HubRepo
 from ktconvert.sources.safetensors import SafetensorsSource
+from ktruntime.hub import CONNECTIONS
 
-CONNECTIONS = 4
+log = logging.getLogger(__name__)
 
 Shard = tuple[HubRepo, str]
 
@@ -32,6 +35,8 @@ class Downloads:
 
     def fetched_parts(self) -> Generator[MappedPart]:
         """Yields each part once its shards are on the disk."""
+        if size := sum(repo.sizes[file] for repo, file in self._last_use):
+            log.info("Downloading %s in %d shard(s).", human(size), len(self._last_use))
         # Unlike an executor's, this pool's threads do not hold up Ctrl-C until a download ends.
         with ThreadPool(CONNECTIONS) as pool:
             started = {}

@@ -1,23 +1,21 @@
 """The folder that a pack is written to: what may be replaced there, and when."""
 
-import re
 from pathlib import Path
 
 from ktconvert.card import write_card
 from ktconvert.disk import sync
 from ktconvert.workspace import WORKSPACE, Workspace, used_bytes
 from ktformats.errors import KtError
+from ktformats.folder import TENSOR_FILE, is_pack
 from ktformats.manifest import MANIFEST, Manifest, write_manifest
 from ktformats.pack import CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 
 COMMON_NAMES = {MANIFEST, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE}
-TENSOR_FILE = re.compile(r"(embedding|head|(layer|mtp)-\d+)\.(dense|experts-\d+)\.safetensors")
 
 
 def holds_pack(folder: Path) -> bool:
-    """Finished or not. A checkpoint's folder may hold a stray manifest."""
-    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    return WORKSPACE in names or any(map(TENSOR_FILE.fullmatch, names))
+    """Finished or not."""
+    return (folder / WORKSPACE).exists() or is_pack(folder)
 
 
 class Output:

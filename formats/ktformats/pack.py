@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ktformats.errors import DamagedPackError, KtError
 from ktformats.families import read_architecture
+from ktformats.folder import is_pack
 from ktformats.layout import declarations
 from ktformats.manifest import MANIFEST, Encoding, PartRecord, describe_file, read_manifest
 from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts, part_name
@@ -39,6 +40,11 @@ class Pack:
 
     def __init__(self, folder: Path | str, whole: bool = True) -> None:
         self.folder = Path(folder)
+        if (self.folder / MANIFEST).is_file() and not is_pack(self.folder):
+            raise KtError(
+                f"{self.folder} is not a pack: it has none of a pack's weights, and its {MANIFEST} "
+                "is not one of ktconvert's. Convert a checkpoint with ktconvert first."
+            )
         self.manifest = read_manifest(self.folder)
         self._check_sizes(self.manifest.files if whole else ())
         self._kept: dict[str, bytes | None] = {}

@@ -1,12 +1,11 @@
 """A repository on the Hugging Face Hub, pinned to one commit."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import HfApi, constants, errors, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
@@ -15,44 +14,21 @@ from ktconvert.sources.files import Files, Folder
 from ktformats.errors import KtError
 from ktformats.pack import CONFIG
 from ktformats.tensorfile import read_bytes
+from ktruntime.hub import UnreachableError, ask_hub, download
 
 log = logging.getLogger(__name__)
-
-
-class UnreachableError(KtError):
-    """The Hub gave no answer, as opposed to a refusal."""
-
-
-@contextmanager
-def hub_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise KtError(
-            f"{name} is gated. Accept its terms on the Hub, then run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise KtError(f"{name} has no such revision. Check what follows the @.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise KtError(
-            f"{name} is neither a path here nor a model on the Hub. Check the spelling; "
-            "for a private model, run `hf auth login`."
-        ) from None
-    except (errors.HTTPError, errors.OfflineModeIsEnabled, errors.EntryNotFoundError) as error:
-        raise UnreachableError(
-            f"{name} could not be read from the Hub ({' '.join(str(error).split())}). "
-            "Check the name and the connection, then run the same command again."
-        ) from None
 
 
 class HubRepo:
     """Files that have been downloaded are read from disk, and the others by range requests."""
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self._api = name, HfApi(endpoint=constants.ENDPOINT)
-        with hub_errors(name):
-            self.revision = self._api.model_info(name, revision=revision, timeout=30).sha
-            listing = list(self._api.list_repo_tree(name, revision=self.revision))
+        self.name, api = name, HfApi(endpoint=constants.ENDPOINT)
+        info = ask_hub(
+            name, lambda: api.model_info(name, revision=revision, timeout=30), first=True
+        )
+        self.revision = info.sha
+        listing = ask_hub(name, lambda: list(api.list_repo_tree(name, revision=self.revision)))
         self.sizes: Mapping[str, int] = {f.path: f.size for f in listing if isinstance(f, RepoFile)}
         cached = {f: try_to_load_from_cache(name, f, revision=self.revision) for f in self.sizes}
         self.local = {file: Path(path) for file, path in cached.items() if isinstance(path, str)}
@@ -66,11 +42,7 @@ class HubRepo:
     def download(self, file: str, folder: Path | None = None) -> Path:
         """Into `folder`, or else into the Hub cache."""
         if file not in self.local:
-            with hub_errors(self.name):
-                path = self._api.hf_hub_download(
-                    self.name, file, revision=self.revision, local_dir=folder
-                )
-            self.local[file] = Path(path)
+            self.local[file] = download(self.name, file, self.revision, folder)
         return self.local[file]
 
     def read(self, file: str, offset: int, count: int) -> np.ndarray:
@@ -78,20 +50,23 @@ class HubRepo:
             return read_bytes(path, offset, count)
         if not count:
             return np.empty(0, np.uint8)
-        url = hf_hub_url(self.name, file, revision=self.revision, endpoint=self._api.endpoint)
-        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
-        request = http_stream_backoff(
-            "GET", url, headers=headers, follow_redirects=True, timeout=60
-        )
-        with hub_errors(self.name), request as response:
-            hf_raise_for_status(response)
-            data = response.read() if response.status_code == 206 else b""
+        data = ask_hub(self.name, lambda: self._range(file, offset, count))
         if len(data) != count:
             raise KtError(
                 f"The Hub did not send the requested part of {file}. "
                 f"Run `hf download {self.name}`, then try again."
             )
         return np.frombuffer(data, np.uint8).copy()
+
+    def _range(self, file: str, offset: int, count: int) -> bytes:
+        url = hf_hub_url(self.name, file, revision=self.revision, endpoint=constants.ENDPOINT)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
+        request = http_stream_backoff(
+            "GET", url, headers=headers, follow_redirects=True, timeout=60
+        )
+        with request as response:
+            hf_raise_for_status(response)
+            return response.read() if response.status_code == 206 else b""
 
     def contents(self, file: str) -> bytes:
         return self.download(file).read_bytes()

@@ -17,6 +17,8 @@ class MockHub(ThreadingHTTPServer):
         self.downloads, self.range_bytes, self.revisions = [], 0, []
         self.honours_ranges, self.refusal = True, None
         self.on_download = lambda file: True  # false refuses it
+        self.drops = lambda request: False  # true ends the connection halfway through the answer
+        self.xet = False  # whether shards are said to be in Xet storage
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -48,13 +50,18 @@ class Handler(BaseHTTPRequestHandler):
                 return self.reply(403, b"")
             hub.downloads.append(name)
         etag = f'"{hashlib.sha256(data).hexdigest()}"'
-        return self.reply(200, data, {"ETag": etag, "X-Repo-Commit": hub.commit})
+        headers = {"ETag": etag, "X-Repo-Commit": hub.commit}
+        if hub.xet and name.endswith(".safetensors"):
+            headers |= {"X-Xet-Hash": name, "X-Xet-Refresh-Route": f"{hub.url}/token"}
+        return self.reply(200, data, headers)
 
     def reply(self, status, body, headers=None):
         self.send_response(status)
         for key, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(key, value)
         self.end_headers()
+        if self.command == "GET" and self.server.drops(self):
+            body = body[: len(body) // 2]
         with suppress(ConnectionError):
             self.wfile.write(body if self.command == "GET" else b"")
 

@@ -2,8 +2,9 @@
 
 import json
 import shutil
+import threading
 from collections import defaultdict
-from threading import Thread
+from multiprocessing.dummy import DummyProcess
 
 import pytest
 from huggingface_hub import constants
@@ -43,9 +44,13 @@ def hub(checkpoint, cache, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr("ktruntime.hub.WAITS", (0, 0, 0, 0), raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        Thread(target=server.serve_forever, args=(0.01,)).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
+        for thread in threading.enumerate():  # a failed command leaves its other downloads running
+            if isinstance(thread, DummyProcess):
+                thread.join(10)
         server.shutdown()
 
 

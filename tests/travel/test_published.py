@@ -69,7 +69,7 @@ def test_a_checkpoint_is_refused_before_its_weights_are_fetched(server):
 def test_a_mistyped_name(server, big_tmp_path, monkeypatch):
     monkeypatch.setattr(cli, "log_to_stderr", lambda: None)
     result = CliRunner().invoke(cli.main, ["serve", "packs/typo"], catch_exceptions=False)
-    assert result.exit_code == 1 and "not a folder here, and is not on the Hub" in result.stderr
+    assert result.exit_code == 1 and "neither a path here nor a model on the Hub" in result.stderr
     (big_tmp_path / "packs").mkdir()
     for path in ("packs/typo", "typo", f"./{REPO}", f"{REPO}/"):
         with pytest.raises(KtError, match=r"is not a folder\. Give the pack"):
