@@ -156,7 +156,10 @@ class Conversion:
 
     def _write_parts(self, work: Workspace, threads: int, calibrator: Calibrator | None) -> None:
         from ktconvert.writer import PartWriter  # numba: not for a dry run
+        from ktkernels import feedback, quantize
+        from ktkernels.native import compile_kernels
 
+        compile_kernels(quantize, *([feedback] if calibrator else []))
         finished = frozenset(work.parts)
         sizes = {mapped.part.name: _source_bytes(mapped) for mapped in self.keymap.parts}
         total, done = sum(sizes.values()), sum(sizes[name] for name in finished)

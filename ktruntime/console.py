@@ -4,10 +4,12 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import click
+from tqdm import tqdm
 
 from ktformats.errors import KtError
 from ktkernels.errors import KernelError
@@ -22,8 +24,18 @@ class Formatter(logging.Formatter):
         return f"{self.formatTime(record, '%H:%M:%S')} {level}{super().format(record)}"
 
 
+class AboveBars(logging.StreamHandler):
+    """A progress bar leaves its line open, and a message added to that is easily missed."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with tqdm.external_write_mode(self.stream):
+            super().emit(record)
+
+
 def log_to_stderr() -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    # tqdm's own lock is a semaphore for several processes, which a killed one would leak.
+    tqdm.set_lock(threading.RLock())
+    handler = AboveBars(sys.stderr)
     handler.setFormatter(Formatter())
     for name in PACKAGES:
         logger = logging.getLogger(name)

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
@@ -73,7 +74,10 @@ def kernel_cache() -> DiskCache:
 
 @cache
 def _announce_compiling() -> None:
-    log.info("Compiling kernels for this CPU (%s). This happens once.", cpu_name())
+    log.info(
+        "Compiling kernels for this CPU (%s), which can take a minute. They will be kept.",
+        cpu_name(),
+    )
 
 
 def address_of(value: Any) -> int:
@@ -139,3 +143,11 @@ class Kernel:
         needs = [f.name for f in module.functions if f.name.startswith(("numba_", "NRT_", "Py"))]
         assert not needs, f"{self.name} may raise or allocate: it needs {needs}"
         return module
+
+
+def compile_kernels(*modules: ModuleType) -> None:
+    """Now, so that their first use does not stall a progress bar."""
+    for module in modules:
+        for value in vars(module).values():
+            if isinstance(value, Kernel):
+                _ = value.address

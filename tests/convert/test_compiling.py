@@ -1,0 +1,48 @@
+"""What a first run shows while its kernels compile."""
+
+import logging
+import re
+
+import pytest
+from tqdm import tqdm
+
+from ktkernels import feedback, native, quantize
+from ktruntime import console
+
+
+@pytest.fixture
+def first_run(monkeypatch):
+    """Each kernel of the converter is said to compile, and then comes from the real cache."""
+    cache = native.kernel_cache()
+    get = cache.get
+
+    def compiling(name, build):
+        native._announce_compiling()
+        logging.getLogger("ktkernels").info("Compiled %s", name)
+        return get(name, build)
+
+    for value in (*vars(quantize).values(), *vars(feedback).values()):
+        if isinstance(value, native.Kernel):
+            monkeypatch.setattr(value, "__dict__", vars(native.Kernel(value.function)))
+    native._announce_compiling.cache_clear()
+    monkeypatch.setattr(cache, "get", compiling)
+
+
+@pytest.mark.parametrize("flags", [(), ("--calibrate",)])
+def test_kernels_are_compiled_before_the_bar_appears(
+    checkpoint, first_run, ktconvert, output, flags
+):
+    source = checkpoint("deepseek_v3", quant="fp8")[0]
+    log = ktconvert(source, "-o", output, "--to", "amxint4", *flags).stderr
+    before, _, after = log.partition("0%|")
+    assert re.search(r"(?m)^[\d:]{8} Compiling kernels", before)
+    assert "100%|" in after and "Compil" not in after
+
+
+def test_a_message_gets_its_own_line_while_a_bar_is_shown(capsys, monkeypatch):
+    logger = logging.getLogger("bars")
+    monkeypatch.setattr(console, "PACKAGES", [logger.name])
+    console.log_to_stderr()
+    with tqdm(total=2, desc="Layers"):
+        logger.info("Compiling kernels")
+    assert re.search(r"Layers.*\r *\r[\d:]{8} Compiling kernels\n\rLayers", capsys.readouterr().err)
