@@ -58,7 +58,8 @@ class GpuOptions(Settings):
     gpu_prefill_threshold: int | str = setting(
         "auto",
         AutoOrCount(),
-        "A step of this many tokens streams the experts to the card. 0 never does.",
+        "A step of this many tokens streams the experts to the card. 0 never does, nor does "
+        "`auto` if there is no room for it.",
         "--kt-gpu-prefill-token-threshold",
     )
     gpu_prefill_tokens: int | None = setting(

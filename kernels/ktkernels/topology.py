@@ -2,13 +2,20 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 log = logging.getLogger(__name__)
 
-LEGACY_MEMORY_FILES = ("limit_in_bytes", "usage_in_bytes")
+# A cgroup's limit, its use, and the prefix in its statistics. Above `high` a process is stalled.
+MEMORY_LIMITS = (
+    ("max", "current", ""),
+    ("high", "current", ""),
+    ("limit_in_bytes", "usage_in_bytes", "total_"),
+)
 
 
 @dataclass(frozen=True)
@@ -74,11 +81,23 @@ def _quota(root: Path) -> float | None:
     return min(quotas, default=None)
 
 
+def reclaimable_arc(root: Path = Path("/")) -> int:
+    """Bytes that ZFS's cache gives up under pressure. Linux counts them as used."""
+    if " /proc/meminfo " in read_or_empty(root / "proc/self/mountinfo"):
+        return 0  # LXCFS shows a container's own memory there, and the cache is the host's
+    rows = map(str.split, read_or_empty(root / "proc/spl/kstat/zfs/arcstats").splitlines()[2:])
+    stats = Counter({name: int(value) for name, _, value in rows})
+    lists = product(("mru", "mfu"), ("data", "metadata"))
+    clean = sum(stats[f"{state}_evictable_{kind}"] for state, kind in lists)
+    return max(0, min(clean, stats["size"] - stats["c_min"]))
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be used, within any container limit. File cache counts as free."""
-    amounts = [1024 * int(read_fields(root / "proc/meminfo")["MemAvailable"].split()[0])]
+    stated = 1024 * int(read_fields(root / "proc/meminfo")["MemAvailable"].split()[0])
+    amounts = [stated + reclaimable_arc(root)]  # no cgroup is charged for the ARC
     for folder in cgroup_folders("memory", root):
-        for limit, used, prefix in (("max", "current", ""), (*LEGACY_MEMORY_FILES, "total_")):
+        for limit, used, prefix in MEMORY_LIMITS:
             most, usage = (read_or_empty(folder / f"memory.{name}") for name in (limit, used))
             if most.isdigit() and usage.isdigit():
                 stat = read_fields(folder / "memory.stat", " ")

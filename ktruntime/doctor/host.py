@@ -10,7 +10,15 @@ from ktkernels.errors import KernelError
 from ktkernels.isa import AMX, choose_kernels
 from ktkernels.memory import HUGE_PAGE, bind, reserve
 from ktkernels.native import cpu_has, cpu_name
-from ktkernels.topology import Node, cgroup_folders, parse_list, read_fields, read_or_empty
+from ktkernels.topology import (
+    MEMORY_LIMITS,
+    Node,
+    cgroup_folders,
+    parse_list,
+    read_fields,
+    read_or_empty,
+    reclaimable_arc,
+)
 from ktruntime.doctor.finding import Finding, judged
 from ktruntime.planning.hardware import GB, NODES, Hardware, gigabytes, read_amounts
 
@@ -51,8 +59,8 @@ def nodes(hardware: Hardware, root: Path) -> Iterator[Finding]:
     yield from _node_layout(hardware, root)
     if len(hardware.free) > 1:
         error = bind(reserve(HUGE_PAGE), (min(hardware.free),))
-        value = f"refused ({os.strerror(error)})" if error else "allowed"
-        yield judged("Memory binding", value, error, "In Docker, add --cap-add SYS_NICE.")
+        refused = f"refused ({os.strerror(error)}), so pages are placed by first touch"
+        yield Finding("Memory binding", refused if error else "allowed")
 
 
 def _used_node(node: Node, hardware: Hardware) -> Finding:
@@ -86,7 +94,8 @@ def _node_layout(hardware: Hardware, root: Path) -> Iterator[Finding]:
 def memory(hardware: Hardware, root: Path) -> Iterator[Finding]:
     amounts = read_amounts(root / "proc/meminfo")
     total = gigabytes(amounts["MemTotal"])
-    yield Finding("Memory", f"{gigabytes(hardware.available)} available, of {total}")
+    zfs = f"; ZFS's cache can give up {gigabytes(arc)}" if (arc := reclaimable_arc(root)) else ""
+    yield Finding("Memory", f"{gigabytes(hardware.available)} available, of {total}{zfs}")
 
     switch = "sys/kernel/mm/transparent_hugepage/enabled"
     mode = re.search(r"\[(\w+)\]", read_or_empty(root / switch))
@@ -118,9 +127,9 @@ def container(hardware: Hardware, root: Path) -> Iterator[Finding]:
 
     total = read_amounts(root / "proc/meminfo")["MemTotal"]
     stated = (
-        read_or_empty(folder / name)
+        read_or_empty(folder / f"memory.{name}")
         for folder in cgroup_folders("memory", root)
-        for name in ("memory.max", "memory.limit_in_bytes")
+        for name, _, _ in MEMORY_LIMITS
     )
     limit = min((int(text) for text in stated if text.isdigit()), default=total)
     fix = "Most of the host's memory is out of reach. Raise the limit (--memory in Docker)."

@@ -104,6 +104,7 @@ def _load(whole: Pack, plan: Plan, options: ModelOptions, group: Group) -> Model
         if card := plan.card:
             from ktruntime.model.gpu import load_hybrid
 
+            options = options if card.streams else replace(options, gpu_prefill_threshold=0)
             model = load_hybrid(
                 options, capacity, pool, reader, card.device, card.experts, mtp, group
             )

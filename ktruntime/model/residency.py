@@ -38,6 +38,6 @@ def log_residency(planned: dict[int, int], root: Path = ROOT) -> None:
         if resident and resident[node] < LEAST_SHARE * size:
             log.warning(
                 "Node %d holds %s of its %s of weights, so its threads read from other nodes. "
-                "`ktruntime doctor` may say why.",
+                "Stop what fills it; in Docker, --cap-add SYS_NICE lets file cache be pushed out.",
                 *(node, gigabytes(resident[node]), gigabytes(size)),
             )

@@ -14,9 +14,9 @@ def blaming(rank: int, ranks: int) -> Iterator[None]:
     try:
         yield
     except KtError as error:
-        if ranks == 1:
-            raise
-        raise KtError(f"Rank {rank}: {error}") from None
+        if ranks > 1:
+            error.args = (f"Rank {rank}: {error}",)
+        raise
 
 
 def checked_stages(footprint: Footprint, members: Sequence[Member]) -> list[list[Member]]:

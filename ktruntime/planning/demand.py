@@ -2,7 +2,7 @@
 
 from ktformats.architecture import Architecture
 from ktruntime.options import ModelOptions
-from ktruntime.step import pages_for
+from ktruntime.step import PAGE, pages_for
 
 AMPLE_TOKENS = 1 << 16  # so that a model with a short context still serves many requests
 USABLE_TOKENS = 4096  # a smaller cache on the card has to be asked for
@@ -10,6 +10,10 @@ USABLE_TOKENS = 4096  # a smaller cache on the card has to be asked for
 
 def wanted_context(model: Architecture, options: ModelOptions) -> int:
     return options.context or model.context
+
+
+def context_with(model: Architecture, options: ModelOptions, pages: int) -> int:
+    return min(wanted_context(model, options), pages * PAGE)
 
 
 def least_pages(model: Architecture, options: ModelOptions, on_card: bool) -> int:

@@ -66,7 +66,15 @@ class Footprint:
         return replace(self, parts=[*self.parts, self.mtp], mtp=None) if self.mtp else self
 
     def held_by(self, share: Share) -> "Footprint":
-        return replace(self, parts=share.parts(self.model, self.parts), mtp=None, share=share)
+        if share not in self._held:
+            parts = share.parts(self.model, self.parts)
+            self._held[share] = replace(self, parts=parts, mtp=None, share=share)
+        return self._held[share]
+
+    @cached_property
+    def _held(self) -> dict[Share, "Footprint"]:
+        """Checking advice plans the same shares many times over."""
+        return {}
 
     def recoded(self, **formats: Format) -> "Footprint":
         """The same model with other formats, by storage class."""

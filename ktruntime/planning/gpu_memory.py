@@ -46,7 +46,7 @@ def ring_bytes(architecture: Architecture, size: int = 1) -> int:
 
 
 def gpu_buffer_bytes(
-    architecture: Architecture, chunk_size: int, options: GpuOptions, size: int = 1
+    architecture: Architecture, chunk_size: int, context: int, options: GpuOptions, size: int = 1
 ) -> int:
     """An estimate of the ring, the graphs and a step's activations, without CUDA's own context."""
     model, attention = architecture, architecture.attention
@@ -54,7 +54,7 @@ def gpu_buffer_bytes(
         attending = 6 * attention.heads * attention.head_dim
     else:
         attending = 4 * attention.heads * (attention.kv_rank + attention.rope.dim)
-        attending += 2 * model.context if attention.indexer else 0
+        attending += 2 * context if attention.indexer else 0
     routed = model.router.top_k * (model.expert_width + model.hidden)
     widest = max(attending, routed + 4 * model.shared_width, 4 * model.dense_width, model.vocab)
     tokens = chunk_size + (2 * GRAPH_TOKENS[-1] if options.cuda_graphs else 0)

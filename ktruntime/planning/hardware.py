@@ -12,12 +12,14 @@ from ktkernels.topology import (
     read_fields,
     read_or_empty,
     read_topology,
+    reclaimable_arc,
 )
 
 GB = 10**9
 ROOT = Path("/")
 NODES = "sys/devices/system/node"
 RECLAIMABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
+HELD = ("Active(anon)", "Inactive(anon)", "Unevictable", "SUnreclaim")
 
 
 def gigabytes(size: float) -> str:
@@ -44,21 +46,28 @@ class Hardware:
 
 def read_amounts(path: Path) -> Counter[str]:
     """The numbers in a file such as /proc/meminfo, with sizes in bytes. What it lacks is 0."""
-    lines = re.findall(r"(?m)^(\w+):\s+(\d+)( kB)?$", read_or_empty(path))
+    lines = re.findall(r"(?m)^(?:Node \d+ )?([\w()]+):\s+(\d+)( kB)?$", read_or_empty(path))
     return Counter({name: int(number) * (1024 if unit else 1) for name, number, unit in lines})
 
 
 def node_memory(root: Path = ROOT) -> dict[int, int]:
     """Free bytes on each node that this process may take memory from. Caches count as free."""
     permitted = parse_list(read_fields(root / "proc/self/status").get("Mems_allowed_list", ""))
-    free = {}
+    huge_page = read_amounts(root / "proc/meminfo")["Hugepagesize"]
+    free, unexplained = {}, {}
     for path in (root / NODES).glob("node*/meminfo"):
-        node = int(path.parent.name.removeprefix("node"))
-        if node in permitted or not permitted:
-            fields = read_fields(path)
-            amounts = (fields.get(f"Node {node} {name}", "0") for name in RECLAIMABLE)
-            free[node] = 1024 * sum(int(amount.split()[0]) for amount in amounts)
-    return free
+        node, amounts = int(path.parent.name.removeprefix("node")), read_amounts(path)
+        free[node] = sum(amounts[name] for name in RECLAIMABLE)
+        held = sum(amounts[name] for name in HELD) + amounts["HugePages_Total"] * huge_page
+        unexplained[node] = max(0, amounts["MemTotal"] - free[node] - held)
+    # ZFS does not say on which nodes its cache is. It lies in what Linux has no name for.
+    total = sum(unexplained.values())
+    arc = min(total, reclaimable_arc(root))
+    return {
+        node: size + arc * unexplained[node] // max(1, total)
+        for node, size in free.items()
+        if node in permitted or not permitted
+    }
 
 
 def read_hardware(

@@ -50,7 +50,7 @@ def _card_index(options: ModelOptions, local_rank: int) -> int | None:
 
 def this_machine(options: ModelOptions) -> Hardware:
     """With the cards that there is a choice among."""
-    return read_hardware(survey_gpus() if _chooses_cards(options) else ())
+    return read_hardware(survey_gpus() if chooses_cards(options) else ())
 
 
 def default_tensor_size(footprint: Footprint, options: ModelOptions) -> int:
@@ -62,7 +62,7 @@ def default_tensor_size(footprint: Footprint, options: ModelOptions) -> int:
     return size
 
 
-def _chooses_cards(options: ModelOptions) -> bool:
+def chooses_cards(options: ModelOptions) -> bool:
     return options.device in ("auto", "cuda") and options.backend != "reference"
 
 
@@ -72,10 +72,10 @@ def choose_tensor_size(
     """As many cards for each stage as help, and why if that is not all of them."""
     free = [gpu.free for gpu in hardware.gpus]
     most = len(free) // stages_here
-    if len(free) <= stages_here or not _chooses_cards(options):
+    if len(free) <= stages_here or not chooses_cards(options):
         return 1, None
-    buffers = card_buffers(footprint, options)
-    cache = card_page(footprint, options) * ample_pages(footprint.model, options, True)
+    pages = ample_pages(footprint.model, options, True)
+    buffers, cache = card_buffers(footprint, options, pages), card_page(footprint, options) * pages
     whole = footprint.dense + footprint.experts() + cache
     if buffers + whole / options.pipeline_parallel_size <= min(free[:stages_here]):
         return 1, "More cards would not help: one holds all of its layers' experts and cache."

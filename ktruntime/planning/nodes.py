@@ -59,7 +59,7 @@ def choose_teams(
             )
             return [replace(team, node=None) for team in teams]
     if any(team.node is None for team in teams):
-        notes.append("Some pools span two nodes, which costs speed. Leave out --pools.")
+        notes.append(f"Some of the {len(teams)} pools span two nodes, which costs speed.")
     return teams
 
 

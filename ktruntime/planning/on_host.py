@@ -1,18 +1,17 @@
-"""Fills a rank's part of the host, or refuses with the numbers."""
+"""Fills a rank's part of the host. The least that the options allow may not fit."""
 
 from dataclasses import replace
 from math import inf
 
-from ktformats.errors import KtError
 from ktkernels.topology import Team
 from ktruntime.options import ModelOptions
 from ktruntime.planning.demand import AMPLE_TOKENS, ample_pages, least_pages, wanted_context
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.gpu_memory import ring_bytes
-from ktruntime.planning.hardware import Hardware, gigabytes
+from ktruntime.planning.hardware import Hardware
 from ktruntime.planning.nodes import choose_teams, room, teams_by_node
 from ktruntime.planning.plan import Budget
-from ktruntime.step import PAGE, pages_for
+from ktruntime.step import pages_for
 
 CACHE_SHARE = 0.5  # of the host's memory that is left, unless the user asks for more
 
@@ -41,7 +40,7 @@ def fill_host(
     least = least_pages(model, options, False)
     ample = min(most_pages, ample_pages(model, options, False))
 
-    def budget(teams: int, threads: int, options: ModelOptions = options) -> Budget:
+    def budget(teams: int, threads: int) -> Budget:
         buffers = host_buffers(footprint, options, with_card, teams, threads)
         if options.backend == "reference":  # it holds no weights
             return Budget(hardware.available, 0, 0, buffers)
@@ -63,30 +62,4 @@ def fill_host(
     shape = len(teams), sum(len(team.cpus) for team in teams)
     limits = (room(hardware, node) * len(teams) // n for node, n in teams_by_node(teams).items())
     host = with_cache(budget(*shape), ample, min(limits, default=inf))
-    if host.total > host.free:
-        lean = budget(*shape, replace(options, chunk_size=min(PAGE, options.chunk_size)))
-        raise _refusal(footprint, host, lean, 0 if with_card else page, len(teams))
     return teams, host, host.cache // page
-
-
-def _refusal(footprint: Footprint, host: Budget, lean: Budget, page: int, teams: int) -> KtError:
-    spare = host.free - (host.total - host.cache)
-    several = footprint.share.size * footprint.share.stages > 1
-    int4 = footprint.recoded(expert="int4")
-    saved = host.experts - int4.experts(teams)
-    if page and spare >= page:
-        way = f"Only {spare // page * PAGE:,} tokens of cache fit: lower --context or --kv-tokens"
-    elif lean.total + page <= host.free:
-        way = f"The weights fit: lower --chunk-size, to {PAGE} if need be"
-    elif spare + saved >= page:
-        way = f"Converted with --to amxint4, it needs {gigabytes(host.total - saved)} and fits"
-    elif several:
-        way = "Free some memory, or add a host and raise --pipeline-parallel-size"
-    else:
-        billions = max(0, host.free - lean.buffers) / 1e9 * 8 / 4.5
-        way = (
-            f"As amxint4 its weights take {gigabytes(int4.host_weights(False))}. Free some memory, "
-            "spread it over several hosts with --pipeline-parallel-size, or choose a model of "
-            f"under {billions:,.0f} billion parameters"
-        )
-    return host.refusal("in its part of the host" if several else "on the host", way)

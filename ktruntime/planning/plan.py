@@ -10,6 +10,10 @@ from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.hardware import Gpu, Hardware, gigabytes
 
 
+class ShortageError(KtError):
+    """A plan does not fit in memory."""
+
+
 @dataclass(frozen=True)
 class Budget:
     """The bytes on one device."""
@@ -32,10 +36,10 @@ class Budget:
         sizes = self.dense, self.experts, self.buffers, self.cache
         return ", ".join(f"{name} {gigabytes(size)}" for name, size in zip(names, sizes) if size)
 
-    def refusal(self, where: str, way_out: str) -> KtError:
-        return KtError(
+    def shortfall(self, where: str) -> str:
+        return (
             f"Not enough memory {where}: {gigabytes(self.free)} is free, and "
-            f"{gigabytes(self.total)} is needed ({self}). {way_out}."
+            f"{gigabytes(self.total)} is needed ({self})."
         )
 
 
@@ -45,6 +49,7 @@ class Card:
     gpu: Gpu
     budget: Budget
     experts: int  # slots, over all of the stage's layers
+    streams: bool  # whether there is room for streamed prefill
 
     @property
     def device(self) -> str:

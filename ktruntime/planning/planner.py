@@ -2,13 +2,12 @@
 
 import sys
 
-from ktruntime.planning.demand import wanted_context
+from ktruntime.planning.demand import context_with
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.members import Member
 from ktruntime.planning.on_card import fill_card
 from ktruntime.planning.on_host import fill_host
-from ktruntime.planning.plan import Plan
-from ktruntime.step import PAGE
+from ktruntime.planning.plan import Plan, ShortageError
 
 
 def make_plan(footprint: Footprint, member: Member, most_pages: int = sys.maxsize) -> Plan:
@@ -17,9 +16,12 @@ def make_plan(footprint: Footprint, member: Member, most_pages: int = sys.maxsiz
     if index is not None:
         card, pages = fill_card(footprint, index, hardware.gpus[index], options, most_pages, notes)
     teams, host, host_pages = fill_host(footprint, hardware, options, bool(card), most_pages, notes)
-    pages, wanted = pages or host_pages, wanted_context(footprint.model, options)
-    if pages * PAGE < wanted and not options.kv_tokens:
-        halve = " --kv-bits 8 would about double it." if options.kv_bits == 16 else ""
-        notes.append(f"Memory limits the context.{halve}")
-    context = min(wanted, pages * PAGE)
+    several = footprint.share.size * footprint.share.stages > 1
+    budgets = {"in its part of the host" if several else "on the host": host}
+    if card:
+        budgets[f"on {card.device} ({card.gpu.name})"] = card.budget
+    if short := [b.shortfall(where) for where, b in budgets.items() if b.total > b.free]:
+        raise ShortageError(" ".join(short))
+    pages = pages or host_pages
+    context = context_with(footprint.model, options, pages)
     return Plan(footprint, member.host, hardware, teams, host, card, context, pages, notes)

@@ -1,29 +1,56 @@
 """Plans a whole group: whether it drafts, who holds what, and the sizes that all must share."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from ktformats.errors import KtError
 from ktformats.parts import Part
 from ktformats.share import Share
 from ktkernels import topology
+from ktruntime.planning.advice import Adviser
 from ktruntime.planning.checks import blaming, checked_stages
 from ktruntime.planning.files import file_patterns
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.hosts import divide_host, grouped
 from ktruntime.planning.members import Member
-from ktruntime.planning.plan import Plan, by_stage
+from ktruntime.planning.plan import Plan, ShortageError, by_stage
 from ktruntime.planning.planner import make_plan
 from ktruntime.planning.stages import divide_layers
 
 log = logging.getLogger(__name__)
 
 
+def plan_ranks(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
+    """One for each member. They come stage by stage, and the first leads."""
+    adviser = Adviser(footprint, members, _trial)
+    try:
+        with _logging_only(
+            _once_each()
+        ):  # several plans are tried, and each deals the same threads
+            plans = _streaming_if_it_fits(footprint, members)
+    except ShortageError as error:
+        raise ShortageError(f"{error} {adviser.ways_out()}".strip()) from None
+    notes = adviser.notes(plans)
+    return [replace(plan, notes=plan.notes + notes) for plan in plans]
+
+
+def _trial(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
+    with _logging_only(lambda _: False):
+        return _streaming_if_it_fits(footprint, members)
+
+
 @contextmanager
-def _warning_once() -> Iterator[None]:
-    """Several plans are tried, and each deals the same threads."""
+def _logging_only(wanted: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for logger in (log, topology.log):
+            logger.addFilter(wanted)
+            stack.callback(logger.removeFilter, wanted)
+        yield
+
+
+def _once_each() -> Callable[[logging.LogRecord], bool]:
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -31,16 +58,29 @@ def _warning_once() -> Iterator[None]:
         said.add(record.getMessage())
         return len(said) > before
 
-    topology.log.addFilter(is_new)
+    return is_new
+
+
+def _streaming_if_it_fits(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
     try:
-        yield
-    finally:
-        topology.log.removeFilter(is_new)
+        return _drafting_if_it_fits(footprint, members)
+    except ShortageError:
+        unstreamed = [_unstreamed(member) for member in members]
+        if unstreamed == list(members):
+            raise
+    note = "There is no room for GPU prefill, so the CPU's experts also run for long prompts."
+    return _noted(_drafting_if_it_fits(footprint, unstreamed), note)
 
 
-@_warning_once()
-def plan_ranks(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
-    """One for each member. They come stage by stage, and the first leads."""
+def _unstreamed(member: Member) -> Member:
+    """Unless streaming was asked for."""
+    options = member.options
+    if member.card is None or options.gpu_prefill_threshold != "auto" or options.gpu_prefill_tokens:
+        return member
+    return replace(member, options=replace(options, gpu_prefill_threshold=0))
+
+
+def _drafting_if_it_fits(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
     stages, speculate = checked_stages(footprint, members), members[0].options.speculate
     if speculate == "mtp":
         if not footprint.mtp:
@@ -50,10 +90,9 @@ def plan_ranks(footprint: Footprint, members: Sequence[Member]) -> list[Plan]:
             )
         return _with_mtp(footprint, stages)
     plain = _divided(footprint, stages)
-    if speculate != "auto" or not footprint.mtp:
+    # Many configs declare a layer whose weights were never released.
+    if speculate != "auto" or not footprint.mtp or not footprint.files:
         return plain
-    if not footprint.files:  # many configs declare a layer whose weights were never released
-        return _noted(plain, "The config declares an MTP layer; --speculate mtp counts it.")
     try:
         return _with_mtp(footprint, stages)
     except KtError as error:

@@ -79,7 +79,8 @@ def _devices(
     room -= host_buffers(ends, options, with_card, teams=1, threads=1)
     places = [(room, on_host)]
     if cards := [member.hardware.gpus[member.card] for member in stage if member.card is not None]:
-        places.append((min(gpu.free for gpu in cards) - card_buffers(ends, options), on_card))
+        free = min(gpu.free for gpu in cards)
+        places.append((free - card_buffers(ends, options, pages), on_card))
     return [Device(room, cost(ends), [0, *accumulate(map(cost, layers))]) for room, cost in places]
 
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 from click.testing import CliRunner
 
@@ -71,19 +70,23 @@ def test_the_estimate_waits_for_the_slowest_node(command, pack, hardware):
     assert "not known" in command("plan", pack, *hardware({"nodes": [{"cores": 1, "free_gb": 8}]}))
 
 
-def test_a_source_is_planned_from_its_config(command, checkpoint, pack, hardware, monkeypatch):
-    source, fetched = checkpoint("glm4_moe")[0], []
-
-    def download(repo, file, revision):
-        fetched.append((repo, file, revision))
-        return source / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+def test_a_source_is_planned_from_its_config(command, checkpoint, pack, hardware):
+    source = checkpoint("glm4_moe")[0]
     expected = command("plan", pack, *hardware())
-    for name in (source, source / "config.json", "owner/model@v2"):
+    for name in (source, source / "config.json"):
         assert command("plan", name, "--to", "amxint8", *hardware()) == expected
     assert command("plan", source, *hardware()) != expected
-    assert fetched == [("owner/model", "config.json", "v2")]
+
+
+@pytest.mark.parametrize("stray", ['{"layers": []}', "[1]", ""])
+def test_a_stray_manifest_makes_no_pack(command, checkpoint, hardware, ktconvert, tmp_path, stray):
+    source = shutil.copytree(checkpoint("glm4_moe")[0], tmp_path / "source")
+    expected = command("plan", source, "--to", "amxint8", *hardware())
+    (source / "manifest.json").write_text(stray)
+    assert command("plan", source, "--to", "amxint8", *hardware()) == expected
+    assert "is not a pack" in command("generate", source, "Hi", status=1)
+    for words in (["verify"], ["archive", "-o", tmp_path / "a"], ["export", "-o", tmp_path / "b"]):
+        assert "is not a pack" in ktconvert(*words, source, status=1).stderr
 
 
 def test_each_stage_can_start_from_the_files_listed_for_it(command, tiny_pack, hardware, tmp_path):

@@ -51,7 +51,7 @@ def test_each_fault_gets_a_warning_with_its_fix(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "bind", lambda *_: errno.EPERM)
     findings = examine(tree, {4: 50 * GB})
     assert complaints(findings) == {
-        *("Node 1", "Node 2", "Node 4", "Memory binding", "Huge pages", "Reserved pages"),
+        *("Node 1", "Node 2", "Node 4", "Huge pages", "Reserved pages"),
         *("Swap", "CPU quota", "Memory limit"),
     }
     assert findings["Sub-NUMA"].value.startswith("on: 6 nodes on 2 socket")

@@ -1,12 +1,12 @@
 """Loading on machines that misbehave: wrong kernels, refused system calls, narrow CPU sets."""
 
-import errno
 import logging
 import os
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +20,7 @@ from ktkernels import isa, memory
 from ktkernels.isa import INSTRUCTION_SETS, KernelSet
 from ktkernels.native import Kernel
 from ktkernels.pointers import Bytes, Floats
-from ktkernels.topology import Node, Topology
+from ktkernels.topology import Node, Topology, read_topology
 from ktruntime.model import loading, self_check
 from ktruntime.model.cpu.cache import CpuCache
 from ktruntime.model.residency import log_residency, pages_by_node
@@ -150,16 +150,12 @@ def test_damaged_weights_are_not_blamed_on_the_kernels(pack, tmp_path, caplog):
     assert not warnings(caplog)
 
 
-def test_refused_memory_policy_gives_one_warning_and_the_same_logits(pack, monkeypatch, caplog):
-    cpus = sorted(os.sched_getaffinity(0))
-    topology = Topology((Node(0, (cpus[0],)), Node(1, (cpus[-1],))))
-    expected = logits(pack, threads=2, pools=2, oversubscribe=True)
-    hardware = Hardware(topology, 8 * GB, {0: 4 * GB, 1: 4 * GB})
-    monkeypatch.setattr(members, "read_hardware", lambda _: hardware)
-    monkeypatch.setattr(memory, "bind", lambda *_: errno.EPERM)
-    memory._warn_once.cache_clear()
-    assert torch.equal(logits(pack), expected)
-    assert sum("Cannot bind memory" in text for text in warnings(caplog)) == 1
+def test_without_mbind_pages_are_first_touched_from_their_nodes(pack):
+    if len(read_topology().nodes[0].cores) < 2:
+        pytest.skip("two nodes need two cores")
+    command = [sys.executable, "-m", "planning.denied_mbind", pack]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("pools", [1, 4, 8])
@@ -238,6 +234,25 @@ def test_with_a_card_the_hybrid_engine_gets_the_planned_numbers(pack, monkeypatc
         with opened(pack, **options):
             pass
     assert calls == [(1024, 2, "cuda:0", 16), (10, 2, "cuda:1", 6)]
+
+
+def test_a_card_without_room_for_streamed_prefill_is_loaded_without_it(pack, monkeypatch):
+    thresholds = []
+
+    def load_hybrid(options, capacity, pool, *_):
+        thresholds.append(options.gpu_prefill_threshold)
+        return pool
+
+    monkeypatch.setattr("ktruntime.model.gpu.load_hybrid", load_hybrid)
+    topology = Topology((Node(0, (min(os.sched_getaffinity(0)),)),))
+    for free in (8 * GB, 580 * 10**6):
+        hardware = Hardware(topology, 8 * GB, {0: 8 * GB}, (Gpu("A", free),))
+        monkeypatch.setattr(members, "read_hardware", lambda _, hardware=hardware: hardware)
+        with opened(pack):
+            pass
+    assert thresholds == ["auto", 0]
+    with pytest.raises(KtError, match="fits with --gpu-prefill-threshold 0"):
+        opened(pack, gpu_prefill_threshold=600).__enter__()
 
 
 def test_too_many_threads_are_warned_of_once(tiny_pack, caplog):

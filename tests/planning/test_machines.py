@@ -88,7 +88,7 @@ def test_kimi_k2_over_two_hosts_of_unequal_memory(plan, tmp_path):
         layers = [stage["layers"] for stage in chosen["stages"]]
         assert layers == [list(range(first)), list(range(first, 61))]
         assert f"layer-{{{first:03}..060}}.* manifest.json config.json" in chosen["text"]
-    with pytest.raises(KtError, match=r"Rank \d: Not enough .* raise --pipeline-parallel-size"):
+    with pytest.raises(KtError, match=r"Rank \d: Not enough .* GB more free on each host"):
         plan("Kimi-K2-Instruct", small, small, pipeline_parallel_size=2)
 
 
@@ -124,7 +124,7 @@ def test_gpu_experts_that_leave_no_cache_are_refused_with_a_count_that_fits(plan
     hardware = machine(tmp_path, [(32, 500)] * 2).hardware([L20])
     with pytest.raises(KtError, match="Not enough memory on cuda:0") as refusal:
         plan("GLM-5.1", hardware, gpu_experts=30)
-    most = int(re.search(r"--gpu-experts can be at most (\d+)", str(refusal.value))[1])
+    most = int(re.search(r"fits with --gpu-experts (\d+)", str(refusal.value))[1])
     chosen = plan("GLM-5.1", hardware, gpu_experts=most)
     assert chosen["gpu_experts"] == 75 * most and chosen["kv_tokens"] >= 4096
     with pytest.raises(KtError, match="Not enough memory"):
@@ -177,7 +177,7 @@ def test_r1_on_one_24_gb_card_and_512_gb(plan, tmp_path):
 
     with pytest.raises(KtError, match=r"on the host.* --to amxint4"):
         plan("DeepSeek-R1", hardware, to="amxint8")
-    with pytest.raises(KtError, match=r"on cuda:0.* --dense int4"):
+    with pytest.raises(KtError, match=r"on cuda:0.* --dense int8"):
         plan("DeepSeek-R1", hardware, dense="bf16")
 
     alone = plan("DeepSeek-R1", hardware, device="cpu")
@@ -186,27 +186,11 @@ def test_r1_on_one_24_gb_card_and_512_gb(plan, tmp_path):
     assert alone["bytes_per_token_with_dense_int4"] == lighter["bytes_per_token"]["total"]
 
 
-def test_a_laptop_is_told_that_r1_cannot_fit_and_what_can(plan, tmp_path):
+def test_a_laptop_is_told_that_r1_cannot_fit_and_by_how_much(plan, tmp_path):
     hardware = machine(tmp_path, [(8, 28)], smt=2).hardware()
-    with pytest.raises(KtError, match=r"28.00 GB is free, and 3[89]\d.* under 4\d billion"):
+    with pytest.raises(KtError, match=r"28.00 GB is free, and 3[89]\d.* 36\d GB more free"):
         plan("DeepSeek-R1", hardware)
     assert plan("Qwen3-30B-A3B", hardware)["context"] == 40960
-
-
-def test_what_a_refusal_advises_does_fit(plan, tmp_path):
-    hardware = machine(tmp_path, [(8, 21)]).hardware()
-    with pytest.raises(KtError, match="tokens of cache fit") as refusal:
-        plan("Qwen3-30B-A3B", hardware, context=40960, kv_tokens=10**6)
-    tokens = int(re.search(r"Only ([\d,]+)", str(refusal.value))[1].replace(",", ""))
-    assert plan("Qwen3-30B-A3B", hardware, kv_tokens=tokens)["kv_tokens"] == tokens
-    with pytest.raises(KtError, match="lower --chunk-size"):
-        plan("Qwen3-30B-A3B", hardware, chunk_size=16384)
-    assert plan("Qwen3-30B-A3B", hardware, chunk_size=64)["context"] > 4096
-
-    hardware = machine(tmp_path / "card", [(8, 600)]).hardware([RTX_4090])
-    with pytest.raises(KtError, match="fits with --gpu-prefill-threshold 0"):
-        plan("GLM-5.1", hardware)
-    assert plan("GLM-5.1", hardware, gpu_prefill_threshold=0)["context"] >= 4096
 
 
 def test_container_limits_are_followed_and_named(plan, tmp_path):
