@@ -15,7 +15,10 @@ from ktruntime.seats import TORCHRUN, Seat, note_separate_models, torchrun_seat
 def lead_or_follow(folder: Path, options: ModelOptions) -> None:
     """Returns in the leader, or if alone. torchrun's other processes work here, and then exit."""
     note_separate_models(options)
-    if (seat := torchrun_seat(options)) and seat.rank:
+    if (seat := torchrun_seat(options)) is None:
+        return
+    seat.given_secret()  # refuses before torch is imported
+    if seat.rank:
         _follow(folder, seat.sized(options), seat)
         sys.exit()
 

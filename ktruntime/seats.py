@@ -12,6 +12,8 @@ from ktruntime.options import ModelOptions
 log = logging.getLogger(__name__)
 
 TORCHRUN = "env://"
+SECRET_VARIABLE = "KTRUNTIME_RANK_SECRET"
+SHORTEST_SECRET = 16  # characters
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,29 @@ class Seat:
                 f"need {stages * size}. Make --nnodes times --nproc-per-node that many."
             )
         return replace(options, tensor_parallel_size=size)
+
+    def host_has(self, ranks: range) -> bool:
+        """Whether all these ranks are known to run on this host."""
+        if self.rendezvous != TORCHRUN:
+            return True
+        first, count = self.rank - self.local_rank, os.environ.get("LOCAL_WORLD_SIZE", "")
+        return count.isdecimal() and first <= ranks.start and ranks.stop <= first + int(count)
+
+    @property
+    def one_host(self) -> bool:
+        return self.host_has(range(self.world))
+
+    def given_secret(self) -> bytes | None:
+        """Ranks on one host need none."""
+        secret = os.environ.get(SECRET_VARIABLE, "").strip()
+        if not secret and self.one_host:
+            return None
+        if len(secret) < SHORTEST_SECRET:
+            raise KtError(
+                f"The ranks need a shared secret of at least {SHORTEST_SECRET} characters. Make "
+                f"one with `openssl rand -hex 32`, and put it in {SECRET_VARIABLE} on every host."
+            )
+        return os.fsencode(secret)
 
     def abandon(self) -> None:
         """Ends a rank that the leader started. A killed leader cannot remove where they met."""

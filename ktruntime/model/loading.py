@@ -16,6 +16,7 @@ from ktruntime.model.held import HeldWeights
 from ktruntime.model.ranks.agreement import Introduction, agreed_members
 from ktruntime.model.ranks.connected import Ranks
 from ktruntime.model.ranks.launch import LocalRanks
+from ktruntime.model.ranks.messages import as_plain, from_plain, plan_as_plain, plan_from_plain
 from ktruntime.model.ranks.reader import SharedReader
 from ktruntime.model.recorded import RecordedModel
 from ktruntime.model.reference import ReferenceBackend
@@ -60,13 +61,17 @@ def load_rank(
     seat, model = ranks.seat, None
     try:
         with ranks.failing_together():
-            everyone = ranks.exchange(Introduction.of_this_rank(pack, options, seat.local_rank))
-            plans = None
+            own = Introduction.of_this_rank(pack, options, seat.local_rank)
+            everyone = ranks.exchange(as_plain(own, Introduction))
+            footprint, plans = footprint or Footprint.of_pack(pack), []
             if seat.rank == 0:
-                plans = plan_ranks(footprint or Footprint.of_pack(pack), agreed_members(everyone))
-            plans = ranks.exchange(plans)[0]
-            ranks.use_cards([plan.card is not None for plan in plans if plan.share.rank == 0])
-            model = _load(pack, plans[seat.rank], options, ranks)
+                plans = plan_ranks(
+                    footprint, agreed_members(from_plain(everyone, list[Introduction]))
+                )
+            sent = ranks.exchange(list(map(plan_as_plain, plans)))[0]
+            plan = plan_from_plain(sent[seat.rank], footprint, ranks.share)
+            ranks.use_cards(ranks.exchange(plan.card is not None)[:: ranks.share.size])
+            model = _load(pack, plan, options, ranks)
             model.chunk_size = min(ranks.exchange(model.chunk_size))
     except BaseException:
         (model or ranks).close()

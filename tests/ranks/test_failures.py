@@ -225,6 +225,7 @@ def test_peers_read_a_large_pack_together(tiny_pack, monkeypatch):
 def second_of_four(monkeypatch):
     for name, value in {"RANK": 1, "WORLD_SIZE": 4, "LOCAL_RANK": 1, "MASTER_ADDR": "::1"}.items():
         monkeypatch.setenv(name, str(value))
+    monkeypatch.setenv("KTRUNTIME_RANK_SECRET", "what only the hosts know")
     for name in ("ktruntime", "ktkernels"):  # a follower puts its rank into their lines
         monkeypatch.setattr(logging.getLogger(name), "handlers", [])
 

@@ -54,8 +54,10 @@ def stage(host, number, folder, log):
     torchrun += ["--master-addr", ADDRESSES[0], "--no-python"]
     serve = ["serve", folder, "--host", ADDRESSES[0], "--pipeline-parallel-size", 2]
     serve += ["--threads", 2, "--oversubscribe", "--kv-tokens", 1024, "--rank-timeout", 120]
+    env = os.environ | {"KTRUNTIME_RANK_SECRET": "what only the hosts know"}
     with log.open("w") as stream:
-        process = psutil.Popen(list(map(str, [*host, *torchrun, *REAL, *serve])), stderr=stream)
+        command = list(map(str, [*host, *torchrun, *REAL, *serve]))
+        process = psutil.Popen(command, stderr=stream, env=env)
     try:
         yield process
     finally:

@@ -20,6 +20,7 @@ from ktformats.share import Share
 from ktruntime.console import USER_ERRORS, explain
 from ktruntime.model.group import Group, Order
 from ktruntime.model.ranks.launch import LocalRanks, joined, without_greetings
+from ktruntime.model.ranks.messages import decode_json, decode_order, encode_json, encode_order
 from ktruntime.model.ranks.watchdog import DONE, Watchdog, end_process
 from ktruntime.options import ModelOptions
 from ktruntime.seats import Seat
@@ -28,6 +29,18 @@ log = logging.getLogger(__name__)
 
 FOREVER = timedelta(days=3650)  # an idle rank waits for orders; the watchdog finds a lost one
 GRACE_SECONDS = 3
+
+
+def _send_order(order: Order, send: Callable[[Tensor], object]) -> None:
+    data = encode_order(order)
+    send(torch.tensor([len(data)]))
+    send(data)
+
+
+def _receive_order(fill: Callable[[Tensor], object]) -> Order:
+    fill(length := torch.tensor([0]))
+    fill(data := torch.empty(int(length), dtype=torch.int32))
+    return decode_order(data)
 
 
 class Ranks(Group):
@@ -55,7 +68,7 @@ class Ranks(Group):
             if local:
                 undo.callback(local.close, GRACE_SECONDS)
                 local.await_start()
-            undo.enter_context(joined(seat, options.rank_timeout))
+            self._admit = undo.enter_context(joined(seat, size, options.rank_timeout))
             self._leaving = undo.pop_all()
         self._watchdog = Watchdog(options.rank_timeout, self._failed)
         self._watchdog.start()
@@ -70,7 +83,9 @@ class Ranks(Group):
         with self.failing_together(), without_greetings():
             self._everyone = dist.new_group(timeout=FOREVER)
             groups = [dist.new_group(self._ranks_of(stage), FOREVER) for stage in range(stages)]
-        self._peers = self._devices = groups[self.share.stage]
+            self._peers = self._devices = groups[self.share.stage]
+            self._admit(self._everyone)
+            self._admit(self._peers)
 
     def _ranks_of(self, stage: int) -> list[int]:
         return list(range(stage * self.share.size, (stage + 1) * self.share.size))
@@ -83,10 +98,18 @@ class Ranks(Group):
                     self._devices, self._uses_nccl = group, True
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value."""
-        values = [None] * self.seat.world
-        dist.all_gather_object(values, value, self._everyone)
-        return values
+        """Every rank's value, which travels as JSON."""
+
+        def gathered(own: Tensor) -> list[Tensor]:
+            dist.all_gather(
+                each := [own.clone() for _ in range(self.seat.world)], own, self._everyone
+            )
+            return each
+
+        data = encode_json(value)
+        longest = max(map(int, gathered(torch.tensor([len(data)]))))
+        padded = functional.pad(data, (0, longest - len(data)), value=ord(" "))
+        return list(map(decode_json, gathered(padded)))
 
     # Between peers
 
@@ -94,8 +117,11 @@ class Ranks(Group):
     def telling(self, order: Order) -> Iterator[None]:
         with self.failing_together():
             if self.serving and self.share.rank == 0 and self.share.size > 1:
-                dist.broadcast_object_list([order], self._first, self._peers)
+                _send_order(order, self._broadcast)
             yield
+
+    def _broadcast(self, x: Tensor) -> None:
+        dist.broadcast(x, self._first, self._peers)
 
     def sum(self, x: Tensor) -> Tensor:
         dist.all_reduce(x := x.contiguous(), group=self._devices)
@@ -123,19 +149,17 @@ class Ranks(Group):
 
     def receive(self, width: int) -> tuple[Order, Tensor | None]:
         """The next order. For the first rank of a stage, it comes with the layers' input."""
-        box: list[Any] = [None]
         if self.share.rank:
-            dist.broadcast_object_list(box, self._first, self._peers)
-            return box[0], None
-        dist.recv_object_list(box, self._before, self._everyone)
-        if box[0].rows:
-            dist.recv(x := torch.empty(box[0].rows, width), self._before, self._everyone)
-            return box[0], x
-        return box[0], None
+            return _receive_order(self._broadcast), None
+        order = _receive_order(lambda data: dist.recv(data, self._before, self._everyone))
+        if order.rows:
+            dist.recv(x := torch.empty(order.rows, width), self._before, self._everyone)
+            return order, x
+        return order, None
 
     def pass_on(self, order: Order, x: Tensor | None) -> None:
         if self._after:  # the leader knows its own order
-            dist.send_object_list([order], self._after, self._everyone)
+            _send_order(order, lambda data: dist.send(data, self._after, self._everyone))
         if x is not None:
             dist.send(x.contiguous(), self._after, self._everyone)
 

@@ -10,15 +10,17 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, fields
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
 
 from ktformats.errors import KtError
+from ktruntime.model.ranks.admission import SignedStore, challenge, host_secret
 from ktruntime.model.ranks.watchdog import end_process
 from ktruntime.model.threads import one_torch_thread
 from ktruntime.options import ModelOptions
@@ -27,6 +29,8 @@ from ktruntime.seats import TORCHRUN, Seat
 LEAST_JOIN_SECONDS = 120  # every rank first imports torch
 SIOCGIFADDR = 0x8915
 FOLLOWER = [sys.executable, "-P", "-m", "ktruntime.follower"]  # -P: not from the current folder
+
+Admit = Callable[[dist.ProcessGroup], None]  # raises unless all of a new group belong to it
 
 
 class LocalRanks:
@@ -75,7 +79,7 @@ class LocalRanks:
 
 
 @contextmanager
-def joined(seat: Seat, seconds: float) -> Iterator[None]:
+def joined(seat: Seat, size: int, seconds: float) -> Iterator[Admit]:
     """Leaves the process as it was, for a program that goes on after its engine."""
     if dist.is_initialized():
         raise KtError(
@@ -83,16 +87,15 @@ def joined(seat: Seat, seconds: float) -> Iterator[None]:
             "or load this one with tensor_parallel_size=1."
         )
     with ExitStack() as undo:
-        for name, interface in _interfaces(seat).items():
+        for name, interface in _interfaces(seat, size).items():
             if name in os.environ:
                 undo.callback(os.environ.update, {name: os.environ[name]})
             else:
                 undo.callback(os.environ.pop, name)
             os.environ[name] = interface
-        _meet(seat, max(seconds, LEAST_JOIN_SECONDS))
-        undo.callback(dist.destroy_process_group)
+        admit = _meet(seat, max(seconds, LEAST_JOIN_SECONDS), undo)
         undo.enter_context(one_torch_thread())
-        yield
+        yield admit
 
 
 @contextmanager
@@ -109,7 +112,7 @@ def without_greetings() -> Iterator[None]:
 
 
 @without_greetings()
-def _meet(seat: Seat, seconds: float) -> None:
+def _meet(seat: Seat, seconds: float, undo: ExitStack) -> Admit:
     def failure(reason: str) -> str:
         return (
             f"Rank {seat.rank} could not reach the others ({reason}). Check their logs and the "
@@ -119,21 +122,48 @@ def _meet(seat: Seat, seconds: float) -> None:
     # For a rank that has come but cannot connect, gloo waits several times its timeout.
     alarm = threading.Timer(seconds + 3, end_process, [failure(f"in {seconds:g} s")])
     alarm.start()
+    # Groups are named by their count, and torch goes on counting after a meeting that failed.
+    dist.distributed_c10d._world.group_count = 0
     try:
+        if seat.rendezvous == TORCHRUN:
+            return _meet_with_secret(seat, seconds, undo)
         timeout = timedelta(seconds=seconds)
         dist.init_process_group("gloo", seat.rendezvous, timeout, seat.world, seat.rank)
+        undo.callback(dist.destroy_process_group)
+        return lambda group: None  # they meet in a private file
     except RuntimeError as error:
         raise KtError(failure(str(error).splitlines()[0])) from None
     finally:
         alarm.cancel()
 
 
-def _interfaces(seat: Seat) -> dict[str, str]:
-    if seat.rendezvous != TORCHRUN:
+def _meet_with_secret(seat: Seat, seconds: float, undo: ExitStack) -> Admit:
+    given, timeout = seat.given_secret(), timedelta(seconds=seconds)
+    store, _, _ = next(dist.rendezvous(TORCHRUN, seat.rank, seat.world, timeout=timeout))
+    store = dist.PrefixStore("ktpack", store)
+    with nullcontext(given) if given else host_secret(store, seat.rank) as secret:
+        signed = undo.enter_context(
+            nullcontext(SignedStore(store, secret))
+        )  # it outlives the group
+        dist.init_process_group("gloo", None, timeout, seat.world, seat.rank, signed)
+        undo.callback(dist.destroy_process_group)
+        admit = partial(challenge, secret=secret, seconds=seconds)
+        assert dist.group.WORLD
+        admit(dist.group.WORLD)
+    return admit
+
+
+def _interfaces(seat: Seat, size: int) -> dict[str, str]:
+    """`size` ranks make a stage, which is as far as NCCL reaches."""
+    if seat.one_host:
         return dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo")
     # gloo would use the address of the host's name, which is often a loopback one.
     found = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_towards(os.environ["MASTER_ADDR"])
-    return {"GLOO_SOCKET_IFNAME": found} if found else {}
+    chosen = {"GLOO_SOCKET_IFNAME": found} if found else {}
+    first = seat.rank - seat.rank % size
+    return chosen | (
+        {"NCCL_SOCKET_IFNAME": "lo"} if seat.host_has(range(first, first + size)) else {}
+    )
 
 
 def _interface_towards(host: str) -> str | None:
