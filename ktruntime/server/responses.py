@@ -114,6 +114,9 @@ class ResponsesWriter(Writer):
         if not self._items:
             return
         item, (holder, key) = self._items[-1], self._store_text()
+        if "call_id" in item:
+            whole = self.choices[0].reply.is_whole(item["call_id"])
+            status = "completed" if whole else "incomplete"
         item["status"] = status
         named = {"name": item["name"]} if "name" in item else {}
         yield self._text_event("done", **{key: holder[key]}, **named)

@@ -1,17 +1,14 @@
-"""What the tool-call dialects share: how one is described, and the steps of reading a call."""
+"""The pieces of an answer, and how a dialect of tool calls is described."""
 
-import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import astuple, dataclass
+from itertools import chain, groupby
 from typing import Any, Literal, NamedTuple
 
-from pydantic_core import from_json
-
-from ktruntime.text.scanner import CutTextError, Reading, Scanner, UnexpectedTextError
-from ktruntime.text.schemas import Parameter, Tool, as_json
+from ktruntime.text.schemas import as_json
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
-SCALAR_PARTS = ("true", "false", "null", *"0123456789+-.eE")
+Spellings = tuple[str, ...]
 
 
 class Piece(NamedTuple):
@@ -20,6 +17,15 @@ class Piece(NamedTuple):
     kind: Kind
     text: str
     id: str = ""
+
+
+def joined(pieces: list[Piece]) -> list[Piece]:
+    """Runs of one kind as single pieces."""
+    result: list[Piece] = []
+    for kind, group in groupby(pieces, lambda piece: piece.kind):
+        run = list(group)
+        result += run if kind == "call" else [Piece(kind, "".join(piece.text for piece in run))]
+    return result
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,36 @@ class Tags:
 
 
 @dataclass(frozen=True)
+class Markers:
+    """What is read as each part of the markup: the format's own spelling first, then models'."""
+
+    opens: Spellings = ()  # a section of calls
+    closes: Spellings = ()
+    calls: Spellings = ()
+    end_calls: Spellings = ()
+    after_name: Spellings = ()
+    keys: Spellings = ()
+    end_keys: Spellings = ()
+    values: Spellings = ()  # what else may stand between a key and its value
+    end_values: Spellings = ()  # without the ">", which models garble
+    unmarked: Spellings = ()  # how a call begins that lacks all opening markers; NAME is a tool's
+
+    @property
+    def starts(self) -> Spellings:
+        return self.opens + self.calls
+
+    @property
+    def ends(self) -> Spellings:
+        return self.end_calls + self.closes
+
+
+def plain_name(word: str, known: Container[str]) -> str:
+    """Models put "functions." before a name, as other formats do."""
+    readings = (word, word.removeprefix("functions."), word.removeprefix("function"))
+    return next((name for name in readings if name in known), word)
+
+
+@dataclass(frozen=True)
 class Dialect:
     """Calls are written as `opening`, then each call with `separator` between, then `closing`.
 
@@ -40,14 +76,23 @@ class Dialect:
 
     name: str
     signs: tuple[str, ...]  # a chat template that has all of these speaks the dialect
-    triggers: tuple[str, ...]  # each of these ends the content and hands over to `read`
-    read: Callable[["CallReader"], Reading[None]]
+    markers: Markers
     head: str
     tail: str
     opening: str = ""
     separator: str = ""
     closing: str = ""
     tags: Tags | None = None  # without them, the arguments are one JSON object
+    name_in: Callable[[str, Container[str]], str] = plain_name  # given a head's word and the tools
+
+    @property
+    def triggers(self) -> Spellings:
+        return self.markers.starts
+
+    @property
+    def markup(self) -> str:
+        """Has every special token that the parser must see."""
+        return " ".join(chain.from_iterable(astuple(self.markers)))
 
     def head_for(self, name: str, index: int | str) -> str:
         return self.head.replace("INDEX", str(index)).replace("NAME", name)
@@ -68,110 +113,3 @@ class Dialect:
             else (tags.before_json or tags.before).replace("KEY", key) + as_json(value) + tags.after
             for key, value in arguments.items()
         )
-
-
-class CallReader(Scanner):
-    def __init__(self, tools: list[Tool]) -> None:
-        super().__init__()
-        self.pieces: list[Piece] = []
-        self._tools = {tool.name: tool for tool in tools}
-        self._tool = Tool("")
-        self._has_arguments = False
-
-    def emit(self, kind: Kind, text: str) -> None:
-        if text:
-            self.pieces.append(Piece(kind, text))
-
-    def arguments(self, text: str) -> None:
-        self.emit("arguments", text)
-
-    def begin_call(self, name: str, id: str = "") -> None:
-        name = name.strip()
-        if not name or any(character.isspace() for character in name):
-            raise UnexpectedTextError
-        self.pieces.append(Piece("call", name, id or f"call_{secrets.token_hex(12)}"))
-        self._tool, self._has_arguments = self._tools.get(name, Tool(name)), False
-        self.recorded = None  # the text has become a call, so it will not be needed as content
-
-    def end_call(self) -> None:
-        """Whatever is read from here on is recorded, in case it turns out not to be a call."""
-        self.recorded = []
-
-    def json_arguments(self, end: str) -> Reading[None]:
-        """A JSON object, or nothing at all, and then `end`."""
-        if (yield from self.peek("{")):
-            yield from self.copy_json(self.arguments)
-            yield from self.read_until(end)
-        else:
-            text, _ = yield from self.read_until(end)
-            self.arguments(text.strip().strip("`").strip() or "{}")
-        self.end_call()
-
-    def json_call(self) -> Reading[None]:
-        """`{"name": ..., "arguments": ...}`, in either order."""
-        yield from self.expect("{")
-        named, unsent = False, "{}"
-        while True:
-            key = yield from self._json_text()
-            yield from self.expect(":")
-            if key == "name" and not named:
-                self.begin_call((yield from self._json_text()))
-                named = True
-            elif key not in ("arguments", "parameters"):
-                yield from self._skip_json()
-            elif named and (yield from self.peek("{")):
-                yield from self.copy_json(self.arguments)
-                unsent = ""
-            else:
-                unsent = (yield from self._json_text()) or "{}"
-            if not (yield from self.accept(",")):
-                break
-        if not named:
-            raise UnexpectedTextError
-        if unsent != "{}" or (yield from self.peek("}")):  # a cut call gets no invented arguments
-            self.arguments(unsent)
-        yield from self.expect("}")
-        self.end_call()
-
-    def tagged_argument(self, key: str, *ends: str, is_text: bool | None = None) -> Reading[None]:
-        """One value up to any of `ends`, typed by `is_text` or else by the tool's schema."""
-        parameter = Parameter(self._tool if is_text is None else Tool(""), key)
-        self.arguments((", " if self._has_arguments else "{") + as_json(key) + ": ")
-        self._has_arguments = True
-        if is_text or (parameter.free_text and "null" not in parameter.types):
-            self.arguments('"')
-            yield from self.copy_value(self._escaped, *ends)
-            self.arguments('"')
-            return
-        parts: list[str] = []
-        try:
-            yield from self.copy_value(parts.append, *ends)
-        except CutTextError:
-            self.arguments("".join(parts))
-            raise
-        self.arguments(parameter.to_json("".join(parts)))
-
-    def end_tagged_call(self) -> None:
-        self.arguments("}" if self._has_arguments else "{}")
-        self.end_call()
-
-    def _escaped(self, text: str) -> None:
-        self.arguments(as_json(text)[1:-1])
-
-    def _skip_json(self) -> Reading[None]:
-        if not (yield from self.peek(*SCALAR_PARTS)):
-            yield from self._json_text()
-        while (yield from self.accept(*SCALAR_PARTS)):
-            pass
-
-    def _json_text(self) -> Reading[str]:
-        """A string's contents, another value's source, or nothing for null."""
-        if (yield from self.accept("null")):
-            return ""
-        parts: list[str] = []
-        yield from self.copy_json(parts.append)
-        source = "".join(parts)
-        try:
-            return from_json(source) if source.startswith('"') else source
-        except ValueError:
-            raise UnexpectedTextError from None

@@ -64,10 +64,11 @@ class Chat:
         return Prompt(text, ids, self._grammar(conversation, text))
 
     def reply(self, conversation: Conversation, prompt: Prompt, stops: list[str]) -> Reply:
-        parser = AnswerParser(_ends_with(prompt.text, THINK), self.dialect, conversation.tools)
+        thinking, constrained = _ends_with(prompt.text, THINK), prompt.grammar is not None
+        parser = AnswerParser(thinking, self.dialect, conversation.tools, constrained)
         markup = THINK + END_THINK
         if self.dialect and conversation.tools:
-            markup += self.dialect.write([("", {"": ""})]) + "".join(self.dialect.triggers)
+            markup += self.dialect.write([("", {"": ""})]) + self.dialect.markup
         return Reply(
             self._tokenizer,
             stops,

@@ -88,13 +88,20 @@ class Grammar:
             heads = (self._head(head, tool.name) for tool in tools)
             return self._rule(" | ".join(f"{one} {body}" for one, body in zip(heads, bodies)))
 
-        first = call(start.removeprefix(trigger))
         more = f"({call(dialect.separator + dialect.head)})*" if several else ""
-        rest = f"{first} {more} {self._literal(dialect.closing)}"
+
+        def after(marker: str) -> str:
+            return f"{call(start.partition(marker)[2])} {more} {self._literal(dialect.closing)}"
+
         if not optional:
-            return f"{self._literal(trigger)} {rest}"
-        openings = " | ".join(self._text_until(one) for one in dialect.triggers)
-        return f"(({openings}) {rest} | {ANY_TEXT})"
+            return f"{self._literal(trigger)} {after(trigger)}"
+        # Whatever the parser takes for the beginning of a call has to lead into the schema.
+        forms = (
+            f"({' | '.join(map(self._text_until, spellings))}) {after(spellings[0])}"
+            for spellings in (dialect.markers.opens, dialect.markers.calls)
+            if spellings
+        )
+        return f"({' | '.join(forms)} | {ANY_TEXT})"
 
     def _head(self, head: str, name: str) -> str:
         parts = (self._literal(part.replace("NAME", name)) for part in head.split("INDEX"))

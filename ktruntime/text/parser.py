@@ -1,9 +1,11 @@
 """Splits an answer into reasoning, content and tool calls while it is being written."""
 
-from functools import partial
+from contextlib import suppress
 
-from ktruntime.text.calls import CallReader, Dialect, Piece
-from ktruntime.text.scanner import CutTextError, Reading, UnexpectedTextError
+from ktruntime.text.call_reader import CallReader
+from ktruntime.text.calls import Dialect, Piece, joined
+from ktruntime.text.passage import Passage
+from ktruntime.text.scanner import CutTextError, Reading, Scanner
 from ktruntime.text.schemas import Tool
 
 THINK, END_THINK = "<think>", "</think>"
@@ -11,57 +13,52 @@ SLICE = 256  # characters; each step of reading copies what is left of one
 
 
 class AnswerParser:
-    def __init__(self, thinking: bool, dialect: Dialect | None, tools: list[Tool]) -> None:
-        """`thinking` says that the prompt has already opened the think block."""
-        self.thinking = thinking
-        self._dialect = dialect if tools else None
-        self._reader = CallReader(tools)
-        self._reading = self._read()
-        self._unfed: list[str] = []
+    def __init__(
+        self, thinking: bool, dialect: Dialect | None, tools: list[Tool], constrained: bool = False
+    ) -> None:
+        """`thinking` says that the prompt has already opened the think block.
 
-    def add(self, text: str, last: bool = False) -> list[Piece]:
-        reader = self._reader
-        for start in range(0, len(text), SLICE):
-            self._feed(text[start : start + SLICE])
-        if last:
-            reader.ended = True
-            self._feed("")
-        pieces, reader.pieces = reader.pieces, []
-        return pieces
-
-    def _feed(self, text: str) -> None:
-        """A reader that holds back white space learns nothing from more, and would scan it all.
-
-        A single character of it may be the beginning of a marker.
+        `constrained` says that a grammar is in force, which only a marker can lead into a call.
         """
-        reader = self._reader
-        self._unfed.append(text)
-        if not (text.isspace() and len(reader.text) > 1 and reader.text.isspace()):
-            reader.text += "".join(self._unfed)
-            self._unfed.clear()
-            next(self._reading, None)
+        self.thinking = thinking
+
+        def reader() -> CallReader | None:
+            return CallReader(dialect, tools) if dialect and tools else None
+
+        self._reasoning = Passage("reasoning", reader(), finds_unmarked=not constrained)
+        self._content = Passage("content", reader(), finds_unmarked=not constrained)
+        self._scanner, self._cut = Scanner(), False
+        self._reading = self._read()
+
+    @property
+    def has_stray_call(self) -> bool:
+        """Whether the content has the remains of a call that could not be read."""
+        return self._content.has_stray_call
+
+    def is_whole(self, call_id: str) -> bool:
+        return self._content.is_whole(call_id) or self._reasoning.is_whole(call_id)
+
+    def add(self, text: str, last: bool = False, cut: bool = False) -> list[Piece]:
+        """`cut` says of the last text that a limit ended the answer, and not the model."""
+        for start in range(0, len(text), SLICE):
+            self._scanner.feed(text[start : start + SLICE])
+        self._scanner.ended, self._cut = last, cut
+        next(self._reading, None)
+        return joined(self._reasoning.news() + self._content.news())
 
     def _read(self) -> Reading[None]:
-        reader, dialect = self._reader, self._dialect
-        content = partial(reader.emit, "content")
-        if (yield from reader.accept(THINK)) or self.thinking:
-            self.thinking = True
-            yield from reader.skip_space()
-            yield from reader.copy_until(partial(reader.emit, "reasoning"), END_THINK, trim=True)
-            self.thinking = False
-            yield from reader.skip_space()
-        if dialect is None:
-            yield from reader.copy_until(content)
-            return
-        while (yield from reader.copy_until(content, *dialect.triggers, trim=True)):
-            reader.recorded = [reader.found]
-            try:
-                yield from dialect.read(reader)
-            except UnexpectedTextError as error:
-                if isinstance(error, CutTextError) and not reader.recorded:
-                    return
-                # What did not get as far as a tool's name is content, so that nothing is lost.
-                content("".join(reader.recorded or ()))
-            else:
-                yield from reader.skip_space()
-            reader.recorded = None
+        scanner, passage = self._scanner, self._content
+        with suppress(CutTextError):
+            if self.thinking or (yield from scanner.peek(THINK)):
+                self.thinking, passage = True, self._reasoning
+                yield from scanner.accept_all(THINK)
+                yield from scanner.read_run()
+                if (yield from scanner.copy_until(passage.add, END_THINK)):
+                    passage.end(cut=True, trim=True)  # its calls were only thought of
+                    self.thinking, passage = False, self._content
+            if (yield from scanner.accept_all(END_THINK)):
+                yield from scanner.read_run()
+        if not scanner.since(0).strip():  # white space, and at most the beginning of a marker
+            scanner.back_to(0)
+        yield from scanner.copy_until(passage.add)
+        passage.end(self._cut)

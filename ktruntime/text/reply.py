@@ -1,11 +1,9 @@
-"""Follows one answer from token ids to pieces of text, and ends it at a stop string."""
+"""Follows one answer from token ids to pieces of text, and ends its content at a stop string."""
 
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
 
-from ktruntime.text.calls import Piece
+from ktruntime.text.calls import Piece, joined
 from ktruntime.text.parser import AnswerParser
-from ktruntime.text.scanner import find_first
 from ktruntime.text.tokenizer import Detokenizer, Tokenizer
 
 
@@ -24,6 +22,7 @@ class Reply:
         self.finish: str | None = None  # as OpenAI's finish_reason
         self.tokens = self.reasoning_tokens = self.calls = 0
         self._pieces: list[Piece] = []
+        self._call_ids: list[str] = []
         self._special, self._watched = tokenizer.special, [markup, *stops]
         self._detokenizer = Detokenizer(tokenizer, continues)
         self._stops, self._held = [stop for stop in stops if stop], ""
@@ -36,17 +35,23 @@ class Reply:
             self.tokens += 1
             if finish != "stop" and not self.hides(token):
                 text = self._detokenizer.add(token)
-        text, cut = self._before_stop(text)
-        if self._parser:
-            was_thinking = self._parser.thinking
-            pieces = self._count_calls(self._parser.add(text, last=bool(self.finish)))
-            self.reasoning_tokens += was_thinking or self._parser.thinking
+        if parser := self._parser:
+            was_thinking = parser.thinking
+            pieces = parser.add(text, last=bool(finish), cut=finish != "stop")
+            self.reasoning_tokens += was_thinking or parser.thinking
         else:
-            pieces = [Piece("content", text)] if text else []
-        if self.finish == "stop" and self.calls and not cut:  # a cut call may be incomplete
-            self.finish = "tool_calls"
+            pieces = [Piece("content", text)]
+        pieces = [piece for piece in self._until_stop(pieces) if piece.text]
+        if self.finish == "stop" and parser and self.calls:
+            # Clients run the calls of an answer that ends with "stop". Only "length" warns them.
+            clear = all(map(self.is_whole, self._call_ids)) and not parser.has_stray_call
+            self.finish = "tool_calls" if clear else "length"
         self._pieces += pieces
         return pieces
+
+    def is_whole(self, call_id: str) -> bool:
+        """Whether the call was read to its end, so that its arguments are valid JSON."""
+        return self._parser is not None and self._parser.is_whole(call_id)
 
     def hides(self, token: int) -> bool:
         special = self._special.get(token)
@@ -58,31 +63,40 @@ class Reply:
     def text(self, kind: str) -> str:
         return "".join(piece.text for piece in self._pieces if piece.kind == kind)
 
-    def _before_stop(self, text: str) -> tuple[str, bool]:
-        """Holds back what may be the beginning of a stop string, and says whether one came."""
-        text = self._held + text
-        at, stop = find_first(text, self._stops)
-        if stop:
-            self.finish = "stop"
-        elif self.finish:
-            return text, False
-        self._held = text[at:]
-        return text[:at], bool(stop)
-
-    def _count_calls(self, pieces: list[Piece]) -> list[Piece]:
-        for at, piece in enumerate(pieces):
+    def _until_stop(self, pieces: list[Piece]) -> Iterator[Piece]:
+        """Ends at a stop string or a call too many. Holds back what may begin a stop string."""
+        for piece in pieces:
+            if piece.kind == "content":
+                text = self._held + piece.text
+                at, stopped = _find_stop(text, self._stops)
+                yield Piece("content", text[:at])
+                if stopped:
+                    self.finish = "stop"
+                    return
+                self._held = text[at:]
+                continue
             if piece.kind == "call":
+                yield Piece("content", self._held)
+                self._held = ""
                 if self.calls and self._one_call:
                     self.finish = "stop"
-                    return pieces[:at]
+                    return
                 self.calls += 1
-        return pieces
+                self._call_ids.append(piece.id)
+            yield piece
+        if self.finish:
+            yield Piece("content", self._held)
 
 
-def joined(pieces: list[Piece]) -> list[Piece]:
-    """Runs of one kind as single pieces."""
-    result: list[Piece] = []
-    for kind, group in groupby(pieces, lambda piece: piece.kind):
-        run = list(group)
-        result += run if kind == "call" else [Piece(kind, "".join(piece.text for piece in run))]
-    return result
+def _find_stop(text: str, stops: list[str]) -> tuple[int, bool]:
+    """Where the first stop string is; without one, the place from which one may still begin."""
+    if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
+        return min(found), True
+    undecided = len(text)
+    for stop in stops:
+        at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+        while 0 <= at < undecided and not stop.startswith(text[at:]):
+            at = text.find(stop[0], at + 1)
+        if 0 <= at < undecided:
+            undecided = at
+    return undecided, False

@@ -4,12 +4,15 @@ Parsers are generators that yield whenever they need more text. So they read top
 their result cannot depend on where the text was cut.
 """
 
-from collections.abc import Callable, Generator, Iterable
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Sink = Callable[[str], object]
+SPACE = re.compile(r"[ \t\r\n]*")
 
 
 class UnexpectedTextError(Exception):
@@ -17,117 +20,120 @@ class UnexpectedTextError(Exception):
 
 
 class CutTextError(UnexpectedTextError):
-    """The text has ended. What is left unread is at most the beginning of a marker."""
-
-
-def find_first(text: str, markers: Iterable[str]) -> tuple[int, str | None]:
-    """The first marker and its place; without one, the place from which one may still begin."""
-    found, undecided = [], len(text)
-    for marker in markers:
-        if (at := text.find(marker)) >= 0:
-            found.append((at, marker))
-        at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-        while 0 <= at < undecided and not marker.startswith(text[at:]):
-            at = text.find(marker[0], at + 1)
-        if 0 <= at < undecided:
-            undecided = at
-    return min(found) if found else (undecided, None)
+    """The text has ended, perhaps inside a marker."""
 
 
 class Scanner:
     def __init__(self) -> None:
-        self.text = ""  # not yet read
+        self.at = 0  # how much has been read
+        self.text = ""  # the beginning of what has not
         self.ended = False
-        self.recorded: list[str] | None = None  # when a list, what is read is added to it
-        self.found = ""  # the marker that ended the last copy, with the white space before it
+        self._chunks: list[str] = []
+        self._starts = [0]  # of each chunk, and of the one to come
+        self._next = 0  # the chunk that follows `text`
+
+    def feed(self, text: str) -> None:
+        if text:
+            self._chunks.append(text)
+            self._starts.append(self._starts[-1] + len(text))
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
-        if self.recorded is not None:
-            self.recorded.append(taken)
+        self.at += len(taken)
         return taken
 
-    def copy_until(self, sink: Sink, *markers: str, trim: bool = False) -> Reading[str | None]:
-        """Passes text on up to a marker, which it returns, or to the end.
+    def back_to(self, at: int) -> None:
+        if at < self.at:
+            chunk = bisect_right(self._starts, at) - 1
+            self.at, self._next = at, chunk + 1
+            self.text = self._chunks[chunk][at - self._starts[chunk] :]
 
-        `trim` drops the white space before the marker.
-        """
-        try:
-            return (yield from self.copy_value(sink, *markers, trim=trim))
-        except CutTextError:
-            sink(self.take(len(self.text)))
-            return None
+    def since(self, at: int) -> str:
+        chunk = bisect_right(self._starts, at) - 1
+        start = self._starts[chunk]
+        return "".join(self._chunks[chunk : self._next])[at - start : self.at - start]
 
-    def copy_value(self, sink: Sink, *markers: str, trim: bool = False) -> Reading[str]:
-        """The same where a marker has to come, so that a cut one is not passed on."""
-        while True:
-            at, marker = find_first(self.text, markers)
-            length = len(self.text[:at].rstrip()) if trim else at
-            sink(self.take(length))
-            if marker:
-                self.found = self.take(at - length + len(marker))
-                return marker
-            if self.ended:
-                raise CutTextError
-            yield
+    def has(self, count: int) -> Reading[bool]:
+        """Waits until `text` is that long, or there is no more."""
+        while len(self.text) < count:
+            if self._next < len(self._chunks):
+                self.text += self._chunks[self._next]
+                self._next += 1
+            elif self.ended:
+                return False
+            else:
+                yield
+        return True
 
-    def read_until(self, *markers: str) -> Reading[tuple[str, str]]:
+    def copy_run(self, sink: Sink, characters: re.Pattern[str]) -> Reading[None]:
+        """Passes text on while it is of the pattern, which has the form `[...]*`."""
+        while (yield from self.has(1)):
+            run = characters.match(self.text)
+            if run and run.end():
+                sink(self.take(run.end()))
+            if self.text:
+                return
+
+    def read_run(self, characters: re.Pattern[str] = SPACE) -> Reading[str]:
         parts: list[str] = []
-        marker = yield from self.copy_value(parts.append, *markers)
-        return "".join(parts), marker
+        yield from self.copy_run(parts.append, characters)
+        return "".join(parts)
 
-    def peek(self, *markers: str, skip_space: bool = True) -> Reading[str | None]:
-        """The marker that comes next, if any. Nothing is read."""
+    def copy_until(self, sink: Sink, *markers: str) -> Reading[str | None]:
+        """Passes text on up to a marker, which it leaves unread, or to the end."""
+        firsts = re.escape("".join(sorted({marker[0] for marker in markers})))
+        plain = re.compile(f"[^{firsts}]*" if markers else "(?s:.*)")
         while True:
-            text = self.text.lstrip() if skip_space else self.text
-            for marker in markers:
-                if text.startswith(marker):
-                    return marker
-            if self.ended or not any(marker.startswith(text) for marker in markers):
+            yield from self.copy_run(sink, plain)
+            if not self.text:
                 return None
-            yield
+            if marker := (yield from self.here(*markers)):
+                return marker
+            sink(self.take(1))
 
-    def accept(self, *markers: str, skip_space: bool = True) -> Reading[str | None]:
-        marker = yield from self.peek(*markers, skip_space=skip_space)
-        if marker:
-            self.take(self.text.index(marker) + len(marker))
-        return marker
-
-    def expect(self, *markers: str) -> Reading[str]:
-        marker = yield from self.accept(*markers)
-        if marker is None:
-            cut = any(wanted.startswith(self.text.lstrip()) for wanted in markers)
-            raise CutTextError if cut else UnexpectedTextError
-        return marker
-
-    def skip_space(self) -> Reading[None]:
-        while not self.text.strip() and not self.ended:
-            yield
-        self.take(len(self.text) - len(self.text.lstrip()))
-
-    def copy_json(self, sink: Sink) -> Reading[None]:
-        """Passes on one JSON object, array or string. A `<` outside strings ends a broken one."""
-        yield from self.skip_space()
-        if not self.text.startswith(("{", "[", '"')):
-            raise UnexpectedTextError
-        depth, quoted, escaped = 0, False, False
-        while True:
-            for at, character in enumerate(self.text):
-                if escaped:
-                    escaped = False
-                elif character == '"':
-                    quoted = not quoted
-                elif quoted:
-                    escaped = character == "\\"
-                elif character in "<`":
-                    sink(self.take(at))
-                    return
-                else:
-                    depth += (character in "{[") - (character in "}]")
-                if not depth and not quoted:
-                    sink(self.take(at + 1))
-                    return
-            sink(self.take(len(self.text)))
-            if self.ended:
+    def here(self, *markers: str) -> Reading[str | None]:
+        """The longest marker that begins at this very place. Nothing is read."""
+        more = yield from self.has(1)
+        while more and self._begun(markers):
+            more = yield from self.has(len(self.text) + 1)
+            if not more and not self.text.startswith(markers):
                 raise CutTextError
-            yield
+        return max(filter(self.text.startswith, markers), key=len, default=None)
+
+    def accept(self, *markers: str) -> Reading[str | None]:
+        """Reads a marker, if one is next after any white space."""
+        start = self.at
+        yield from self.read_run()
+        if marker := (yield from self.here(*markers)):
+            self.take(len(marker))
+        else:
+            self.back_to(start)
+        return marker
+
+    def accept_all(self, *markers: str) -> Reading[list[str]]:
+        found = []
+        while marker := (yield from self.accept(*markers)):
+            found.append(marker)
+        return found
+
+    def peek(self, *markers: str) -> Reading[str | None]:
+        start = self.at
+        marker = yield from self.accept(*markers)
+        self.back_to(start)
+        return marker
+
+    def at_end(self) -> Reading[bool]:
+        """Whether only white space is left."""
+        start = self.at
+        yield from self.read_run()
+        nothing = not self.text
+        self.back_to(start)
+        return nothing
+
+    def require(self, condition: object) -> Reading[None]:
+        if not condition:
+            raise CutTextError if (yield from self.at_end()) else UnexpectedTextError
+
+    def _begun(self, markers: tuple[str, ...]) -> bool:
+        text = self.text
+        return any(marker.startswith(text) and marker != text for marker in markers)

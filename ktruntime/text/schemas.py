@@ -7,6 +7,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from ktruntime.text.loose_json import PYTHON_WORDS, mended
+
 Schema = dict[str, Any]
 STRING_RULES = frozenset({"enum", "const", "pattern", "format", "minLength", "maxLength"})
 TYPE_NAMES = {
@@ -18,7 +20,6 @@ TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
-PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen3-Coder writes these
 
 
 @dataclass(frozen=True)
@@ -89,14 +90,20 @@ class Parameter:
                 branches.append(_follow(tool.parameters, branch["$ref"]))
         self.free_text = not restricted and self.types - {"null"} == {"string"}
 
-    def to_json(self, text: str) -> str:
+    def allows_text(self) -> bool:
+        return not self.types or "string" in self.types
+
+    def to_json(self, text: str, marked_as_json: bool = False) -> str:
+        source = PYTHON_WORDS.get(text.strip(), text)
+        if not self.allows_text() or (marked_as_json and not self.types):
+            source = mended(text) or text
         try:
-            value = from_json(PYTHON_WORDS.get(text.strip(), text), allow_inf_nan=False)
+            value = from_json(source, allow_inf_nan=False)
             encoded = json.dumps(value, ensure_ascii=False, allow_nan=False)
         except ValueError:
             return as_json(text)
         if isinstance(value, str):  # a grammar quotes the strings that have rules
-            return as_json(text) if self.free_text else encoded
+            return as_json(text) if self.free_text and not marked_as_json else encoded
         fits = "string" not in self.types or TYPE_NAMES[type(value)] in self.types
         return encoded if fits else as_json(text)
 

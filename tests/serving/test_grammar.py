@@ -87,6 +87,15 @@ def test_random_tokens_under_the_grammar_give_valid_calls(tokenizer, name):
         validate(BOUNDED, json.loads(arguments.text))
 
 
+@pytest.mark.parametrize("name", ["Kimi-K2", "Qwen3-Coder", "DeepSeek-V3.2", "MiniMax-M2"])
+def test_a_call_without_its_section_follows_the_schema_too(tokenizer, name):
+    dialect, builder = BY_NAME[name], Grammar(tokenizer.atoms)
+    grammar = builder.finish(builder.calls(dialect, [Tool("f", PARAMETERS, True)], True, True))
+    for n in (1, "many"):
+        bare = dialect.write([("f", {"n": n})]).removeprefix(dialect.triggers[0])
+        assert allows(tokenizer, grammar, bare) == (n == 1)
+
+
 def test_a_rule_that_tags_cannot_express_is_refused(tokenizer):
     tool = Tool("f", BOUNDED | {"minProperties": 3}, strict=True)
     with pytest.raises(KtError, match="minProperties"):

@@ -1,4 +1,6 @@
 import json
+import re
+from itertools import product
 
 import pytest
 from hypothesis import given
@@ -119,3 +121,27 @@ def test_reading_takes_work_in_proportion_to_the_text(name, filler, monkeypatch)
         short, long = (cost(whole[:at] + filler * n + whole[at:], 16) for n in (100, 1000))
         assert long < 12 * short
     assert cost(SAMPLES[name] * 100, 10**6) < 12 * cost(SAMPLES[name] * 10, SLICE)
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3-Coder", "GLM-4.7"])
+def test_repeated_markup_is_not_read_again_and_again(name, monkeypatch):
+    read, take = 0, Scanner.take
+
+    def counted(scanner, count):
+        nonlocal read
+        read += count
+        return take(scanner, count)
+
+    monkeypatch.setattr(Scanner, "take", counted)
+
+    def cost(text):
+        before = read
+        parse(name, text)
+        return read - before
+
+    call = SAMPLES[name]
+    middle = call.rindex("x")
+    fillers = [*re.findall(r"<[^<]+", call), call[:middle], call[middle:], '{"name":\n']
+    for filler, at in product(fillers, (0, middle)):
+        short, long = (cost(call[:at] + filler * n + call[at:]) for n in (10, 60))
+        assert long < 7 * short, filler

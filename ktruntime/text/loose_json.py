@@ -1,0 +1,121 @@
+"""Copies JSON as it is written, mending the slips that have only one meaning.
+
+These are raw control characters and unknown escapes in strings, single quotes, keys without
+quotes, a comma before a closing bracket, and Python's True, False and None.
+"""
+
+import re
+
+from ktruntime.text.scanner import Reading, Scanner, Sink, UnexpectedTextError
+
+QUOTES = ('"', "'")
+CLOSERS = {"{": "}", "[": "]"}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+WORD = re.compile(r"[\w.+-]*")
+SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+PLAIN = re.compile(r"""[^"'\\\x00-\x1f]*""")
+ESCAPE = re.compile(r'["\\/bfnrt]|u[0-9a-fA-F]{4}')
+ESCAPED = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\r": "\\r", "\t": "\\t", "'": "'"}
+
+
+def copy_json(scanner: Scanner, sink: Sink, ends: tuple[str, ...] = ()) -> Reading[str]:
+    """Passes on one value but for its last bracket, which it returns.
+
+    That bracket may be missing before one of `ends`.
+    """
+    closers: list[str] = []
+    while True:
+        if opener := (yield from scanner.accept(*CLOSERS)):
+            sink(opener)
+            closers.append(CLOSERS[opener])
+        else:
+            yield from _copy_scalar(scanner, sink)
+        while closers:
+            start = scanner.at
+            goes_on = opener or (yield from scanner.accept(","))
+            space = yield from scanner.read_run()
+            last = len(closers) == 1
+            if not (yield from scanner.accept(closers[-1])):
+                if goes_on:
+                    sink(scanner.since(start))
+                    break
+                yield from scanner.require(last and (yield from scanner.here(*ends)))
+                space = ""
+            if last:
+                return space + closers[0]
+            sink(space + closers.pop())
+            opener = None
+        else:
+            return ""
+        if closers[-1] == "}":
+            yield from _copy_key(scanner, sink)
+
+
+def read_json(scanner: Scanner) -> Reading[str]:
+    parts: list[str] = []
+    closer = yield from copy_json(scanner, parts.append)
+    return "".join(parts) + closer
+
+
+def mended(text: str) -> str | None:
+    """The text as valid JSON, if it is one value."""
+    scanner = Scanner()
+    for line in re.findall(r"(?s).{1,256}", text):  # each step of reading copies one
+        scanner.feed(line)
+    scanner.ended = True
+    values = []
+
+    def read() -> Reading[None]:
+        value = yield from read_json(scanner)
+        yield from scanner.require((yield from scanner.at_end()))
+        values.append(value)
+
+    try:
+        next(read(), None)
+    except UnexpectedTextError:
+        return None
+    return values[0]
+
+
+def _copy_key(scanner: Scanner, sink: Sink) -> Reading[None]:
+    if (yield from scanner.here(*QUOTES)):
+        yield from _copy_string(scanner, sink)
+    else:
+        word = yield from scanner.read_run(WORD)
+        yield from scanner.require(word and (yield from scanner.peek(":")))
+        sink(f'"{word}"')
+    start = scanner.at
+    yield from scanner.require((yield from scanner.accept(":")))
+    yield from scanner.read_run()
+    sink(scanner.since(start))
+
+
+def _copy_scalar(scanner: Scanner, sink: Sink) -> Reading[None]:
+    yield from scanner.read_run()
+    if (yield from scanner.here(*QUOTES)):
+        yield from _copy_string(scanner, sink)
+        return
+    word = yield from scanner.read_run(WORD)
+    word = PYTHON_WORDS.get(word, word)
+    sink(word)
+    yield from scanner.require(SCALAR.fullmatch(word))
+
+
+def _copy_string(scanner: Scanner, sink: Sink) -> Reading[None]:
+    quote = scanner.take(1)
+    sink('"')
+    while True:
+        yield from scanner.copy_run(sink, PLAIN)
+        yield from scanner.require(character := scanner.take(1))
+        if character == quote:
+            sink('"')
+            return
+        if character == "\\":
+            yield from scanner.require((yield from scanner.has(1)))
+            yield from scanner.has(5 if scanner.text[0] == "u" else 1)
+            if escape := ESCAPE.match(scanner.text):
+                sink(character + scanner.take(escape.end()))
+                continue
+            if scanner.text[0] == "'":
+                character = scanner.take(1)
+        sink(ESCAPED.get(character) or f"\\u{ord(character):04x}")

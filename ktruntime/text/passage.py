@@ -1,0 +1,125 @@
+"""The reasoning or the content of an answer: prose, and the calls that stand in it.
+
+A call in the reasoning or in Markdown's code may be only a draft or an example. It is held back,
+and counts only if the model ends its turn with it.
+"""
+
+from contextlib import suppress
+
+from ktruntime.text.call_reader import CallReader
+from ktruntime.text.calls import Kind, Piece
+from ktruntime.text.scanner import CutTextError, Reading, UnexpectedTextError
+
+FENCE, TICK = "```", "`"
+
+
+class Passage:
+    def __init__(self, kind: Kind, reader: CallReader | None, finds_unmarked: bool) -> None:
+        self.has_stray_call = False
+        self._kind, self._reader = kind, reader
+        self._unmarked = reader.unmarked if reader and finds_unmarked else ()
+        self._pieces = reader.pieces if reader else []
+        self._reading = self._read(reader) if reader else None
+        self._space: list[str] = []  # held back, because none belongs before a call
+        self._last = ""  # the last character of prose
+        self._code = ""  # the fence or tick that is open
+        self._after_call = False
+
+    def add(self, text: str) -> None:
+        if self._reader and self._reading:
+            self._reader.feed(text)
+            next(self._reading, None)
+        elif self._kind == "content":
+            self._pieces.append(Piece("content", text))
+        else:
+            self._say(text)
+
+    def end(self, cut: bool, trim: bool = False) -> None:
+        """`cut` says that the model did not end its turn here."""
+        if self._reader:
+            self._reader.ended, self._reader.cut = True, cut
+            self.add("")
+        if self._space and not (trim or self._after_call):
+            self._pieces.append(Piece(self._kind, "".join(self._space)))
+
+    def is_whole(self, call_id: str) -> bool:
+        return self._reader is not None and self._reader.calls.get(call_id, False)
+
+    def news(self) -> list[Piece]:
+        news = self._pieces.copy()
+        self._pieces.clear()
+        return news
+
+    def _read(self, reader: CallReader) -> Reading[None]:
+        markers = reader.markers
+        watched = (*markers.starts, *markers.end_calls, FENCE, TICK, "\n")
+        marker: str | None = "\n"
+        with suppress(CutTextError):
+            while marker:
+                if marker == "\n" and (yield from reader.here(*self._unmarked)):
+                    yield from self._draft(reader, unmarked=True)
+                marker = yield from reader.copy_until(self._say, *watched)
+                if marker in markers.starts and (self._code or self._kind == "reasoning"):
+                    yield from self._draft(reader)
+                elif marker in markers.starts:
+                    yield from self._calls(reader)
+                elif marker in markers.end_calls:
+                    yield from self._stray_end(reader, marker)
+                elif marker:
+                    self._follow_code(marker)
+                    self._say(reader.take(len(marker)))
+        yield from reader.copy_until(self._say)
+
+    def _follow_code(self, marker: str) -> None:
+        if marker == "\n":
+            self._code = "" if self._code == TICK else self._code
+        else:
+            self._code = "" if marker == self._code else self._code or marker
+
+    def _stray_end(self, reader: CallReader, marker: str) -> Reading[None]:
+        """Between arguments and the end of a line, it is left from a call, and not mentioned."""
+        after_arguments = not self._code and self._last in ("}", ">", TICK)
+        self._say(reader.take(len(marker)))
+        if after_arguments:
+            more = yield from reader.here("\n", *reader.markers.ends, *reader.markers.starts)
+            self.has_stray_call |= bool(more) or (yield from reader.at_end())
+
+    def _calls(self, reader: CallReader) -> Reading[None]:
+        start, before = reader.at, len(reader.calls)
+        try:
+            yield from reader.read_calls()
+        except UnexpectedTextError as error:
+            if len(reader.calls) == before:
+                self._say(reader.since(start))
+            elif isinstance(error, CutTextError):
+                yield from reader.copy_until(len)  # half a marker
+            else:
+                reader.back_to(reader.delivered)
+        self._after_call |= len(reader.calls) > before
+
+    def _draft(self, reader: CallReader, unmarked: bool = False) -> Reading[None]:
+        start, pieces, reader.pieces = reader.at, reader.pieces, []
+        before, meant = len(reader.calls), False
+        with suppress(UnexpectedTextError):
+            closed = yield from reader.read_calls()
+            meant = (closed or not unmarked) and (yield from reader.at_end()) and not reader.cut
+        calls, reader.pieces = reader.pieces, pieces
+        if meant:
+            self._pieces += calls
+            self._after_call = True
+        else:
+            while len(reader.calls) > before:
+                reader.calls.popitem()
+            self._say(reader.since(start))
+
+    def _say(self, text: str) -> None:
+        if self._after_call:
+            if not (text := text.lstrip()):
+                return
+            self._space = (self._space or ["\n"]) if self._last else []
+            self._after_call = False
+        if words := text.rstrip():
+            self._pieces.append(Piece(self._kind, "".join(self._space) + words))
+            self._space, self._last = [], words[-1]
+        if space := text[len(words) :]:
+            self._space.append(space)

@@ -1,0 +1,317 @@
+"""Reads arguments that are written one by one, between tags.
+
+Nothing in a value is escaped, and models forget to close one. So whether a marker in a value is
+markup or text is decided by what follows it, and by the keys that the tool has.
+"""
+
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from pydantic_core import from_json
+
+from ktruntime.text.calls import Markers, Tags
+from ktruntime.text.loose_json import QUOTES, mended
+from ktruntime.text.scanner import CutTextError, Reading, Scanner, Sink, UnexpectedTextError
+from ktruntime.text.schemas import Parameter, Tool, as_json
+
+NAME = re.compile(r"""[^\s<>"'`{]*""")
+GARBLE = re.compile(r"[\w/]*")
+QUOTING = " \t\"'`("  # what stands before a tag that is only mentioned
+WRAPPERS = ("arguments", "input")
+LONGEST_NULL = 16  # characters, with the white space around it
+
+
+class Key(NamedTuple):
+    name: str
+    is_text: bool | None  # where the tag says so
+
+
+class TagScanner(Scanner):
+    def __init__(self, markers: Markers) -> None:
+        super().__init__()
+        self.markers = markers
+        self.cut = False  # the text ends though the model's turn does not
+
+    def turn_ends(self) -> Reading[bool]:
+        return (yield from self.at_end()) and not self.cut
+
+    def read_name(self) -> Reading[tuple[str, list[str]]]:
+        """A word, and the markers after it."""
+        start = self.at
+        yield from self.accept(*QUOTES)
+        yield from self.read_run()
+        if not (word := (yield from self.read_run(NAME))):
+            self.back_to(start)
+            return "", []
+        return word, (yield from self.accept_all(*self.markers.after_name))
+
+    def call_is_next(self) -> Reading[bool]:
+        start, markers = self.at, self.markers
+        opened = yield from self.accept(*markers.opens)
+        found = (
+            ((yield from self.accept(*markers.calls)) or opened)
+            and (yield from self.read_name())[0]
+            and (yield from self.peek(*markers.keys, *markers.end_calls))
+        )
+        self.back_to(start)
+        return bool(found)
+
+
+class Value:
+    """Sends one value as JSON: a string while it is written, any other type at its end."""
+
+    def __init__(self, parameter: Parameter, is_text: bool | None, sink: Sink) -> None:
+        self._parameter, self._is_text, self._sink = parameter, is_text, sink
+        self._parts: list[str] = []
+        self._length = self._newlines = 0  # those at the end may belong to the markup
+        self._streaming = False
+        self.last = "\n"
+        nullable = "null" in parameter.types
+        if (is_text and parameter.allows_text()) or (
+            is_text is None and parameter.free_text and not nullable
+        ):
+            self._stream()
+
+    @property
+    def text(self) -> str:
+        return "".join(self._parts)
+
+    def add(self, text: str) -> None:
+        self.last = text[-1:] or self.last
+        if body := text.rstrip("\n"):
+            self._keep("\n" * self._newlines + body)
+            self._newlines = 0
+        self._newlines += len(text) - len(body)
+
+    def finish(self, markup_newlines: int) -> None:
+        self._keep("\n" * (self._newlines - markup_newlines))
+        marked_as_json = self._is_text is False
+        self._sink('"' if self._streaming else self._parameter.to_json(self.text, marked_as_json))
+
+    def abandon(self) -> None:
+        if not self._streaming:
+            self._sink(self.text if not self._parameter.free_text else as_json(self.text)[:-1])
+
+    def _keep(self, text: str) -> None:
+        if not text:
+            return
+        self._parts.append(text)
+        self._length += len(text)
+        quoted = self._is_text is False and self._parts[0][0] == '"'
+        if self._streaming:
+            self._sink(as_json(text)[1:-1])
+        elif self._parameter.free_text and self._length > LONGEST_NULL and not quoted:
+            self._stream()
+
+    def _stream(self) -> None:
+        self._streaming = True
+        self._sink(as_json(self.text)[:-1])
+
+
+class TaggedArguments:
+    def __init__(self, scanner: TagScanner, tags: Tags, tool: Tool, sink: Sink) -> None:
+        self._scanner, self._markers = scanner, scanner.markers
+        self._tool, self._sink = tool, sink
+        self._end_value = tags.after.strip()
+        self._on_own_lines = tags.after.startswith("\n")
+        self._given: dict[str, str] = {}
+        self._has_loose_tags = False  # in a value, so that it may have swallowed an argument
+
+    def are_next(self) -> Reading[bool]:
+        return (yield from self._peek_key()) is not None
+
+    def copy(self) -> Reading[str]:
+        """Passes the arguments on as JSON but for the last brace, which it returns."""
+        scanner, markers, tool = self._scanner, self._markers, self._tool
+        while key := (yield from self._key()):
+            while (again := (yield from self._peek_key(marked=True))) and again.name == key.name:
+                yield from self._key()
+            yield from self._argument(key)
+        if not (yield from scanner.peek(*markers.ends, *markers.starts)):
+            complete = tool.properties and tool.properties.keys() <= self._given.keys()
+            yield from scanner.require(complete and (yield from scanner.turn_ends()))
+        if self._has_loose_tags and not tool.required <= self._given.keys():
+            raise UnexpectedTextError
+        return "}"
+
+    def _argument(self, key: Key) -> Reading[None]:
+        parameter, properties = Parameter(self._tool, key.name), self._tool.properties
+        opening = ", " if self._given else "{"
+        wraps = key.name in WRAPPERS and properties and key.name not in properties
+        if key.name not in self._given and not wraps:
+            self._sink(f"{opening}{as_json(key.name)}: ")
+            self._given[key.name] = ""
+            value = Value(parameter, key.is_text, self._sink)
+            try:
+                yield from self._copy_value(value)
+            except UnexpectedTextError:
+                value.abandon()
+                raise
+            self._given[key.name] = value.text
+            return
+        parts: list[str] = []
+        value = Value(parameter, key.is_text, parts.append)
+        try:
+            yield from self._copy_value(value)
+        except CutTextError:
+            raise UnexpectedTextError from None  # so that its text is kept
+        if key.name in self._given:
+            if value.text != self._given[key.name]:
+                raise UnexpectedTextError
+        elif inner := self._unwrapped(value.text):
+            self._sink(opening + as_json(inner)[1:-1])
+            self._given |= dict.fromkeys(inner, "")
+        else:
+            self._sink(f"{opening}{as_json(key.name)}: {''.join(parts)}")
+            self._given[key.name] = value.text
+
+    def _unwrapped(self, text: str) -> dict[str, object]:
+        """DeepSeek sometimes writes all arguments as one that the tool does not have."""
+        with suppress(ValueError):
+            inner = from_json(Parameter(Tool(""), "").to_json(mended(text) or text))
+            if isinstance(inner, dict) and all(map(self._is_awaited, inner)):
+                return inner
+        return {}
+
+    def _copy_value(self, value: Value) -> Reading[None]:
+        scanner, markers = self._scanner, self._markers
+        openers = tuple(end.replace("/", "") + sign for end in markers.end_values for sign in " =>")
+        watched = (*markers.end_values, *markers.keys, *markers.ends, *markers.calls, *openers)
+        as_block = bool(self._on_own_lines and (yield from scanner.here("\n")) and scanner.take(1))
+        opened, overrun = 0, False  # the value's own tags; whether it has gone past a closing one
+        while True:
+            marker = yield from scanner.copy_until(value.add, *watched)
+            if marker is None:
+                raise CutTextError
+            start = scanner.at
+            if marker in markers.end_values:
+                exact = yield from self._end_tag(value.last)
+                if (yield from self._closes(exact, opened, as_block)):
+                    self._has_loose_tags |= opened > 0
+                    value.finish(self._on_own_lines)
+                    return
+                overrun |= exact and not opened
+                self._has_loose_tags |= overrun
+                opened = max(0, opened - 1)
+            elif (yield from self._ends_unclosed(marker, value.last, as_block)):
+                if overrun:
+                    raise UnexpectedTextError
+                value.finish(1 if "\n" in value.text else 2)
+                return
+            elif marker in markers.calls and (yield from scanner.call_is_next()):
+                yield from self._pass_quoted_call()
+            elif scanner.at == start:
+                yield from scanner.accept(marker)
+                opened += marker.startswith(openers)
+            value.add(scanner.since(start))
+
+    def _end_tag(self, before: str) -> Reading[bool]:
+        """Reads a closing tag, and says whether it is spelt and placed as the format has it."""
+        scanner = self._scanner
+        before = (before + (yield from scanner.read_run()))[-1:]
+        start = scanner.at
+        yield from scanner.accept(*self._markers.end_values)
+        yield from scanner.read_run(GARBLE)
+        if not (yield from scanner.has(1)):
+            raise CutTextError
+        if (yield from scanner.here(">")):
+            scanner.take(1)
+        return scanner.since(start) == self._end_value and (
+            before == "\n" or not self._on_own_lines
+        )
+
+    def _closes(self, exact: bool, opened: int, as_block: bool) -> Reading[bool]:
+        """Whether the closing tag just read ends the value. If not, what has been read is text."""
+        scanner, markers = self._scanner, self._markers
+        while (yield from scanner.peek(*markers.end_values)):
+            start = scanner.at
+            if ((yield from self._end_tag(">")) and not exact) or opened:
+                scanner.back_to(start)
+                return False
+        likely = not opened and (exact or not as_block)
+        if key := (yield from self._peek_key()):
+            return likely or self._is_awaited(key.name)
+        if (yield from scanner.peek(*markers.ends)):
+            return (exact and not opened) or (yield from self._call_ends(closed=True))
+        return likely and ((yield from scanner.at_end()) or (yield from scanner.call_is_next()))
+
+    def _ends_unclosed(self, marker: str, before: str, as_block: bool) -> Reading[bool]:
+        if marker in self._markers.ends:
+            return (yield from self._call_ends(closed=False))
+        if marker in self._markers.keys and (before == "\n" if as_block else before not in QUOTING):
+            key = yield from self._peek_key()
+            return key is not None and self._is_awaited(key.name)
+        return False
+
+    def _call_ends(self, closed: bool) -> Reading[bool]:
+        """Whether the ending markers that are next are meant. If not, what it reads is text."""
+        scanner, markers = self._scanner, self._markers
+        start = scanner.at
+        found = yield from scanner.accept_all(*markers.ends)
+        meant = (yield from scanner.turn_ends()) or (yield from scanner.call_is_next())
+        outermost = found[-1] in (markers.closes or markers.end_calls)
+        apart = len(found) > 1 or (yield from scanner.here("\n"))
+        if not meant and (closed or (outermost and apart)):
+            meant = not (yield from self._is_closed_later())
+        if meant:
+            scanner.back_to(start)
+        return meant
+
+    def _is_closed_later(self) -> Reading[bool]:
+        scanner, markers = self._scanner, self._markers
+        watched = (*markers.end_values, *markers.keys, *markers.calls)
+        with suppress(CutTextError):
+            while marker := (yield from scanner.copy_until(len, *watched)):
+                if marker in markers.end_values:
+                    return True
+                if (yield from self._peek_key()) or (yield from scanner.call_is_next()):
+                    return False
+                yield from scanner.accept(marker)
+        return scanner.cut
+
+    def _pass_quoted_call(self) -> Reading[None]:
+        with suppress(CutTextError):
+            yield from self._scanner.copy_until(len, *self._markers.ends)
+            yield from self._scanner.accept_all(*self._markers.ends)
+
+    def _is_awaited(self, name: str) -> bool:
+        properties = self._tool.properties
+        return name not in self._given and (name in properties or not properties)
+
+    def _peek_key(self, marked: bool = False) -> Reading[Key | None]:
+        scanner, start = self._scanner, self._scanner.at
+        if marked and not (yield from scanner.peek(*self._markers.keys)):
+            return None
+        key = yield from self._key()
+        scanner.back_to(start)
+        return key
+
+    def _key(self) -> Reading[Key | None]:
+        """One of its markers may be missing if the tool has such a key."""
+        scanner, markers = self._scanner, self._markers
+        start = scanner.at
+        marked = yield from scanner.accept(*markers.keys)
+        yield from scanner.accept(*markers.keys)
+        yield from scanner.read_run()
+        parts: list[str] = []
+        end = yield from scanner.copy_until(parts.append, "<", "\n", *markers.end_keys)
+        if marked and end is None:
+            raise CutTextError
+        tag = "".join(parts).strip()
+        declared = self._tool.properties
+        name = tag if tag in declared else tag.lstrip("\"'").partition('"')[0].rstrip("'")
+        closed = end in markers.end_keys
+        if not (name and marked and closed) and not (name in declared and (marked or closed)):
+            scanner.back_to(start)
+            return None
+        scanner.take(len(end or "") if closed else 0)
+        values = yield from scanner.accept_all(*markers.values)
+        if (
+            markers.values
+            and markers.values[0] not in (end, *values)
+            and (yield from scanner.here("\n"))
+        ):
+            scanner.take(1)  # it stood before the missing marker
+        says = re.search(r"""\sstring=["']?(true|false)""", tag, re.IGNORECASE)
+        return Key(name, says[1].lower() == "true" if says else None)
