@@ -181,6 +181,9 @@ def load(family, values, tensors):
         output_loading_info=True,
     )
     assert not any(report.values()), report
+    for name, module in model.named_modules():
+        if name.endswith("_a_layernorm"):  # as in training, vLLM and llama.cpp; here it is 1e-6
+            module.variance_epsilon = values["rms_norm_eps"]
     return model.eval().requires_grad_(False)
 
 

@@ -16,8 +16,7 @@ from ktruntime.model.group import Group
 from ktruntime.model.windows import matrices
 from ktruntime.planning.caches import CacheShape, cache_shapes, query_heads
 
-# The vendors' modelling files fix these, whatever rms_norm_eps says.
-LATENT_EPS = INDEXER_EPS = 1e-6
+INDEXER_EPS = 1e-6  # of its LayerNorm, whatever rms_norm_eps says
 
 
 def rope_frequencies(rope: Rope) -> Tensor:
@@ -87,6 +86,8 @@ class LatentAttention:
 
     def __init__(self, ops: Backend, model: Architecture, shape: Mla, part: Part) -> None:
         self.ops, self.shape = ops, replace(shape, heads=query_heads(model, part))
+        # transformers fixes 1e-6 for the latents' norms, but training uses one value for all norms.
+        self.eps = model.eps
         tensors, (latents, *index_keys) = part.tensors, cache_shapes(model, part)
         self.compress = ops.matrices(tensors["q_a"], tensors["kv_a"])
         self.q_b, self.o = matrices(ops, tensors["q_b"]), matrices(ops, tensors["o"])
@@ -104,8 +105,8 @@ class LatentAttention:
         assert batch.angles is not None
         ops, shape = self.ops, self.shape
         q_latent, kv = self.compress(x)
-        q_latent = ops.norm(q_latent, self.q_norm, LATENT_EPS)
-        k_latent = ops.norm(kv[:, None, : shape.kv_rank], self.kv_norm, LATENT_EPS)
+        q_latent = ops.norm(q_latent, self.q_norm, self.eps)
+        k_latent = ops.norm(kv[:, None, : shape.kv_rank], self.kv_norm, self.eps)
         q = self.q_b(q_latent)[0].unflatten(1, (shape.heads, -1))
         q_rope, k_rope = (
             ops.rope(each, batch.angles, shape.rope.interleaved)

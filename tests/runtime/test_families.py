@@ -41,6 +41,12 @@ def test_the_reference_back_end_matches_transformers(checkpoint, family, quant):
     assert token_errors(reference_logits(folder), oracle_logits(model, IDS)).max() < 1e-4
 
 
+def test_the_latents_are_normed_with_the_config_s_eps(checkpoint):
+    """Here it is as large as their mean square."""
+    folder, model = checkpoint("glm_moe_dsa", rms_norm_eps=1.0)
+    assert token_errors(reference_logits(folder), oracle_logits(model, IDS)).max() < 1e-4
+
+
 def with_attention(**changes):
     return lambda model: replace(model, attention=replace(model.attention, **changes))
 
