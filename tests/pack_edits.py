@@ -6,6 +6,20 @@ from ktformats.manifest import describe_file
 from ktformats.tensorfile import read_header
 
 
+def edit_manifest(folder, change=None, **fields):
+    """Leaves it without a checksum, as the first packs are."""
+    manifest = json.loads((folder / "manifest.json").read_text()) | fields
+    manifest.pop("checksum", None)
+    if change:
+        change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def record_file(path):
+    record = {path.name: describe_file(path).model_dump()}
+    edit_manifest(path.parent, lambda manifest: manifest["files"].update(record))
+
+
 def read_tensor(path, name):
     entry = read_header(path)[name]
     with path.open("rb") as file:
@@ -19,9 +33,7 @@ def write_tensor(path, name, data):
     with path.open("r+b") as file:
         file.seek(entry.offset)
         file.write(data)
-    manifest = json.loads((path.parent / "manifest.json").read_text())
-    manifest["files"][path.name] = describe_file(path).model_dump()
-    (path.parent / "manifest.json").write_text(json.dumps(manifest))
+    record_file(path)
 
 
 def exchange(path, first, second):

@@ -1,6 +1,7 @@
 """manifest.json, which makes a folder a pack. docs/pack-format.md is its specification."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -17,7 +18,7 @@ from pydantic import (
 from ktformats.errors import DamagedPackError, KtError
 from ktformats.limits import MOST_LAYERS, MOST_MTP_LAYERS, MOST_SHARDS
 from ktformats.parts import Kind
-from ktformats.text import read_json, refuse_broken_link
+from ktformats.text import read_json, read_text, refuse_broken_link
 
 MANIFEST = "manifest.json"
 VERSION = 1
@@ -29,7 +30,7 @@ Format = Literal["int4", "int8", "bf16", "f16", "f32"]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="ignore")
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Encoding(Record):
@@ -107,9 +108,15 @@ def write_atomically(path: Path, data: bytes) -> None:
     partial.replace(path)
 
 
+def _checksum(text: str) -> str:
+    """Without white space, which an editor or Git may change and which means nothing."""
+    return xxhash.xxh3_128_hexdigest(re.sub(r"[ \t\r\n]", "", text).encode())
+
+
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    text = manifest.model_dump_json(indent=1, exclude_none=True)
-    write_atomically(folder / MANIFEST, text.encode() + b"\n")
+    fields = manifest.model_dump_json(indent=1, exclude_none=True).removesuffix("\n}")
+    text = '{},\n "checksum": "{}"\n}}\n'.format
+    write_atomically(folder / MANIFEST, text(fields, _checksum(text(fields, ""))).encode())
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -129,11 +136,17 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} is in pack format {version}, and this ktpack reads up to {VERSION}. "
             "Upgrade ktpack."
         )
+    checksum = values.pop("checksum", None)  # the first packs have none
     try:
-        return Manifest.model_validate(values)
+        manifest = Manifest.model_validate(values)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        where = ".".join(map(str, first["loc"]))
-        raise DamagedPackError(
-            f"{path} is damaged ({where:.200}: {first['msg']}). Copy or convert the pack again."
-        ) from None
+        problem = "no such field" if first["type"] == "extra_forbidden" else first["msg"]
+        raise _damaged(path, f"{'.'.join(map(str, first['loc'])):.200}: {problem}") from None
+    if checksum is not None and checksum != _checksum(read_text(path).replace(str(checksum), "")):
+        raise _damaged(path, "it does not match its checksum")
+    return manifest
+
+
+def _damaged(path: Path, problem: str) -> KtError:
+    return DamagedPackError(f"{path} is damaged ({problem}). Copy or convert the pack again.")

@@ -149,6 +149,8 @@ class Pack:
                 continue
             if encoding is None or encoding.format not in ALLOWED_FORMATS[spec.storage]:
                 raise self.damaged(f"{MANIFEST} has no valid encoding for {spec.label()}")
+        if odd := {*record.encodings, *record.errors} - part.tensors.keys():
+            raise self.damaged(f"{MANIFEST} gives {part.name} the unknown role {min(odd)!r:.60}")
         if record.encodings.get("gate") != record.encodings.get("up"):
             raise self.damaged(f"gate and up are encoded differently in {part.name}")
         tensors = {role: spec for role, spec in part.tensors.items() if role in record.encodings}

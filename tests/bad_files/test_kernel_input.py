@@ -1,14 +1,13 @@
 """What the checks let through reaches the native kernels, which must take all of it."""
 
-import json
 from random import Random
 
 import pytest
 
 import tiny
 from ktformats.errors import KtError
-from ktformats.manifest import describe_file
 from ktformats.tensorfile import read_header
+from pack_edits import record_file
 from stepping import opened, random_ids, run, token_errors
 from synthetic import synthetic_pack
 
@@ -49,15 +48,13 @@ def test_awkward_shapes_give_the_references_logits(big_tmp_path, family):
     assert token_errors(got.roll(1, 1), expected).median() > 0.06
 
 
-def overwrite_weights(pack, paths, fill):
-    manifest = json.loads((pack / "manifest.json").read_text())
+def overwrite_weights(paths, fill):
     for path in paths:
         start = min(entry.offset for entry in read_header(path).values())
         with path.open("r+b") as file:
             file.seek(start)
             file.write(fill(path.stat().st_size - start))
-        manifest["files"][path.name] = describe_file(path).model_dump()
-    (pack / "manifest.json").write_text(json.dumps(manifest))
+        record_file(path)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "mixtral"])
@@ -68,10 +65,10 @@ def test_absurd_weights_with_the_right_checksums(big_tmp_path, family):
     checked = {*pack.glob(f"layer-00{config.get('first_k_dense_replace', 0)}.*")}
     others = {*pack.glob("*.safetensors")} - checked
     for fill in (Random(0).randbytes, *(byte.__mul__ for byte in (b"\xff", b"\x7f", b"\0"))):
-        overwrite_weights(pack, sorted(others), fill)
+        overwrite_weights(sorted(others), fill)
         with opened(pack, **OPTIONS) as model:
             logits = run(model, ids, [32, 32, 1])
         assert logits.shape == (70, tiny.VOCAB) and not logits.nan_to_num(0, 0, 0).any()
-    overwrite_weights(pack, checked, b"\xff".__mul__)
+    overwrite_weights(checked, b"\xff".__mul__)
     with pytest.raises(KtError, match="not finite"):
         opened(pack, **OPTIONS)

@@ -12,9 +12,10 @@ from safetensors.torch import save
 
 import tiny
 from convert.mock_hub import REPO, MockHub
-from convert.tools import contents, edit_json
+from convert.tools import contents
 from ktconvert.origin import open_origin
 from ktformats.pack import Pack
+from pack_edits import edit_manifest
 
 MODEL = {"family": "glm4_moe", "mtp": True, "num_hidden_layers": 6}
 OPTIONS = ("--to", "amxint8", "--numa", "2")
@@ -131,7 +132,7 @@ def test_a_pack_s_sources_are_opened_at_their_recorded_revisions(hub, tiny_pack,
         key: {"name": REPO, "revision": letter * 40, "format": "safetensors"}
         for key, letter in {"source": "b", "mtp_source": "c"}.items()
     }
-    edit_json(shutil.copytree(tiny_pack(**MODEL), output) / "manifest.json", **origins)
+    edit_manifest(shutil.copytree(tiny_pack(**MODEL), output), **origins)
     open_origin(Pack(output), f"{REPO}/", REPO)
     open_origin(Pack(output), REPO.upper(), f"{REPO}@other")
     assert hub.revisions == ["b" * 40, "c" * 40, "b" * 40, "other"]

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from convert.tools import contents, edit_json
+from convert.tools import contents
 from ktconvert.cli import COMMANDS, main
+from pack_edits import edit_manifest
 
 HEAVY = {"torch", "numba", "numpy", "pydantic", "huggingface_hub", "tqdm"}
 
@@ -135,7 +136,7 @@ def test_a_read_only_output(writers, ktconvert, tiny_pack, tmp_path, monkeypatch
 def test_a_name_that_the_locale_cannot_show(tiny_pack, output, monkeypatch):
     monkeypatch.setattr("ktconvert.cli.log_to_stderr", lambda: None)
     shutil.copytree(tiny_pack("mixtral"), output)
-    edit_json(output / "manifest.json", source={"name": "模型", "format": "safetensors"})
+    edit_manifest(output, source={"name": "模型", "format": "safetensors"})
     result = CliRunner("latin-1").invoke(main, ["inspect", str(output)], catch_exceptions=False)
     assert result.exit_code == 0 and r"Source  \u6a21\u578b" in result.stdout
 

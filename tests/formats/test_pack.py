@@ -1,13 +1,14 @@
 """A damaged or foreign pack is refused with one message."""
 
-import json
 import os
 import shutil
 
 import pytest
 
 from ktformats.errors import KtError
+from ktformats.manifest import read_manifest
 from ktformats.pack import Pack
+from pack_edits import edit_manifest
 
 SHARD = "layer-001.experts-1.safetensors"
 
@@ -15,12 +16,6 @@ SHARD = "layer-001.experts-1.safetensors"
 @pytest.fixture
 def folder(tiny_pack, big_tmp_path):
     return shutil.copytree(tiny_pack("qwen3_moe"), big_tmp_path / "pack")
-
-
-def edit_manifest(folder, change):
-    manifest = json.loads((folder / "manifest.json").read_text())
-    change(manifest)
-    (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
 def open_fully(folder):
@@ -67,6 +62,8 @@ def test_a_damaged_file(folder, name, damage, expected):
         (lambda m: m["parts"][2]["encodings"].pop("q"), "no valid encoding for layer-001 q"),
         (lambda m: m["parts"][2]["encodings"]["up"].update(rotated=False), "gate and up"),
         (lambda m: m["parts"][2]["encodings"]["down"].update(format="int4"), "lacks 0.down.codes"),
+        (lambda m: m["parts"][2]["encodings"]["q"].update(rotatee=True), "q.rotatee: no such"),
+        (lambda m: m["parts"][2]["encodings"].update(p={"format": "int8"}), "unknown role 'p'"),
     ],
 )
 def test_a_wrong_manifest(folder, change, expected):
@@ -75,7 +72,21 @@ def test_a_wrong_manifest(folder, change, expected):
         open_fully(folder)
 
 
-def test_unknown_fields_are_ignored(folder):
-    before = Pack(folder).manifest
-    edit_manifest(folder, lambda m: [record.update(later=1) for record in (m, *m["parts"])])
+def test_every_flipped_bit_of_the_manifest_is_refused(tiny_pack, tmp_path):
+    pack = tiny_pack("qwen3_moe", num_hidden_layers=1)
+    sound, path = (pack / "manifest.json").read_bytes(), tmp_path / "manifest.json"
+    path.write_bytes(sound)
+    assert read_manifest(tmp_path) == Pack(pack).manifest
+    with path.open("r+b", buffering=0) as file:
+        for at, byte in enumerate(sound):
+            for bit in range(8):
+                os.pwrite(file.fileno(), bytes([byte ^ 1 << bit]), at)
+                with pytest.raises(KtError):
+                    read_manifest(tmp_path)
+            os.pwrite(file.fileno(), bytes([byte]), at)
+
+
+def test_white_space_in_the_manifest_is_free(folder):
+    before, path = Pack(folder).manifest, folder / "manifest.json"
+    path.write_text(path.read_text().replace("\n ", "\n\t"), "utf-8-sig", newline="\r\n")
     assert Pack(folder).manifest == before

@@ -89,6 +89,14 @@ def test_blocks_are_dealt_as_documented(tiny_pack):
             assert len(tensors.get(f"{expert}.gate.scales", [])) == 128 * count
 
 
+def test_the_manifest_s_checksum(tiny_pack):
+    data = (tiny_pack("kimi_k2") / "manifest.json").read_bytes()
+    checksum = json.loads(data)["checksum"]
+    assert checksum == xxhash.xxh3_128_hexdigest(
+        data.replace(checksum.encode(), b"").translate(None, b" \t\r\n")
+    )
+
+
 def test_files_are_checksummed_aligned_safetensors(tiny_pack):
     folder = tiny_pack("kimi_k2")
     files = json.loads((folder / "manifest.json").read_text())["files"]

@@ -5,13 +5,12 @@ from html.parser import HTMLParser
 import pytest
 import torch
 
-from convert.tools import edit_json
 from ktconvert.verify.findings import ExpertFinding, Findings, LayerFinding
 from ktconvert.verify.report import verdict, write_report
 from ktconvert.verify.streaming import StreamedExperts
 from ktformats.pack import Pack
 from ktruntime.text.sample import sample_ids
-from pack_edits import exchange, flip_byte
+from pack_edits import edit_manifest, exchange, flip_byte
 
 MARKUP = '"><script>alert(1)</script><img src=x>{{ 7*7 }}'
 
@@ -80,7 +79,7 @@ def test_routes_are_the_pack_s_own_against_those_of_transformers(
 
 
 def test_without_a_source_names_stay_text(report, pack):
-    edit_json(pack / "manifest.json", source={"name": MARKUP, "format": "safetensors"})
+    edit_manifest(pack, source={"name": MARKUP, "format": "safetensors"})
     page, _ = report(pack.rename(pack.with_name("<img src=x>")))
     assert "its accuracy is unknown" in page.text and page.text.count("Not measured") == 3
     assert page.text.count(MARKUP) == 2 and "Verification of <img src=x>" in page.text

@@ -12,7 +12,7 @@ from ktconvert.verify import streaming
 from ktformats.pack import Pack
 from ktruntime.model.cpu import experts
 from ktruntime.text.sample import sample_ids
-from pack_edits import exchange, flip_byte, read_tensor, write_tensor
+from pack_edits import edit_manifest, exchange, flip_byte, read_tensor, write_tensor
 from peak_memory import MB
 from stepping import opened, oracle_logits, run
 
@@ -145,7 +145,7 @@ def test_a_mistyped_source_is_found_before_the_checksums(verify, pair):
 
 
 def test_a_newer_format(verify, pair):
-    edit_json(pair[0] / "manifest.json", version=2)
+    edit_manifest(pair[0], version=2)
     assert "Upgrade ktpack" in verify(pair[0], status=1)["faults"][0]
 
 
