@@ -15,10 +15,9 @@ from ktkernels.memory import Arena
 from ktkernels.native import Kernel, helper
 from ktkernels.pointers import Longs
 from ktkernels.program import Program, execute
-from ktkernels.system import FUTEX_WAKE, acquire, atomic_add, futex
 from ktkernels.topology import Team
 from ktkernels.vector import as_longs
-from ktkernels.worker import SPINS, rest_while
+from ktkernels.worker import SPINS, advance, rest_while
 
 GENERATION, TABLE, STAGES, ROWS, SLEEPERS = 0, 1, 2, 3, 16
 SPINS_BEFORE_REST = 20_000  # some tenths of a millisecond: longer than the gap between two steps
@@ -36,17 +35,10 @@ def _serve(worker: Longs, control: Longs) -> None:
 
 
 @helper
-def _announce(control: Longs) -> None:
-    atomic_add(control + GENERATION, 1)
-    if acquire(control + SLEEPERS):
-        futex(control + GENERATION, FUTEX_WAKE, 0x7FFFFFFF)
-
-
-@helper
 def lead(worker: Longs, control: Longs, table: int, stages: int, rows: int) -> None:
     """Runs a program on all workers, as worker 0."""
     control[TABLE], control[STAGES], control[ROWS] = table, stages, rows
-    _announce(control)
+    advance(control + GENERATION, control + SLEEPERS)
     execute(worker, as_longs(table), stages, rows)
 
 

@@ -14,16 +14,13 @@ from ktkernels.pointers import Longs
 from ktkernels.pool import Pool, lead
 from ktkernels.program import Program
 from ktkernels.system import (
-    FUTEX_WAKE,
     acquire,
-    atomic_add,
-    futex,
     pause,
     release,
     yield_cpu,
 )
 from ktkernels.vector import as_longs
-from ktkernels.worker import rest_while
+from ktkernels.worker import advance, rest_while
 
 DEPTH = 8  # the most tasks that may be in flight
 SUBMITTED, DONE, ASLEEP, PATIENCE, RING = 0, 16, 32, 48, 64
@@ -36,9 +33,7 @@ def submit(task: Longs) -> None:
     queue = as_longs(task[QUEUE])
     count = acquire(queue + SUBMITTED)
     queue[RING + count % DEPTH], task[TICKET] = task[ADDRESS], count + 1
-    atomic_add(queue + SUBMITTED, 1)
-    if acquire(queue + ASLEEP):
-        futex(queue + SUBMITTED, FUTEX_WAKE, 1)
+    advance(queue + SUBMITTED, queue + ASLEEP)
 
 
 @Kernel

@@ -5,7 +5,14 @@ The records of all workers lie side by side. Nothing here has a cache line that 
 
 from ktkernels.native import helper
 from ktkernels.pointers import Bytes, Longs
-from ktkernels.system import FUTEX_WAIT, acquire, atomic_add, futex, pause, release, yield_cpu
+from ktkernels.system import (
+    FUTEX_WAIT,
+    FUTEX_WAKE,
+    acquire,
+    atomic_add,
+    futex,
+    pause,
+)
 from ktkernels.vector import as_bytes
 
 # Fields that only the owner touches. Each count of barriers follows its group's rank and size.
@@ -64,20 +71,21 @@ def barrier(worker: Longs, group: int) -> None:
     flag, distance = worker + (FLAGS + (0 if group == ALL else ROUNDS * SPACING)), 1
     while distance < size:
         offset = distance if rank + distance < size else distance - size
-        release(flag + offset * RECORD, count)
-        spins = worker[SPINS]
-        while acquire(flag) < count:
-            spins -= 1
-            if spins > 0:
-                pause()
-            else:
-                yield_cpu()
+        advance(flag + offset * RECORD, flag + (offset * RECORD + 1))
+        rest_while(worker, flag, count - 1, flag + 1)
         flag, distance = flag + SPACING, 2 * distance
 
 
 @helper
+def advance(word: Longs, sleepers: Longs) -> None:
+    atomic_add(word, 1)
+    if acquire(sleepers):
+        futex(word, FUTEX_WAKE, 0x7FFFFFFF)
+
+
+@helper
 def rest_while(worker: Longs, word: Longs, value: int, sleepers: Longs) -> None:
-    """Spins briefly, then sleeps until the word changes. Whoever changes it wakes any sleepers."""
+    """Spins briefly, then sleeps until someone advances the word."""
     spins = worker[SPINS]
     while acquire(word) == value:
         spins -= 1

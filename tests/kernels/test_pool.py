@@ -12,9 +12,9 @@ from ktkernels.bandwidth import BandwidthProbe
 from ktkernels.native import Kernel
 from ktkernels.pointers import Longs
 from ktkernels.pool import Pool
-from ktkernels.system import atomic_add
+from ktkernels.system import acquire, atomic_add
 from ktkernels.topology import deal_threads, read_topology
-from ktkernels.worker import ALL, OWN_TEAM, TEAM, barrier, claim
+from ktkernels.worker import ALL, OWN_TEAM, RANK, TEAM, barrier, claim
 
 
 def count_items(worker: Longs, rows: int, counts: Longs, teams: int, misses: Longs) -> None:
@@ -30,6 +30,19 @@ def count_items(worker: Longs, rows: int, counts: Longs, teams: int, misses: Lon
         barrier(worker, group)
         for item in range(rows):
             atomic_add(misses, own[item] != own[0])
+
+
+def dawdle(worker: Longs, rows: int, released: Longs) -> None:
+    while worker[RANK] == 0 and not acquire(released):
+        pass
+
+
+def fall_asleep(threads):
+    def asleep(thread):
+        stat = Path(f"/proc/self/task/{thread.native_id}/stat").read_text()
+        return stat.rpartition(")")[2].split()[0] == "S"
+
+    return any(time.sleep(0.05) or all(map(asleep, threads)) for _ in range(200))
 
 
 @pytest.fixture(scope="module")
@@ -61,18 +74,27 @@ def test_workers_are_pinned_rest_when_idle_and_end_on_close(counting):
     pins = sorted(cpu for thread in workers for cpu in os.sched_getaffinity(thread.native_id))
     assert pins == sorted(cpu for team in teams for cpu in team.cpus)[1:]
     assert os.sched_getaffinity(0) == mask
-
-    def asleep(thread):
-        stat = Path(f"/proc/self/task/{thread.native_id}/stat").read_text()
-        return stat.rpartition(")")[2].split()[0] == "S"
-
-    assert any(time.sleep(0.05) or all(map(asleep, workers)) for _ in range(200))
+    assert fall_asleep(workers)
     pool.run(program, 1)
     assert counts[0] == 2
     pool.close()
     assert not any(thread.is_alive() for thread in workers)
     with pytest.raises(RuntimeError, match="closed"):
         pool.run(program, 1)
+
+
+def test_a_worker_gives_up_its_core_while_another_is_late():
+    """A late worker has usually lost its core to another program."""
+    before, released = set(threading.enumerate()), np.zeros(1, np.int64)
+    with closing(Pool(deal_threads(read_topology(), 2, oversubscribe=True))) as pool:
+        workers, program = set(threading.enumerate()) - before, pool.program()
+        late = Kernel(dawdle, str(zlib.crc32(Path(__file__).read_bytes())))
+        program.add(late, (released,), False, 0)
+        (leader := threading.Thread(target=pool.run, args=(program, 1))).start()
+        time.sleep(0.2)
+        rested, released[0] = fall_asleep(workers), 1
+        leader.join()
+    assert rested
 
 
 def test_the_bandwidth_probe_gives_a_rate():
