@@ -1,5 +1,6 @@
 """The options that decide a pack's bytes, and the formats and sizes that follow from them."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 
 from ktconvert.keymap import KeyMap, MappedPart
@@ -53,14 +54,17 @@ class Target:
         tensors = mapped.part.tensors
         return {role: self.format(spec, mapped.source) for role, spec in tensors.items()}
 
-    def encodings(self, mapped: MappedPart) -> dict[str, Encoding]:
-        """Quantized matrices are rotated, unless they keep the levels of a 4-bit source."""
+    def encodings(self, mapped: MappedPart, rotate: Set[str] = frozenset()) -> dict[str, Encoding]:
+        """Quantized matrices are rotated, unless they keep the levels of a 4-bit source.
+
+        The roles in `rotate` have proved to be more accurate without those.
+        """
         formats = self.formats(mapped)
         offered = {
             role
             for role, spec in mapped.part.tensors.items()
             if self.keep_nibbles and formats[role] == "int4" and _has_nibbles(spec, mapped.source)
-        }
+        } - rotate
         # Gate and up read the same activations, so they share one basis.
         kept = {r for r in offered if {r.replace("gate", "up"), r.replace("up", "gate")} <= offered}
         return {
@@ -68,12 +72,12 @@ class Target:
             for role, format in formats.items()
         }
 
-    def calibrated(self, mapped: MappedPart) -> list[str]:
+    def calibrated(self, mapped: MappedPart, rotate: Set[str] = frozenset()) -> list[str]:
         """The roles that are rounded to suit the text: experts that get new 4-bit levels."""
         if self.calibration is None:
             return []
         rounded = Encoding(format="int4", rotated=True)
-        encodings, tensors = self.encodings(mapped), mapped.part.tensors
+        encodings, tensors = self.encodings(mapped, rotate), mapped.part.tensors
         return [r for r, spec in tensors.items() if spec.experts and encodings[r] == rounded]
 
     def sizes(self, keymap: KeyMap) -> Sizes:

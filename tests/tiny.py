@@ -10,6 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+import realistic
+
 VOCAB = 331
 EOS, BOS, USER, ASSISTANT = SPECIAL_TOKENS = ["<|end|>", "<|begin|>", "<|user|>", "<|assistant|>"]
 CHAT_TEMPLATE = (
@@ -150,15 +152,18 @@ def oracle(family, *, shards=1, **options):
     return model
 
 
-def _weights(family, *, mtp=False, dtype=torch.bfloat16, seed=0, quant=None, **overrides):
+def _weights(
+    family, *, mtp=False, dtype=torch.bfloat16, seed=0, quant=None, gaussian=False, **overrides
+):
     """The config, the tensors as they are stored, and their values.
 
     `quant` is a key of QUANTIZATIONS. `mtp="own"` gives that layer an embedding and a head that
-    differ from the model's.
+    differ from the model's. `gaussian` is for tests of other programs' quantizers, whose errors
+    are known only on such weights.
     """
     values = config(family, **({"num_nextn_predict_layers": 1} if mtp else {}) | overrides)
     stored, saved = {}, {}
-    for name, tensor in _random_tensors(family, values, mtp, seed).items():
+    for name, tensor in _random_tensors(family, values, mtp, seed, gaussian).items():
         tensor = tensor if name.endswith("correction_bias") else tensor.to(dtype)
         encoded, decoded = {name: tensor}, tensor.float()
         if quant and _is_quantized(name, tensor, quant):
@@ -205,7 +210,7 @@ def _shapes_on_disk(family, config_json):
         return {n: t.shape for n, t in load_file(f"{scratch}/model.safetensors").items()}
 
 
-def _random_tensors(family, values, mtp, seed):
+def _random_tensors(family, values, mtp, seed, gaussian):
     """transformers supplies names and shapes. It has no MTP layer, so one more layer stands in."""
     layers, hidden = values["num_hidden_layers"], values["hidden_size"]
     if mtp:
@@ -216,12 +221,15 @@ def _random_tensors(family, values, mtp, seed):
     generator = torch.Generator().manual_seed(seed)
 
     def draw(name, shape):
-        noise = torch.randn(shape, generator=generator)
+        if "bias" in name:
+            return 0.2 * torch.randn(shape, generator=generator)
         if len(shape) == 1:
-            return 0.2 * noise + ("bias" not in name)
+            return realistic.norm_weight(shape[0], generator)
         if "embed_tokens" in name:
-            return noise / values.get("embedding_multiplier", 1)
-        return noise * shape[-1] ** -0.5
+            return torch.randn(shape, generator=generator) / values.get("embedding_multiplier", 1)
+        if gaussian:
+            return torch.randn(shape, generator=generator) * shape[-1] ** -0.5
+        return realistic.matrix(shape, generator) * shape[-1] ** -0.5
 
     # The MTP layer is drawn last, so that it leaves the model's own values alone.
     prefix = f"model.layers.{layers}."

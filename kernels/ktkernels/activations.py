@@ -3,6 +3,7 @@
 import numpy as np
 
 from ktkernels.native import helper
+from ktkernels.outliers import VALUES, take_outliers
 from ktkernels.pointers import Bytes, Floats
 from ktkernels.tiles import BLOCK, LINE, ROTATION_GAIN, butterflies
 from ktkernels.vector import (
@@ -42,17 +43,27 @@ def _lane_butterflies(value: Vector) -> Vector:
 
 
 @helper
+def hadamard_in_place(values: Floats, size: int) -> None:
+    """Without its scale. `size` is a power of two, from 16 up."""
+    for k in range(0, size, 16):
+        store(values + k, _lane_butterflies(load(values + k)))
+    butterflies(values, size // 16)
+
+
+@helper
 def quantize_in_place(
     values: Floats, columns: int, rotated: int, share: float, row: Bytes, stride: int
 ) -> None:
     """Quantizes whole blocks, overwriting `values`. `share` is folded into the row's scale."""
-    peak = splat(0)
+    peak, trailer = splat(0), row + (stride - LINE)
+    if rotated:
+        as_floats(trailer)[VALUES] = 0.0
+    else:
+        take_outliers(values, columns, share, trailer)
     for start in range(0, columns, BLOCK):
         block = values + start
         if rotated:
-            for k in range(0, BLOCK, 16):
-                store(block + k, _lane_butterflies(load(block + k)))
-            butterflies(block, BLOCK // 16)
+            hadamard_in_place(block, BLOCK)
         for k in range(0, BLOCK, 16):
             peak = maximum(peak, magnitude(load(block + k)))
     top = reinterpret(lane_max(peak))
@@ -62,6 +73,5 @@ def quantize_in_place(
         whole = to_ints(where(usable, rounded(load(values + k) * inverse), 0.0))
         store(row + k, whole)
         total += whole
-    trailer = row + (stride - LINE)
     as_floats(trailer)[0] = first_lane(top * ((ROTATION_GAIN if rotated else 1.0) / 127) * share)
     as_ints(trailer)[1] = lane_sum(total)

@@ -3,6 +3,7 @@
 from ktkernels.activations import quantize_in_place
 from ktkernels.floatmul import element_bytes, float_product
 from ktkernels.native import LARGE_REGISTERS, Kernel, helper
+from ktkernels.outliers import add_outliers
 from ktkernels.pointers import Bytes, Floats, Longs
 from ktkernels.system import call_kernel
 from ktkernels.tiles import BLOCK, LINE, PANEL, unit_bytes
@@ -24,8 +25,22 @@ ITEMS_PER_WORKER = 8
 
 
 @helper
-def integer_kernel(worker: Longs, tokens: int) -> int:
-    return worker[MANY_TOKENS_KERNEL if tokens > worker[CROSSOVER] else FEW_TOKENS_KERNEL]
+def integer_product(
+    worker: Longs,
+    matrix: tuple[Bytes, Floats, int, int, int],
+    x: Bytes,
+    x_stride: int,
+    tokens: int,
+    out: Floats,
+    out_stride: int,
+    spare: Bytes,
+    following: Bytes,
+) -> None:
+    """Calls an instruction set's `multiply`, whose first five arguments are `matrix`."""
+    kernel = worker[MANY_TOKENS_KERNEL if tokens > worker[CROSSOVER] else FEW_TOKENS_KERNEL]
+    call_kernel(kernel, *matrix, x, x_stride, tokens, out, out_stride, spare, following)
+    for token in range(tokens):
+        add_outliers(matrix, x + ((token + 1) * x_stride - LINE), out + token * out_stride)
 
 
 @helper
@@ -74,7 +89,7 @@ def quantized_linear(
         matrix = codes + first * panel_bytes, scales + PANEL * first, bits, count, units
         following = codes + (first + count) * panel_bytes
         rest = x, units * BLOCK + LINE, rows, out + PANEL * first, out_stride, scratch(worker)
-        call_kernel(integer_kernel(worker, rows), *matrix, *rest, following)
+        integer_product(worker, matrix, *rest, following)
 
 
 @Kernel

@@ -6,10 +6,9 @@ waits for no other team. A token's experts are added in the order of their ids.
 
 from ktkernels.activations import gated, quantize_in_place
 from ktkernels.isa.instruction_set import scratch_bytes
-from ktkernels.linear import MOST_PANELS, integer_kernel, panels_per_item
+from ktkernels.linear import MOST_PANELS, integer_product, panels_per_item
 from ktkernels.native import Kernel, helper
 from ktkernels.pointers import Bytes, Floats, Ints, Longs
-from ktkernels.system import call_kernel
 from ktkernels.tiles import BLOCK, LINE, PANEL, SPARE_ROWS, unit_bytes
 from ktkernels.vector import as_bytes, as_floats, as_ints, copy, load, round_up, splat, store
 from ktkernels.worker import OWN_TEAM, TEAM_RANK, TEAM_SIZE, barrier, claim, scratch
@@ -123,7 +122,7 @@ def routed_experts(
         target = projected + (first * projected_stride + PANEL * panel)
         matrix = codes, scales, up_bits, size, hidden_units
         rest = source, x_stride, count, target, projected_stride, spare, following
-        call_kernel(integer_kernel(worker, count), *matrix, *rest)
+        integer_product(worker, matrix, *rest)
     barrier(worker, OWN_TEAM)
 
     # SiLU, and the input of `down` with the router's weight in its scale.
@@ -158,7 +157,7 @@ def routed_experts(
             matrix = _down_panel(expert, panel, down_bits), scales, down_bits, run, expert[BLOCKS]
             source = inner + first * inner_stride
             rest = source, inner_stride, count, products, width, spare, following
-            call_kernel(integer_kernel(worker, count), *matrix, *rest)
+            integer_product(worker, matrix, *rest)
             for i in range(count):
                 target = sums + order[first + i] // top_k * out_stride
                 for k in range(0, width, 16):

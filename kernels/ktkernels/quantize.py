@@ -43,12 +43,13 @@ class Quantized:
     scales: np.ndarray  # [rows]
     error: float  # the sum of squared differences from the weights
     energy: float  # the sum of their squares; not finite where they are not
+    worst_row: float = 0.0  # the largest such error of a row, over that row's energy
 
 
 def quantize(
     weights: np.ndarray, bits: int, rotated: bool, nibbles: np.ndarray | None = None
 ) -> Quantized:
-    """With `nibbles`, keeps those levels and fits only scales, steps and bases to them."""
+    """With `nibbles`, a group keeps those levels, unless new ones lie closer to its weights."""
     assert nibbles is None or (bits == 4 and not rotated and nibbles.shape == weights.shape)
     weights = _padded(weights)
     levels = None if nibbles is None else _padded(nibbles)
@@ -59,7 +60,9 @@ def quantize(
     scratch = np.empty(3 * PANEL * columns, np.float32)
     results = codes, scales, errors, energies
     _quantize_panels(weights, levels, rows, columns, bits, rotated, *results, scratch)
-    return Quantized(codes, scales, float(errors.sum(dtype="f8")), float(energies.sum(dtype="f8")))
+    error, energy = (float(rows.sum(dtype="f8")) for rows in (errors, energies))
+    with np.errstate(invalid="ignore"):  # the caller reports weights that are not finite
+        return Quantized(codes, scales, error, energy, float((errors / (energies + 1e-37)).max()))
 
 
 def _padded(matrix: np.ndarray) -> np.ndarray:
@@ -170,6 +173,27 @@ def _scale_for_lines(values: Floats, levels: Floats, lines: Floats, columns: int
 
 
 @helper
+def _keep_or_refit(
+    values: Floats, levels: Floats, line: Floats, inverse: Vector
+) -> tuple[Vector, Vector]:
+    """Returns the step and base for `levels`. Beside a large weight, no step is fine enough."""
+    step, base, mean_miss = _follow_line(line, inverse)
+    kept = mean_miss * GROUP
+    if not kept > step * step * (GROUP / 12):  # what new levels would miss by
+        return step, base
+    new_step, new_base = fit_group(values)
+    new = splat(0.0)
+    for k in range(GROUP):
+        value = load(values + 16 * k)
+        miss = value - fma(_level(value, 1.0 / new_step, new_base), new_step, new_base)
+        new = fma(miss, miss, new)
+    for k in range(GROUP):
+        level = _level(load(values + 16 * k), 1.0 / new_step, new_base)
+        store(levels + 16 * k, where(new < kept, level, load(levels + 16 * k)))
+    return where(new < kept, new_step, step), where(new < kept, new_base, base)
+
+
+@helper
 def _put(line: Ints, column: int, shift: int, value: Vector) -> None:
     """Adds a column's bits to a zeroed line."""
     store(line, load(line) | to_ints(value) << 8 * (column % 4) + shift)
@@ -211,7 +235,7 @@ def _encode_unit(
     for group in range(BLOCK // GROUP):
         start = 16 * GROUP * group
         if kept:
-            step, base, _ = _follow_line(lines + 64 * group, inverse)
+            step, base = _keep_or_refit(values + start, levels + start, lines + 64 * group, inverse)
         else:
             step, base = fit_group(values + start)
         put_grid(unit, group, step, base)

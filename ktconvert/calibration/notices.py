@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 def warn_of_plain_rounding(keymap: KeyMap, target: Target) -> None:
     layers = [mapped for mapped in keymap.parts if "router" in mapped.part.tensors]
     done = sum(len(target.calibrated(mapped)) for mapped in layers)
-    why = "have 8 bits" if target.to == "amxint8" else "keep the source's 4-bit levels"
+    kept = "keep the source's 4-bit levels (except where new ones prove more accurate)"
+    why = "have 8 bits" if target.to == "amxint8" else kept
     if not done:
         log.warning("The experts %s, so --calibrate only records their routing counts.", why)
     elif done < (total := len(PROJECTIONS) * len(layers)):
