@@ -6,7 +6,7 @@ one worker takes all its spans or many share them.
 """
 
 from ktkernels.cache import PAGE, page_bytes, page_scales
-from ktkernels.floatmul import INT8, element_bytes, float_product
+from ktkernels.floatmul import FLOAT16, INT8, element_bytes, float_product
 from ktkernels.native import Kernel, helper
 from ktkernels.pointers import Bytes, Floats, Ints, Longs, Shorts
 from ktkernels.vector import (
@@ -39,8 +39,9 @@ MASKED = -1e30
 # A partial is the weighted sum of values, then a vector with its largest score and sum of weights.
 TOP, MASS = 0, 1
 
-# (keys, values, kind, key heads, key dim, value dim). No values: they are the keys' first channels.
-Cache = tuple[Bytes, Bytes, int, int, int, int]
+# (keys, values, rope keys, kind, key heads, key dim, value dim, rope dim). No values: they are the
+# keys' first channels. Rope keys, if any, are float16 and meet a query's channels from key dim on.
+Cache = tuple[Bytes, Bytes, Bytes, int, int, int, int, int]
 
 
 def partial_floats(value_dim: int) -> int:
@@ -112,11 +113,12 @@ def score_page(
     q_stride: int,
     queries: int,
     scores: Floats,
+    adds: int,
     ahead: int,
 ) -> None:
     step = 16 * element_bytes(kind)
     matrix = kind, page, step * round_up(dim, 16), step, (count + 15) // 16, dim
-    float_product(worker, matrix, q, q_stride, queries, scores, SCORES, 0, ahead)
+    float_product(worker, matrix, q, q_stride, queries, scores, SCORES, adds, ahead)
     if kind == INT8:
         rescale(scores, queries, page_scales(page, dim), count)
 
@@ -147,10 +149,10 @@ def _attend_span(
     partials: Floats,
 ) -> None:
     """The partials of a tile, which is (first position, tokens, heads), over one span."""
-    keys, values, kind, key_heads, key_dim, value_dim = cache
+    keys, values, rope_keys, kind, key_heads, key_dim, value_dim, rope_dim = cache
     position, tokens, heads = tile
     queries, width, end = tokens * heads, round_up(value_dim, 16), position + tokens
-    count = min(SPAN, end - start)
+    count, q_stride = min(SPAN, end - start), round_up(key_dim + rope_dim, 16)
     key_bytes, value_bytes = page_bytes(kind, key_dim), page_bytes(kind, value_dim)
     for offset in range(0, count, PAGE):
         index = pages[(start + offset) // PAGE] * key_heads + head
@@ -161,8 +163,12 @@ def _attend_span(
             upcoming = keys + (pages[(start + offset) // PAGE + 1] * key_heads + head) * key_bytes
         elif address(values):
             upcoming = values + (pages[start // PAGE] * key_heads + head) * value_bytes
-        inputs = min(PAGE, count - offset), q, round_up(key_dim, 16), queries, scores + offset
-        score_page(worker, page, kind, key_dim, *inputs, address(upcoming) - address(page))
+        filled, rest = min(PAGE, count - offset), (q_stride, queries, scores + offset)
+        ahead = address(upcoming) - address(page)
+        score_page(worker, page, kind, key_dim, filled, q, *rest, 0, ahead)
+        if rope_dim:
+            page = rope_keys + index * page_bytes(FLOAT16, rope_dim)
+            score_page(worker, page, FLOAT16, rope_dim, filled, q + key_dim, *rest, 1, 0)
     for query in range(queries):
         token, summary = query // heads, partials + (query * (width + 16) + width)
         chosen = selection + token * selection_stride
@@ -216,10 +222,12 @@ def attend(
     pages: Ints,
     keys: Bytes,
     values: Bytes,
+    rope_keys: Bytes,
     kind: int,
     key_heads: int,
     key_dim: int,
     value_dim: int,
+    rope_dim: int,
     selection: Shorts,
     selection_stride: int,
     shared: Floats,
@@ -227,7 +235,7 @@ def attend(
     out: Floats,
     out_stride: int,
 ) -> None:
-    cache = keys, values, kind, key_heads, key_dim, value_dim
+    cache = keys, values, rope_keys, kind, key_heads, key_dim - rope_dim, value_dim, rope_dim
     group, width, key_width = heads // key_heads, round_up(value_dim, 16), round_up(key_dim, 16)
     cuts, record = (group + MOST_HEADS - 1) // MOST_HEADS, width + 16
     most_tokens = TILE // min(group, MOST_HEADS)

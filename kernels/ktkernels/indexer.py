@@ -94,8 +94,9 @@ def select_positions(
             end = positions[token] + 1 if positions[token] >= top_k else 0
             for start in range(span * SPAN, min(span * SPAN + SPAN, end), PAGE):
                 page = keys + pages[tables[token] + start // PAGE] * page_bytes(kind, dim)
-                count, queries = min(PAGE, end - start), q + token * q_stride
-                score_page(worker, page, kind, dim, count, queries, q_head_stride, heads, scores, 0)
+                count = min(PAGE, end - start)
+                queries = q + token * q_stride, q_head_stride, heads
+                score_page(worker, page, kind, dim, count, *queries, scores, 0, 0)
                 for k in range(0, count, 16):
                     total = splat(0.0)
                     for head in range(heads):

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from ktkernels.activations import gated
+from ktkernels.activations import gated, hadamard_in_place
 from ktkernels.floatmul import BFLOAT16, FLOAT32
 from ktkernels.native import Kernel
 from ktkernels.pointers import Bytes, Floats, Ints, Longs
@@ -206,3 +206,29 @@ def rope(
                 cos, sin = load(cosines + k, count), load(cosines + (pairs + k), count)
                 store(target + k, a * cos - b * sin, count)
                 store(target + (pairs + k), b * cos + a * sin, count)
+
+
+@Kernel
+def hadamard(
+    worker: Longs,
+    rows: int,
+    x: Floats,
+    x_stride: int,
+    x_head_stride: int,
+    heads: int,
+    dim: int,
+    width: int,
+    block: int,
+    out: Floats,
+    out_stride: int,
+) -> None:
+    """Rotates each `block` of a head's first `width` channels, and copies the others."""
+    gain = 1 / math.sqrt(block)
+    for row in my_rows(worker, rows):
+        for head in range(heads):
+            target = out + (row * out_stride + head * dim)
+            copy(target, x + (row * x_stride + head * x_head_stride), 4 * dim)
+            for k in range(0, width, 16):
+                store(target + k, load(target + k) * gain)
+            for index in range(width // block):
+                hadamard_in_place(target + index * block, block)

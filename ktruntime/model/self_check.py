@@ -24,7 +24,7 @@ from ktruntime.model.reference import ReferenceBackend
 from ktruntime.model.runner import Capacity
 from ktruntime.model.threads import one_torch_thread
 from ktruntime.model.windows import matrices
-from ktruntime.planning.caches import cache_shapes, query_heads
+from ktruntime.planning.caches import CacheShape, cache_shapes, query_heads
 
 log = logging.getLogger(__name__)
 
@@ -58,16 +58,27 @@ def checked_kernels(pack: Pack, teams: Sequence[Team], kv_bits: int) -> KernelSe
             kernels = _fall_back(kernels, fault)
 
 
+def attention_inputs(
+    noise: Callable[..., Tensor], tokens: int, heads: int, shape: CacheShape
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As in real models, a rope key dwarfs its latent, and weighs no more in the scores."""
+    sizes = torch.ones(shape.key_dim)
+    sizes[shape.key_dim - shape.rope_dim :] = 50
+    q, k = noise(tokens, heads, shape.key_dim), noise(tokens, shape.heads, shape.key_dim)
+    v = None if shape.latent else noise(tokens, shape.heads, shape.value_dim).flip(0)
+    return q / sizes, k * sizes, v
+
+
 def _probes(pack: Pack, kv_bits: int) -> Iterator[Probe]:
     model, generator = pack.architecture, torch.Generator().manual_seed(0)
     layer = pack.parts[_probed_part(pack)]
 
     def noise(*shape: int) -> Tensor:
-        return torch.randn(TOKENS, *shape, generator=generator)
+        return torch.randn(shape, generator=generator)
 
     quantized = [spec for spec in layer.tensors.values() if spec.storage == "dense"]
     smallest = min(quantized, key=lambda spec: prod(spec.shape))
-    inputs, hidden = noise(len(smallest.held[1])), noise(model.hidden)
+    inputs, hidden = noise(TOKENS, len(smallest.held[1])), noise(TOKENS, model.hidden)
 
     def dense(ops: Backend) -> Callable[[int], Tensor]:
         product = matrices(ops, smallest)
@@ -86,8 +97,7 @@ def _probes(pack: Pack, kv_bits: int) -> Iterator[Probe]:
         return lambda rows: held.submit(hidden[:rows], Routing(ids[:rows], shares[:rows]))()
 
     shape = cache_shapes(model, layer)[0]
-    q, k = noise(query_heads(model, layer), shape.key_dim), noise(shape.heads, shape.key_dim)
-    v = None if shape.latent else noise(shape.heads, shape.value_dim)
+    q, k, v = attention_inputs(noise, TOKENS, query_heads(model, layer), shape)
     positions, pages = torch.arange(TOKENS).int(), torch.tensor(PAGES).int()
 
     def attention(ops: Backend) -> Callable[[int], Tensor]:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
+from typing import Any
 
 from ktformats.errors import KtError
 from ktruntime.options import ModelOptions
@@ -13,7 +14,7 @@ from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.members import Member, chooses_cards
 from ktruntime.planning.plan import Plan
 
-DEFAULTS = {item.name: item.default for item in fields(ModelOptions)}
+DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(ModelOptions)}
 FORMAT_FLAGS = {"expert": "--to amx{}", "dense": "--dense {}"}
 WAVERING = 256 << 20  # by which the host's free memory may be lower on the next run
 

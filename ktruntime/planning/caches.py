@@ -14,6 +14,11 @@ class CacheShape:
     value_dim: int
     latent: bool = False  # the values are the keys' first channels, and are not stored
 
+    @property
+    def rope_dim(self) -> int:
+        """The rope key that follows a latent. It may be far larger, so it always keeps 16 bits."""
+        return self.key_dim - self.value_dim if self.latent and self.value_dim else 0
+
 
 def query_heads(model: Architecture, part: Part) -> int:
     """Those that this rank has of a layer."""
@@ -34,10 +39,12 @@ def cache_shapes(model: Architecture, part: Part) -> list[CacheShape]:
     return shapes
 
 
-def page_bytes(shape: CacheShape, bits: int) -> tuple[int, int]:
-    """Of one page's keys on the CPU, and of its values."""
-    keys, values = (
-        shape.heads * PAGE * ((dim + -dim % 16) * bits // 8 + (4 if bits == 8 else 0))
-        for dim in (shape.key_dim, shape.value_dim)
-    )
-    return keys, 0 if shape.latent else values
+def page_bytes(shape: CacheShape, bits: int) -> tuple[int, int, int]:
+    """Of one page's keys on the CPU, of its values, and of rope keys that are stored apart."""
+
+    def size(dim: int, bits: int) -> int:
+        return shape.heads * PAGE * ((dim + -dim % 16) * bits // 8 + (4 if bits == 8 else 0))
+
+    apart = shape.rope_dim if bits == 8 else 0
+    values = 0 if shape.latent else size(shape.value_dim, bits)
+    return size(shape.key_dim - apart, bits), values, size(apart, 16)

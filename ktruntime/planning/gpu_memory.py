@@ -67,8 +67,9 @@ def gpu_buffer_bytes(
 
 
 def gpu_cache_bytes_per_token(shapes: Iterable[CacheShape], kv_bits: int) -> int:
+    scale = 4 if kv_bits == 8 else 0
     return sum(
-        shape.heads * (width * kv_bits // 8 + (4 if kv_bits == 8 else 0))
+        shape.heads * ((width * kv_bits + shape.rope_dim * (16 - kv_bits)) // 8 + scale)
         for shape in shapes
         for width in ([shape.key_dim] if shape.latent else [shape.key_dim, shape.value_dim])
     )

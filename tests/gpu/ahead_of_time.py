@@ -6,6 +6,7 @@ variant for every target.
 
 import sys
 from collections import defaultdict
+from dataclasses import replace
 
 import torch
 import triton
@@ -61,7 +62,7 @@ def collect():
         kernels.attend(
             empty(2, 96, 128), paged(8, 128, bits), paged(8, 128, bits), 128, batch, 4096
         )
-        latents = paged(1, 576, bits)
+        latents = replace(paged(1, 512, bits), rope=empty(4096, 1, 64, dtype=torch.float16))
         batch.selection = empty(2, 2048, dtype=torch.int32) if bits == 8 else None
         kernels.attend(empty(2, 128, 576), latents, latents, 512, batch, 4096)
     return kernels.launches

@@ -3,16 +3,18 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
+import realistic
 from gpu.hybrid import BOUND, CARD, distance, hybrid, reference, triton_device
 from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
 from ktruntime.model.backend import Batch, Routing
-from ktruntime.model.gpu.cache import GpuCache
+from ktruntime.model.gpu.cache import GpuCache, gpu_cache
 from ktruntime.model.gpu.card import Card
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.reference import ReferenceCache, ReferenceExperts
@@ -103,6 +105,46 @@ def test_attention(kernels, bits, bound, heads, shape, sparse):
         )
         card.kernels = kernels()  # the long first step only fills the cache
     assert worst(got, expected) < bound < 0.3 < worst(got, expected.roll(1, 1))
+
+
+def last_step(kernels, shape, bits, inputs, rounded=lambda x: x):
+    """The attention of `inputs(tokens)` on the device, and the reference's."""
+    device = triton_device()
+    card, expected_cache = Card(device, PlainKernels()), ReferenceCache(shape)
+    cache, card.span = gpu_cache(card, shape, 3, bits), 128
+    for here, there in two_sequences(device):
+        q, k, v = inputs(len(here.positions))
+        got = cache.attend(*(x if x is None else device.upload(x) for x in (q, k, v)), 1.0, there)
+        expected = expected_cache.attend(q, rounded(k), v if v is None else rounded(v), 1.0, here)
+        card.kernels = kernels()
+    return got.cpu(), expected
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("case", realistic.LARGE_CHANNELS)
+def test_an_8_bit_cache_bears_large_channels(kernels, case):
+    shape, inputs = realistic.LARGE_CHANNELS[case][0], partial(realistic.attention_inputs, case)
+    got, expected = (out[..., 8:] for out in last_step(kernels, shape, 8, inputs))
+    assert (got - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("shape", [CacheShape(1, 32, 32), CacheShape(1, 48, 32, latent=True)])
+@pytest.mark.parametrize(
+    ("bits", "size", "bound"), [(16, 5e4, 3e-3), (16, 1e-6, 3e-3), (8, 5e4, 3e-2)]
+)
+def test_numbers_beyond_float16_are_as_on_the_cpu(kernels, shape, bits, size, bound):
+    """A 16-bit entry saturates. Queries and 8-bit entries have no limit."""
+
+    def inputs(tokens):
+        q, k = randn(tokens, 2, shape.key_dim) / (6 * size), randn(tokens, 1, shape.key_dim) * size
+        return q, k, None if shape.latent else k.flip(2)
+
+    def rounded(x):
+        narrow = 0 if bits == 16 else shape.value_dim
+        return torch.cat([x[..., :narrow], x[..., narrow:].clamp(-65504, 65504).half()], -1)
+
+    assert worst(*last_step(kernels, shape, bits, inputs, rounded)) < bound
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -105,14 +105,17 @@ def test_pinned_spans_cover_each_array_and_never_overlap(monkeypatch):
     assert whole_pages(arrays) == [range(12_288), range(16_384, 20_480)]
 
 
-@pytest.mark.parametrize(("family", "bits"), [("glm_moe_dsa_shared", 16), ("glm4_moe", 8)])
+@pytest.mark.parametrize(
+    ("family", "bits"), [("glm_moe_dsa_shared", 16), ("kimi_k2", 8), ("glm4_moe", 8)]
+)
 def test_the_planner_knows_the_size_of_the_cache(tiny_pack, family, bits):
     pack = tiny_pack(family)
     with hybrid(pack, 0, kv_bits=bits, cuda_graphs=False) as model:
         owners = [layer.attention for layer in model.decoder.layers]
         owners += [each.indexer for each in owners if getattr(each, "indexer", None)]
-        paged = {id(p): p for each in owners for p in (each.cache.keys, each.cache.values)}.values()
-        size = sum(t.nbytes for p in paged for t in (p.entries, p.scales) if t is not None)
+        caches = [each.cache.inner if bits == 8 else each.cache for each in owners]
+        paged = {id(p): p for cache in caches for p in (cache.keys, cache.values)}.values()
+        size = sum(t.nbytes for p in paged for t in (p.entries, p.scales, p.rope) if t is not None)
     per_token = gpu_memory.gpu_cache_bytes_per_token(Footprint.of_pack(Pack(pack)).caches, bits)
     assert size == per_token * (model.pages + 1) * PAGE
 

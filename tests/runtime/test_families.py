@@ -16,7 +16,7 @@ from stepping import opened, oracle_logits, random_ids, run, token_errors
 IDS = random_ids(150, tiny.VOCAB)
 CHUNKS = [70, 60, 1]
 # Of the median token. Rounding flips a route or an attended position for a few tokens.
-BOUNDS = {"amxint8": 0.06, "amxint4": 0.25}
+BOUNDS = {"amxint8": 0.05, "amxint4": 0.13}
 SPARSE = ("deepseek_v32", "glm_moe_dsa", "glm_moe_dsa_shared")
 
 
@@ -94,7 +94,7 @@ def test_the_kernels_match_transformers(checkpoint, tiny_pack, family, to, quant
     expected = oracle_logits(checkpoint(family, **options)[1], IDS)
     with opened(tiny_pack(family, to, **options)) as model:
         errors = token_errors(run(model, IDS, CHUNKS), expected)
-    assert errors[:130].median() < BOUNDS[to] and errors[130:].median() < BOUNDS[to] * 1.5
+    assert errors[:130].median() < BOUNDS[to] and errors[130:].median() < BOUNDS[to] * 1.1
 
 
 @pytest.mark.parametrize("family", SPARSE)
@@ -106,7 +106,7 @@ def test_the_kernels_apply_the_indexer_beyond_its_top_k(checkpoint, tiny_pack, f
     assert 3 * token_errors(got, sparse[120:]).median() < token_errors(got, dense[120:]).median()
 
 
-@pytest.mark.parametrize(("dense", "bound"), [("bf16", 0.03), ("int4", 0.3)])
+@pytest.mark.parametrize(("dense", "bound"), [("bf16", 0.03), ("int4", 0.24)])
 def test_other_dense_formats(checkpoint, tiny_pack, dense, bound):
     expected = oracle_logits(checkpoint("deepseek_v3")[1], IDS)
     with opened(tiny_pack("deepseek_v3", dense=dense)) as model:

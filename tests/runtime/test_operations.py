@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 import torch
 
+import realistic
 from ktformats.architecture import Router
 from ktkernels.pool import Pool
 from ktkernels.topology import deal_threads, read_topology
@@ -111,6 +112,19 @@ def test_attention_matches(pool, heads, shape, kv_bits):
     got, expected = both(pool, attend, rows, kv_bits)
     assert worst_error(got, expected) < CACHE_BOUNDS[kv_bits]
     assert worst_error(got, attend(REFERENCE, 0.23)) > 2 * CACHE_BOUNDS[kv_bits]
+
+
+@pytest.mark.parametrize("case", realistic.LARGE_CHANNELS)
+def test_an_8_bit_cache_bears_large_channels(pool, case):
+    where, inputs, caches = two_sequences(130, 70), realistic.attention_inputs(case, 200), []
+
+    def attend(ops):
+        caches.append(ops.cache(realistic.LARGE_CHANNELS[case][0]))
+        return caches[-1].attend(*inputs, 1.0, Batch(*where))
+
+    # Without the values' outlier, which would hide the error of all other channels
+    got, expected = (out[..., 8:] for out in both(pool, attend, 200, kv_bits=8))
+    assert (got - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("top_k", [1, 17, 300])

@@ -24,6 +24,7 @@ from ktruntime.model.cpu.matrices import (
 )
 from ktruntime.model.cpu.reader import PackReader, copy_rows
 from ktruntime.model.cpu.recorder import Recorder, by_head, strided
+from ktruntime.model.rotated_cache import RotatedCache
 from ktruntime.model.runner import Capacity
 from ktruntime.planning.caches import CacheShape
 
@@ -65,7 +66,13 @@ class CpuBackend:
         return CpuExperts(self.recorder, self.reader, part)
 
     def cache(self, shape: CacheShape) -> Cache:
-        return CpuCache(self.recorder, shape, self.capacity, self.kv_bits)
+        cache = CpuCache(self.recorder, shape, self.capacity, self.kv_bits)
+        return cache if self.kv_bits == 16 else RotatedCache(cache, shape, self._hadamard)
+
+    def _hadamard(self, x: Tensor, width: int, block: int) -> Tensor:
+        out = self.recorder.floats(*x.shape)
+        self.recorder.row_wise(rowwise.hadamard, *by_head(x), width, block, *strided(out))
+        return out
 
     def finish_loading(self) -> None:
         self.reader.read()

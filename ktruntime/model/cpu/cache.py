@@ -20,16 +20,19 @@ class CpuCache:
     ) -> None:
         self.recorder, self.shape, self.context = recorder, shape, capacity.context
         self.kind = floatmul.FLOAT16 if bits == 16 else floatmul.INT8
-        self.keys, self.values = (
+        self.rope_dim = shape.rope_dim if bits == 8 else 0  # 16-bit keys include it
+        self.keys, self.values, self.rope_keys = (
             recorder.pool.shared.array((capacity.pages, size)) if size else None
             for size in page_bytes(shape, bits)
         )
 
     def _store(self, k: Tensor, v: Tensor | None, batch: Batch) -> tuple[Tensor, ...]:
         where = batch.positions, batch.tables, batch.pages
-        for x, cache in ((k, self.keys), (v, self.values)):
-            if x is not None:
-                arguments = *by_head(x), *where, cache, self.kind, cache is self.keys
+        k, rope = k.split([k.shape[2] - self.rope_dim, self.rope_dim], 2)
+        kinds = self.kind, self.kind, floatmul.FLOAT16
+        for x, cache, kind in zip((k, v, rope), (self.keys, self.values, self.rope_keys), kinds):
+            if x is not None and cache is not None:
+                arguments = *by_head(x), *where, cache, kind, cache is not self.values
                 self.recorder.row_wise(write_cache, *arguments, scratch=2 * x.shape[2] + 64)
         return where
 
@@ -43,7 +46,8 @@ class CpuCache:
         recorder.stage(
             attention.attend,
             *(*by_head(q)[:4], scale, *where),
-            *(self.keys, self.values, self.kind, shape.heads, shape.key_dim, shape.value_dim),
+            *(self.keys, self.values, self.rope_keys, self.kind),
+            *(shape.heads, shape.key_dim, shape.value_dim, self.rope_dim),
             *(selection, 0 if selection is None else selection.stride(0)),
             *(shared, len(shared), *strided(out)),
             scratch=attention.attention_scratch(shape.key_dim, shape.value_dim),

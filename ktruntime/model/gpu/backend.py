@@ -14,7 +14,7 @@ from ktformats.parts import Part, TensorSpec
 from ktformats.tiles import BLOCK, PANEL, blocks
 from ktruntime.model.backend import Cache, Experts, HeadMatrices, Lookup, Matrices
 from ktruntime.model.cpu.reader import PackReader, Sink
-from ktruntime.model.gpu.cache import GpuCache
+from ktruntime.model.gpu.cache import gpu_cache
 from ktruntime.model.gpu.card import Card
 from ktruntime.model.gpu.experts import HybridExperts
 from ktruntime.model.gpu.host import Host, HostExperts
@@ -32,6 +32,14 @@ def _copy_to(target: Tensor) -> Sink:
         own.copy_(torch.from_numpy(rows).view(target.dtype).view(own.shape))
 
     return sink
+
+
+def _product(x: Tensor, weights: Tensor) -> Tensor:
+    """In the weights' type. Activations can exceed float16, so they are scaled into it."""
+    if weights.dtype != torch.float16:
+        return (x.to(weights.dtype) @ weights).float()
+    peak = x.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    return ((x / peak).half() @ weights) * peak
 
 
 class GpuBackend(TorchOps):
@@ -98,13 +106,13 @@ class GpuBackend(TorchOps):
         weights = self._plain(spec, self.device.empty)
         if spec.storage == "exact":  # small, and rounding would change which expert is chosen
             return lambda x: [x @ weights.float().T]
-        return lambda x: [(x.to(weights.dtype) @ weights.T).float()]
+        return lambda x: [_product(x, weights.T)]
 
     def absorbed(self, spec: TensorSpec, attention: Mla) -> tuple[HeadMatrices, HeadMatrices]:
         heads = self._plain(spec, self.device.empty).unflatten(0, (attention.heads, -1))
 
         def by_head(weights: Tensor) -> HeadMatrices:
-            return lambda x: (x.to(weights.dtype).transpose(0, 1) @ weights).transpose(0, 1).float()
+            return lambda x: _product(x.transpose(0, 1), weights).transpose(0, 1)
 
         nope = attention.nope_dim
         return by_head(heads[:, :nope]), by_head(heads[:, nope:].transpose(1, 2))
@@ -115,7 +123,7 @@ class GpuBackend(TorchOps):
         return self.layers[part.name]
 
     def cache(self, shape: CacheShape) -> Cache:
-        return GpuCache(self.card, shape, self.pages + 1, self.kv_bits)  # the last is for padding
+        return gpu_cache(self.card, shape, self.pages + 1, self.kv_bits)  # the last is for padding
 
     def finish_loading(self) -> None:
         self.reader.read()

@@ -67,6 +67,7 @@ class Bank:
 class Paged:
     entries: Tensor  # [pages * PAGE, heads, width], in float16 or int8
     scales: Tensor | None  # [pages * PAGE, heads], for int8
+    rope: Tensor | None = None  # a latent's rope key, which continues its entry; always float16
 
 
 class KernelError(KtError):

@@ -39,7 +39,9 @@ def cache_slots(pages: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
 
 def _gather(cache: Paged, slots: Tensor) -> Tensor:
     entries = cache.entries[slots].float()
-    return entries if cache.scales is None else entries * cache.scales[slots][..., None]
+    if cache.scales is not None:
+        entries = entries * cache.scales[slots][..., None]
+    return entries if cache.rope is None else torch.cat([entries, cache.rope[slots].float()], -1)
 
 
 def _contexts(batch: Batch, wanted: Tensor, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -85,7 +87,7 @@ class PlainKernels:
         wanted = (
             counting(span, q).expand(len(q), -1) if batch.selection is None else batch.selection
         )
-        heads, width = keys.entries.shape[1:]
+        heads, width = keys.entries.shape[1], q.shape[2]
         results = []
         for rows, slots, visible in _contexts(batch, wanted, heads * width + q.shape[1]):
             k = _gather(keys, slots)

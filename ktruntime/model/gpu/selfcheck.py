@@ -14,11 +14,12 @@ from ktformats.pack import Pack
 from ktformats.parts import Part, TensorSpec
 from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.gpu.backend import GpuBackend
-from ktruntime.model.gpu.cache import GpuCache
+from ktruntime.model.gpu.cache import GpuCache, gpu_cache
 from ktruntime.model.gpu.operands import KernelError
 from ktruntime.model.gpu.plain import PlainKernels
 from ktruntime.model.group import Group
 from ktruntime.model.reference import ReferenceCache, ReferenceExperts, project
+from ktruntime.model.self_check import attention_inputs
 from ktruntime.planning.caches import CacheShape, cache_shapes, query_heads
 from ktruntime.step import PAGE
 
@@ -99,15 +100,9 @@ class Checks:
         here, there = Batch(*where), Batch(sent[0], sent[1], sent[2])
         card.span = 2 * PAGE
 
-        def both(shape: CacheShape) -> tuple[GpuCache, ReferenceCache]:
-            return GpuCache(card, shape, 2, self.ops.kv_bits), ReferenceCache(shape)
-
-        q, k = (
-            _random(tokens, heads, shape.key_dim),
-            _random(tokens, shape.heads, shape.key_dim) / 2,
-        )
-        v = None if shape.latent else _random(tokens, shape.heads, shape.value_dim).flip(0)
-        (cache, reference), scale = both(shape), 2 * shape.key_dim**-0.5
+        q, k, v = attention_inputs(_random, tokens, heads, shape)
+        cache, reference = gpu_cache(card, shape, 2, self.ops.kv_bits), ReferenceCache(shape)
+        scale = shape.key_dim**-0.5
         inputs = self.upload(q), self.upload(k), None if v is None else self.upload(v)
         yield (
             "attention",
@@ -118,7 +113,7 @@ class Checks:
             return
         # Rounding may flip a close choice, so scores are compared and the choice is shared.
         index_q, index_k = _random(tokens, 16, index.key_dim), _random(tokens, 1, index.key_dim)
-        weights, keys = _random(tokens, 16), both(index)[0]
+        weights, keys = _random(tokens, 16), GpuCache(card, index, 2, self.ops.kv_bits)
         on_card = self.upload(index_q), self.upload(index_k), self.upload(weights)
         there.selection = keys.select(*on_card, 16, there)
         scores = card.kernels.index(on_card[0], on_card[2], keys.keys, there, card.span)

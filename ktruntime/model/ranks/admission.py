@@ -48,7 +48,7 @@ class SignedStore(dist.Store):
             raise KtError(f"A process with another secret has come as one of the ranks. {ADVICE}")
         return data
 
-    def wait(self, keys: list[str], *timeout: Any) -> None:  # type: ignore[override]
+    def wait(self, keys: list[str], *timeout: Any) -> None:
         self._store.wait(keys, *timeout)
 
     def check(self, keys: list[str]) -> bool:

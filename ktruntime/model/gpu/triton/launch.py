@@ -96,20 +96,21 @@ class TritonKernels:
     def attend(
         self, q: Tensor, keys: Paged, values: Paged, dim: int, batch: Batch, span: int
     ) -> Tensor:
-        (tokens, heads, width), kv_heads = q.shape, keys.entries.shape[1]
-        tiles, main = kv_heads * triton.cdiv(heads // kv_heads, LEAST_TILE), _padded(dim)
+        (tokens, heads, _), (_, kv_heads, width) = q.shape, keys.entries.shape
+        tiles = kv_heads * triton.cdiv(heads // kv_heads, LEAST_TILE)
+        main, rope = _padded(max(width, dim)), q.shape[2] - width
         splits = max(1, min(MOST_SPLITS, BUSY_PROGRAMS // (tokens * tiles), span // 64))
         out, log_sums = q.new_empty(tokens, heads, splits, dim), q.new_empty(tokens, heads, splits)
         selection = batch.selection
         self.launch(
             attention.attend, (tokens, tiles, splits), q=q.contiguous(), keys=keys.entries,
-            key_scales=keys.scales, values=values.entries, value_scales=values.scales,
-            positions=batch.positions, tables=batch.tables, pages=batch.pages, selection=selection,
+            key_scales=keys.scales, rope_keys=keys.rope, values=values.entries,
+            value_scales=values.scales, positions=batch.positions, tables=batch.tables,
+            pages=batch.pages, selection=selection,
             selected=0 if selection is None else selection.shape[1], out=out, log_sums=log_sums,
-            KV_HEADS=kv_heads, GROUP=heads // kv_heads, KEY=width, VALUE=dim, MAIN=main,
-            REST=_padded(width - main) if width > main else 0, LATENT=values is keys,
-            SCALED=keys.scales is not None, SPARSE=selection is not None, H=LEAST_TILE,
-            N=32 if main > 128 else 64, num_stages=2,
+            KV_HEADS=kv_heads, GROUP=heads // kv_heads, KEY=width, ROPE=rope, VALUE=dim, MAIN=main,
+            REST=_padded(rope), LATENT=values is keys, SCALED=keys.scales is not None,
+            SPARSE=selection is not None, H=LEAST_TILE, N=32 if main > 128 else 64, num_stages=2,
         )  # fmt: skip
         return out[:, :, 0] if splits == 1 else (out * log_sums.softmax(-1)[..., None]).sum(2)
 
