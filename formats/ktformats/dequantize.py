@@ -18,6 +18,10 @@ class PackWeights:
         self.pack = pack
 
     def read(self, spec: TensorSpec, expert: int | None = None, rows: slice = ALL_ROWS) -> Tensor:
+        return self.read_padded(spec, expert, rows)[..., : spec.shape[-1]]
+
+    def read_padded(self, spec: TensorSpec, expert: int | None, rows: slice) -> Tensor:
+        """With the columns that fill a quantized matrix's last block."""
         start, stop, _ = rows.indices(spec.shape[0])
         encoding = self.pack.encoding(spec)
         if not encoding.quantized:
@@ -30,7 +34,7 @@ class PackWeights:
         if encoding.rotated:
             values = (values.view(-1, BLOCK) @ torch.from_numpy(hadamard())).view(values.shape)
         values.unflatten(1, (-1, BLOCK)).mul_(torch.from_numpy(scales)[:, :, None])
-        return values[start - first * PANEL : stop - first * PANEL, : spec.shape[1]]
+        return values[start - first * PANEL : stop - first * PANEL]
 
     def _panels(
         self, spec: TensorSpec, expert: int | None, first: int, last: int

@@ -22,6 +22,7 @@ from ktformats.text import read_json, read_text, refuse_broken_link
 
 MANIFEST = "manifest.json"
 VERSION = 1
+ERROR_DIGITS = 4  # significant ones, of a recorded error
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]

@@ -8,13 +8,14 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-import torch
 from tqdm import tqdm
 
 from ktconvert.disk import SMALL_FILES_ALLOWANCE, require_space
 from ktconvert.export import amx
 from ktconvert.origin import open_origin
 from ktconvert.staging import staged
+from ktconvert.verify.findings import Findings
+from ktconvert.verify.tensors import compare_part
 from ktconvert.workers import worker_threads
 from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
@@ -42,11 +43,11 @@ class Export:
         advice = "Free some, or give -o a folder on another disk."
         require_space([(output, size + SMALL_FILES_ALLOWANCE)], advice)
         with staged(output) as folder, worker_threads(threads) as pool:
-            sources = self._sources(source, mtp_from) if source else {}
+            sources = self._sources(source, mtp_from, pool) if source else {}
             errors = {}
             for part in tqdm(self.parts, "Layers", unit="layer", disable=None):
                 if part.name not in sources:
-                    list(pool.map(self.pack.check_file, self.pack.files(part.name)))
+                    self._check_files(part, pool)
                 weights = sources.get(part.name) or PackWeights(self.pack)
                 errors[part.name] = self._write_layer(part, weights, folder, pool)
             for name in self.pack.manifest.files:
@@ -78,19 +79,21 @@ class Export:
                 f"{self.shards} shards. Give --numa one of {', '.join(map(str, counts))}."
             )
 
-    def _sources(self, source: str, mtp_from: str | None) -> dict[str, Weights]:
-        """Compares only the routers, which are exact. A fine-tune that froze them passes."""
-        sources: dict[str, Weights] = {}
-        for mapped in open_origin(self.pack, source, mtp_from).parts:
-            if router := mapped.part.tensors.get("router"):
-                if not torch.equal(mapped.source.read(router), PackWeights(self.pack).read(router)):
-                    raise KtError(
-                        f"{router.label()} differs between the pack and "
-                        f"{mapped.source.origin.name}. Give the checkpoint that the pack was made "
-                        f"from, {self.pack.manifest.source.name}."
-                    )
-                sources[mapped.part.name] = mapped.source
-        return sources
+    def _sources(self, source: str, mtp_from: str | None, pool: Executor) -> dict[str, Weights]:
+        """A fine-tune's experts beside the pack's other weights would be a mix of two models."""
+        keymap, found = open_origin(self.pack, source, mtp_from), Findings()
+        for mapped in tqdm(keymap.parts, "Comparing", unit="part", disable=None):
+            self._check_files(mapped.part, pool)
+            compare_part(self.pack, keymap, mapped, pool, found)
+            if found.faults:
+                raise KtError(
+                    f"{mapped.source.origin.name} is not what the pack was made from. "
+                    + found.faults[0]
+                )
+        return {mapped.part.name: mapped.source for mapped in keymap.parts}
+
+    def _check_files(self, part: Part, pool: Executor) -> None:
+        list(pool.map(self.pack.check_file, self.pack.files(part.name)))
 
     def _number(self, part: Part) -> int:
         return part.index + (self.pack.architecture.layers if part.kind == "mtp" else 0)

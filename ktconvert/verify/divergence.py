@@ -8,10 +8,12 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ktconvert.verify.findings import Findings
+from ktconvert.verify.findings import KLD_BOUNDS, STEADY_POSITIONS, Findings
 from ktconvert.verify.reference import Reference
+from ktformats.pack import Pack
 
 TOP_TOKENS = 128
+WORST_LAYERS = 3
 ROWS_AT_ONCE = 16  # a row is as long as the vocabulary
 
 
@@ -49,13 +51,38 @@ class Divergence:
                 divergences = (exact.exp() * (exact - own)).sum(-1)
             self._divergences.append(divergences)
 
-    def conclude(self, found: Findings) -> None:
+    def conclude(self, pack: Pack, found: Findings) -> None:
         divergences = torch.cat(self._divergences)
         if not divergences.isfinite().all():
             found.faults.append("The pack's logits are not finite. Convert again.")
             return
         found.divergences, found.kld = divergences.tolist(), float(divergences.mean())
         found.top_token_agreement = _mean(self._agreements)
+        bound = _kld_bound(pack) * max(1, STEADY_POSITIONS / len(divergences)) ** 0.5
+        if found.kld > bound:
+            found.faults.append(
+                f"The KL divergence from the source is {found.kld:.3g}, and this format should "
+                f"stay under {bound:.2g}. {_worst_layers(found)} Convert with more bits "
+                "(--to amxint8, --dense bf16) or with --calibrate."
+            )
+
+
+def _kld_bound(pack: Pack) -> float:
+    specs = (spec for part in pack.parts.values() for spec in part.tensors.values())
+    narrow = {spec.storage for spec in specs if pack.encoding(spec).bits == 4}
+    return KLD_BOUNDS["dense" if "dense" in narrow else "experts" if narrow else "nothing"]
+
+
+def _worst_layers(found: Findings) -> str:
+    """A reference file holds routes, but no layer's output."""
+    layers = [each for each in found.layers if not each.part.startswith("mtp")]
+    if found.compared_with == "source":
+        what, shares = "off by", {each.part: each.error or 0 for each in layers}
+    else:
+        routed = [each for each in layers if each.route_agreement is not None]
+        what, shares = "changed routes", {e.part: 1 - (e.route_agreement or 0) for e in routed}
+    worst = sorted(shares, key=shares.__getitem__, reverse=True)[:WORST_LAYERS]
+    return f"The worst layers are {', '.join(f'{p} ({what} {shares[p]:.0%})' for p in worst)}."
 
 
 def coarse_divergence(exact: Tensor, own: Tensor) -> Tensor:

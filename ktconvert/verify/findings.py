@@ -10,7 +10,10 @@ SKETCH_BOUNDS = {"int4": 0.30, "int8": 0.10, "bf16": 0.01, "f16": 0.002, "f32": 
 ROW_BOUND = 0.5  # for any single row
 KERNEL_BOUND = 0.10  # of a branch's output, which 8-bit activations alone put at 0.01 to 0.03
 LEAST_ROUTE_AGREEMENT = 0.95  # on equal input; only near-ties may differ
-NOTICEABLE_KLD = 0.3
+# By what has 4 bits. Granite measures 0.0035, 0.033 and 0.12.
+KLD_BOUNDS = {"nothing": 0.05, "experts": 0.2, "dense": 0.4}
+STEADY_POSITIONS = 64  # the mean over fewer scatters, so its bound widens
+NOTICEABLE_KLD = 0.1
 SLIGHT_KLD = 0.01
 MOST_FAULTS_SHOWN = 12
 WORST_EXPERTS = 10
@@ -93,7 +96,7 @@ def render(found: Findings) -> str:
         ]
         if found.route_agreement is not None:
             lines += [f"  It chooses {found.route_agreement:.1%} of the source's experts."]
-        if found.kld > NOTICEABLE_KLD:
+        if found.kld > NOTICEABLE_KLD and not found.faults:
             lines += ["  That is far enough to notice. Try amxint8, or --dense bf16."]
     lines += [f"Not checked: {check}" for check in found.not_checked]
     lines += [f"FAULT: {fault}" for fault in found.faults[:MOST_FAULTS_SHOWN]]

@@ -90,7 +90,7 @@ class LayerCheck:
                 if found.faults:
                     return
         if self.divergence:
-            self.divergence.conclude(found)
+            self.divergence.conclude(self.pack, found)
 
     def _reference(self, part: Part) -> ReferenceBackend:
         source = self.sources.get(part.name)

@@ -62,7 +62,7 @@ def verdict(found: Findings) -> tuple[str, str, str]:
     if found.undecided:
         return "partial", "The pack could not be checked.", "Mend the fault below, and try again."
     if found.faults:
-        return "bad", "Do not use this pack.", "It failed, so the later checks did not run."
+        return "bad", "Do not use this pack.", "It failed a check, and any later ones did not run."
     if found.kld is None:
         return (
             "partial",

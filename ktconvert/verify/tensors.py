@@ -1,5 +1,6 @@
 """Is every tensor present, intact and the right one?"""
 
+import math
 from collections import defaultdict
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from ktconvert.verify.reference import SKETCH, Reference, sketch
 from ktformats.dequantize import TORCH_TYPES, PackWeights
 from ktformats.errors import KtError
 from ktformats.layout import dense_file, matrices
+from ktformats.manifest import ERROR_DIGITS
 from ktformats.pack import Pack
 from ktformats.parts import TensorSpec, row_runs
 
@@ -56,6 +58,7 @@ class Distance:
     error: float = 0.0  # squared
     energy: float = 0.0
     worst_row: float = 0.0
+    padding_error: float = 0.0  # what the rounding left in columns that the model does not have
 
 
 Job = tuple[TensorSpec, int | None]
@@ -67,14 +70,44 @@ def compare_tensors(
     """Leaves the source's sketches in `reference`."""
     found.faults += filter(None, [tied_head_fault(keymap)])
     for mapped in tqdm(keymap.parts, "Tensors", unit="part", disable=None):
-        stored = pack.parts[mapped.part.name].tensors
-        if odd := stored.keys() ^ without_copies(mapped, keymap, pool).part.tensors.keys():
-            found.faults.append(f"{mapped.part.name} {min(odd)} is not as in the source.")
+        reference.sketches |= compare_part(pack, keymap, mapped, pool, found)
+
+
+def compare_part(
+    pack: Pack, keymap: KeyMap, mapped: MappedPart, pool: Executor, found: Findings
+) -> dict[str, np.ndarray]:
+    """Returns the source's sketches."""
+    stored, earlier = pack.parts[mapped.part.name].tensors, len(found.faults)
+    if odd := stored.keys() ^ without_copies(mapped, keymap, pool).part.tensors.keys():
+        found.faults.append(f"{mapped.part.name} {min(odd)} is not as in the source.")
+        return {}
+    jobs = list(matrices(mapped.part, stored))
+    distances, sketches = zip(*pool.map(partial(_distance, pack, mapped), *zip(*jobs)))
+    _judge_part(pack, jobs, list(distances), TENSOR_BOUNDS, found)
+    if len(found.faults) == earlier:
+        _compare_with_record(pack, jobs, list(distances), found)
+    return dict(zip((spec.label(expert) for spec, expert in jobs), sketches))
+
+
+def _compare_with_record(
+    pack: Pack, jobs: list[Job], distances: list[Distance], found: Findings
+) -> None:
+    """A fine-tune can lie within the format's error, but not at the very distance recorded."""
+    sums: dict[TensorSpec, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for (spec, _), distance in zip(jobs, distances):
+        sums[spec] += distance.error + distance.padding_error, distance.energy
+    for spec, (error, energy) in sums.items():
+        recorded = pack.records[spec.part].errors.get(spec.role)
+        if recorded is None or not pack.encoding(spec).quantized:
             continue
-        jobs = list(matrices(mapped.part, stored))
-        distances, sketches = zip(*pool.map(partial(_distance, pack, mapped), *zip(*jobs)))
-        reference.sketches.update(zip((spec.label(expert) for spec, expert in jobs), sketches))
-        _judge_part(pack, jobs, list(distances), TENSOR_BOUNDS, found)
+        measured = math.sqrt(error / energy) if energy else 0.0
+        last_digit = 10.0 ** (math.floor(math.log10(max(recorded, 1e-3))) + 1 - ERROR_DIGITS)
+        if abs(measured - recorded) > last_digit:
+            found.faults.append(
+                f"{spec.part} {spec.role} is {measured:.3%} from this source, and was "
+                f"{recorded:.3%} from the one it was made from. This may be a fine-tune or another "
+                f"quantization of it. Give the pack's own source, {pack.manifest.source.name}."
+            )
 
 
 def compare_sketches(pack: Pack, reference: Reference, pool: Executor, found: Findings) -> None:
@@ -110,7 +143,9 @@ def _distance(
         outline += sketch(expected, rows, spec.shape).numpy()
         if not encoding.quantized:
             expected = expected.to(TORCH_TYPES[encoding.format]).float()
-        errors = torch.linalg.vector_norm(weights.read(spec, expert, rows) - expected, dim=-1)
+        stored, width = weights.read_padded(spec, expert, rows), expected.shape[-1]
+        distance.padding_error += float(stored[..., width:].square().sum())
+        errors = torch.linalg.vector_norm(stored[..., :width] - expected, dim=-1)
         errors, sizes = errors.nan_to_num(torch.inf), torch.linalg.vector_norm(expected, dim=-1)
         distance.error += float(errors.double().square().sum())
         distance.energy += float(sizes.double().square().sum())

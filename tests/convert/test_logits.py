@@ -13,7 +13,8 @@ from ktconvert.convert import convert
 from stepping import opened, oracle_logits, random_ids, run, token_errors
 
 IDS, PROMPT = random_ids(80, tiny.VOCAB), 40
-BOUNDS = {"amxint8": 0.06, "amxint4": 0.25}  # of the median token, since rounding flips routes
+BOUNDS = {"amxint8": 0.05, "amxint4": 0.13}  # of the median token, since rounding flips routes
+KEPT_LEVELS_BOUND = 0.07
 
 
 def logits(pack):
@@ -43,7 +44,8 @@ def assert_close(got, model, bound):
 )
 def test_safetensors(checkpoint, tiny_pack, family, options, to):
     got = logits(tiny_pack(family, to, **options))
-    assert_close(got, checkpoint(family, **options)[1], BOUNDS[to])
+    kept = to == "amxint4" and options.get("quant") == "int4"
+    assert_close(got, checkpoint(family, **options)[1], KEPT_LEVELS_BOUND if kept else BOUNDS[to])
 
 
 @pytest.mark.parametrize("kind", ["Q4_1", "Q8_0"])

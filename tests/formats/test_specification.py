@@ -63,7 +63,7 @@ def read_matrix(folder, part, role, expert, shape):
     ],
 )
 def test_the_documented_reading_gives_the_weights(checkpoint, tiny_pack, to, numa, quant, bound):
-    options = {"quant": quant} if quant else {}
+    options = {"gaussian": True} | ({"quant": quant} if quant else {})
     folder = tiny_pack("kimi_k2", to=to, numa=numa, **options)
     pack, saved = Pack(folder), checkpoint("kimi_k2", **options)[1].saved
     names = {

@@ -46,7 +46,7 @@ def split(path, tensors):
 )
 def test_split_q4_k_m(checkpoint, big_tmp_path, family):
     """The experts are 320 wide, so llama.cpp gives `down` an older type than gate and up."""
-    folder, model = checkpoint(family)
+    folder, model = checkpoint(family, gaussian=True)
     [path] = tiny_gguf.write(folder, big_tmp_path / "m.gguf", types="F16")
     parts = split(quantize(path, "Q4_K_M"), 10)
     source, types = open_gguf(parts), set()

@@ -20,7 +20,7 @@ from pack_edits import flip_byte
 from peak_memory import MB
 
 ROLES = ("gate", "up", "down")
-MODEL = {"family": "glm4_moe", "mtp": "own", "moe_intermediate_size": 384}
+MODEL = {"family": "glm4_moe", "mtp": "own", "moe_intermediate_size": 384, "gaussian": True}
 MTP_LAYER = 3
 
 
@@ -72,7 +72,6 @@ def test_kt_kernel_computes_an_exported_layer(
     outputs = kt_kernel(big_tmp_path, shards, cases)
     for exact, (theirs, ours, from_pack, wrong_layer) in zip(expected, (outputs[:4], outputs[4:])):
         own_error = distance(theirs, exact)
-        print(bits, own_error, distance(from_pack, exact))
         assert own_error < {4: 0.35, 8: 0.05}[bits]
         assert torch.equal(ours, theirs)
         assert distance(from_pack, exact) < 2**0.5 * own_error  # two roundings, neither coarser
@@ -153,12 +152,30 @@ def test_refusals_leave_nothing(ktconvert, checkpoint, tiny_pack, pack, editable
     assert "Add --to amxint8" in refusal(pack)
     fit = (pack, "--to", "amxint8", "--numa", 5)
     assert "another model" in refusal(*fit, "--source", checkpoint("minimax_m2")[0])
-    assert "router differs" in refusal(*fit, "--source", checkpoint("mixtral", seed=1)[0])
+    assert "embedding differs" in refusal(*fit, "--source", checkpoint("mixtral", seed=1)[0])
     name, source = "model.layers.1.block_sparse_moe.experts.3.w2.weight", editable("mixtral")
     edit_tensors(source, lambda tensors: tensors[name][0].fill_(torch.nan))
-    assert "expert 3 down holds NaN" in refusal(*fit, "--source", source)
+    assert "expert 3 down differs" in refusal(*fit, "--source", source)
     flip_byte(pack / "layer-001.experts-1.safetensors")
     assert "does not match its checksum" in refusal(*fit)
+
+
+@pytest.mark.parametrize("tuned", ["experts.3.w2", "o_proj"])
+def test_a_light_fine_tune_is_refused(ktconvert, tiny_pack, editable, output, tuned):
+    """It changes one matrix of a layer by 1%, and the pack's rounding changes an expert by 7%."""
+    source, generator = editable("mixtral"), torch.Generator().manual_seed(0)
+    command = "export", tiny_pack("mixtral", "amxint4"), "--to", "amxint8", "--numa", 1
+    ktconvert(*command, "--source", source, "-o", output / "own")
+
+    def tune(tensors):
+        weights = next(t for name, t in tensors.items() if "layers.1" in name and tuned in name)
+        weights += 0.01 * weights.std() * torch.randn(weights.shape, generator=generator)
+
+    edit_tensors(source, tune)
+    message = ktconvert(*command, "--source", source, "-o", output / "mix", status=1).stderr
+    assert "may be a fine-tune" in message and not (output / "mix").exists()
+    message = ktconvert("verify", command[1], "--against", source, status=1).stderr
+    assert "may be a fine-tune" in message
 
 
 def test_nothing_is_overwritten(ktconvert, pack):

@@ -64,6 +64,26 @@ def test_the_divergence_is_that_of_the_served_model(
     assert report["top_token_agreement"] == pytest.approx(agreement, abs=0.02)
 
 
+def test_sound_tensors_that_add_up_to_another_model_fail(verify, editable, tmp_path):
+    """One layer's experts all but ignore a huge channel, which magnifies their rounding."""
+    source, reference = editable("mixtral"), tmp_path / "reference.npz"
+
+    def sharpen(tensors):
+        tensors["model.layers.1.post_attention_layernorm.weight"][5] = 370
+        for name, weights in tensors.items():
+            if "layers.1.block_sparse_moe" in name and "w2" not in name:
+                weights[:, 5] = 0
+
+    edit_tensors(source, sharpen)
+    convert(source, tmp_path / "8", "amxint8")
+    convert(source, tmp_path / "4", "amxint4")
+    verify(tmp_path / "8", "--against", source, "--save-reference", reference)
+    report = verify(tmp_path / "4", "--against", source, status=1)
+    assert 0.2 < report["kld"] < 0.6 and report["tensor_errors"]["int4"] < 0.1
+    assert "under 0.2. The worst layers are layer-001 (off by" in report["faults"][0]
+    assert "worst layers" in verify(tmp_path / "4", "--reference", reference, status=1)["faults"][0]
+
+
 def test_without_the_source_it_says_what_it_could_not_check(ktconvert, verify, pair):
     assert "kld" not in verify(pair[0])
     text = ktconvert("verify", pair[0]).stdout
