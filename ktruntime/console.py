@@ -4,12 +4,10 @@ import logging
 import os
 import signal
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import click
-from tqdm import tqdm
 
 from ktformats.errors import KtError
 from ktkernels.errors import KernelError
@@ -28,13 +26,14 @@ class AboveBars(logging.StreamHandler):
     """A progress bar leaves its line open, and a message added to that is easily missed."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.set_lock(self.lock)  # its own is a semaphore, which a killed process would leak
         with tqdm.external_write_mode(self.stream):
             super().emit(record)
 
 
 def log_to_stderr() -> None:
-    # tqdm's own lock is a semaphore for several processes, which a killed one would leak.
-    tqdm.set_lock(threading.RLock())
     handler = AboveBars(sys.stderr)
     handler.setFormatter(Formatter())
     for name in PACKAGES:

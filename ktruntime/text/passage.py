@@ -64,7 +64,7 @@ class Passage:
                 elif marker in markers.starts:
                     yield from self._calls(reader)
                 elif marker in markers.end_calls:
-                    yield from self._stray_end(reader, marker)
+                    yield from self._stray_end(reader)
                 elif marker:
                     self._follow_code(marker)
                     self._say(reader.take(len(marker)))
@@ -76,12 +76,15 @@ class Passage:
         else:
             self._code = "" if marker == self._code else self._code or marker
 
-    def _stray_end(self, reader: CallReader, marker: str) -> Reading[None]:
+    def _stray_end(self, reader: CallReader) -> Reading[None]:
         """Between arguments and the end of a line, it is left from a call, and not mentioned."""
         after_arguments = not self._code and self._last in ("}", ">", TICK)
-        self._say(reader.take(len(marker)))
+        start = reader.at
+        with suppress(CutTextError):
+            yield from reader.accept_all(*reader.markers.ends)
+        self._say(reader.since(start))
         if after_arguments:
-            more = yield from reader.here("\n", *reader.markers.ends, *reader.markers.starts)
+            more = yield from reader.here("\n", *reader.markers.starts)
             self.has_stray_call |= bool(more) or (yield from reader.at_end())
 
     def _calls(self, reader: CallReader) -> Reading[None]:

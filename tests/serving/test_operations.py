@@ -141,9 +141,17 @@ def test_requests_that_overlap_start_no_more_threads(pack):
 
 
 @pytest.mark.parametrize(
-    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/tokenize", "/detokenize"]
+    ("path", "sound"),
+    [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}]}),
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/responses", {"input": "Hi"}),
+        ("/tokenize", {"prompt": "Hi"}),
+        ("/detokenize", {"tokens": [5]}),
+    ],
 )
-def test_schemathesis_finds_no_server_error(server, path):
+def test_schemathesis_finds_no_server_error(server, path, sound):
+    """Few random prompts are valid, so each body is also sent with a sound one."""
     operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"]
     statuses = set()
 
@@ -151,10 +159,12 @@ def test_schemathesis_finds_no_server_error(server, path):
     @given(operation.as_strategy())
     def call(case):
         statuses.add(case.call(timeout=120).status_code)
+        case.body |= sound
+        statuses.add(case.call(timeout=120).status_code)
         assert max(statuses) < 500
 
     call()
-    assert 200 in statuses or path == "/tokenize"  # its either-or rule is not in the schema
+    assert 200 in statuses
 
 
 def test_keys_names_and_origins(pack, server):
