@@ -1,5 +1,6 @@
 """Reads the text files that users hand us, and says what is wrong with one."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from ktformats.errors import KtError
 from ktformats.limits import LARGEST_LISTING, LARGEST_SETTINGS
 
 LFS_POINTER = b"version https://git-lfs"
+CONTROL = re.compile(r"[\x00-\x06\x0e-\x19]")
 LISTINGS = ("tokenizer.json", ".index.json")
 
 
@@ -42,8 +44,8 @@ def decode_text(data: bytes, name: object) -> str:
         text = data.decode()
     except UnicodeDecodeError as error:
         raise KtError(f"{name} is not UTF-8 text (byte {error.start}). {advice}") from None
-    if 100 * text.count("\0") > len(text):  # English in UTF-16 is valid UTF-8
-        raise KtError(f"{name} is not UTF-8 text (it is full of zero bytes). {advice}")
+    if 100 * len(CONTROL.findall(text)) > len(text):  # some UTF-16 is also valid UTF-8
+        raise KtError(f"{name} is not UTF-8 text (it is full of control characters). {advice}")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -19,6 +20,7 @@ TEXT_KEYS = (
     *("text", "content", "value", "system", "instruction", "context", "input", "prompt"),
     *("question", "output", "completion", "response", "answer", "messages", "conversations"),
 )
+SPEAKER_KEYS = ("role", "from")
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +41,19 @@ def read_corpus(path: Path) -> str:
     if not (is_named or re.match(r'\s*(\[\s*)?\{\s*"', text)):
         return text
     texts: list[str] = []
+    others = Counter[str]()  # characters, by unknown key
     for place, record in _records(text, path):
-        if not (found := list(_texts(record))):
+        if not (found := list(_texts(record, others))):
             raise KtError(
                 f"{path} is a data set, and {place} has no text under a known key. Put it under "
                 '"text" or "messages", or give a plain text.'
             )
         texts += found
+    if others and max(others.values()) > sum(map(len, texts)):
+        raise KtError(
+            f"{path} is a data set with most of its text under the unknown key "
+            f'{others.most_common(1)[0][0]!r:.40}. Put it under "text", or remove that key.'
+        )
     return "\n\n".join(filter(None, texts))
 
 
@@ -67,14 +75,18 @@ def _records(text: str, path: Path) -> Iterator[tuple[str, object]]:
             raise _invalid(path, str(error).replace("line 1", f"line {number}")) from None
 
 
-def _texts(value: object) -> Iterator[str]:
+def _texts(value: object, others: Counter[str]) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
-        yield from _texts([item for key, item in value.items() if key.lower() in TEXT_KEYS])
+        for key, item in value.items():
+            if key.lower() in TEXT_KEYS:
+                yield from _texts(item, others)
+            elif key not in SPEAKER_KEYS:
+                others[key] += sum(map(len, _texts(item, Counter())))
     elif isinstance(value, list):
         for item in value:
-            yield from _texts(item)
+            yield from _texts(item, others)
 
 
 def _invalid(path: Path, cause: str) -> KtError:

@@ -23,6 +23,7 @@ class Passage:
         self._space: list[str] = []  # held back, because none belongs before a call
         self._last = ""  # the last character of prose
         self._code = ""  # the fence or tick that is open
+        self._quoted_call = False  # in that code
         self._after_call = False
 
     def add(self, text: str) -> None:
@@ -71,10 +72,14 @@ class Passage:
         yield from reader.copy_until(self._say)
 
     def _follow_code(self, marker: str) -> None:
+        """A fence opens only at the start of a line. Elsewhere its ticks end with the line."""
         if marker == "\n":
             self._code = "" if self._code == TICK else self._code
+        elif self._code:
+            self._code = self._code if (self._code, marker) == (FENCE, TICK) else ""
         else:
-            self._code = "" if marker == self._code else self._code or marker
+            starts_line = not self._last or "\n" in "".join(self._space)
+            self._code, self._quoted_call = marker if starts_line else TICK, False
 
     def _stray_end(self, reader: CallReader) -> Reading[None]:
         """Between arguments and the end of a line, it is left from a call, and not mentioned."""
@@ -94,6 +99,7 @@ class Passage:
         except UnexpectedTextError as error:
             if len(reader.calls) == before:
                 self._say(reader.since(start))
+                self.has_stray_call |= yield from reader.at_end()
             elif isinstance(error, CutTextError):
                 yield from reader.copy_until(len)  # half a marker
             else:
@@ -106,11 +112,15 @@ class Passage:
         with suppress(UnexpectedTextError):
             closed = yield from reader.read_calls()
             meant = (closed or not unmarked) and (yield from reader.at_end()) and not reader.cut
+            if self._code == TICK and self._kind == "content" and not meant:
+                meant = bool((yield from reader.here("\n")))  # the tick was a stray one
         calls, reader.pieces = reader.pieces, pieces
         if meant:
             self._pieces += calls
             self._after_call = True
+            self.has_stray_call |= self._code == FENCE and self._quoted_call  # it never closed
         else:
+            self._quoted_call |= len(reader.calls) > before
             while len(reader.calls) > before:
                 reader.calls.popitem()
             self._say(reader.since(start))

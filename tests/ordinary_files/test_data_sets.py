@@ -33,6 +33,7 @@ def test_the_texts_of_the_usual_shapes(tmp_path, shape, escaped):
         ('{"text": "a"}\n{"body": "b"}\n', "line 2 has no text under a known key"),
         ('{"text": "a"}\n\n{"text": "b\n', "not valid JSON or JSON Lines .*line 3"),
         ('[\n {"text": "a"},\n {"text": ', "not valid JSON or JSON Lines .*line 3"),
+        ('{"question": "q", "solution": "a long one"}', "under the unknown key 'solution'"),
         ('[{"input_ids": [1, 2]}]', "record 1 has no text"),
     ],
 )
@@ -46,3 +47,9 @@ def test_a_data_set_that_cannot_be_read(tmp_path, content, cause):
 def test_plain_text_stays_as_it_is(tmp_path, text):
     (path := tmp_path / "a.txt").write_text(text)
     assert read_calibration_text(path) == text
+
+
+def test_short_chinese_in_utf_16_is_refused(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes("你好世界".encode("utf-16-le"))
+    with pytest.raises(KtError, match="UTF-16"):
+        read_calibration_text(path)

@@ -350,3 +350,17 @@ def test_the_official_client_is_told_which_calls_to_run(server, stream):
     assert (chat(unclosed), respond(unclosed)) == ("tool_calls", ("completed", ["completed"]))
     assert (chat(ended), respond(ended)) == ("length", ("incomplete", ["incomplete"]))
     assert respond(broken + NOW) == ("incomplete", ["incomplete", "completed"])
+
+
+@every_dialect
+def test_stray_backticks_lose_no_call(name):
+    call = SAMPLES[name]
+    assert_calls(name, f"A ``` line.\n{call}\nThen.\n{call}", X * 2, "A ``` line.\nThen.")
+    assert_calls(name, f"A ` {call}\nDone.", X, "A ` Done.")
+    assert answer(name, f"```\n{call}\nThen.\n{call}").finish == "length"
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "Qwen3-Coder", "Kimi-K2", "DeepSeek-V3.1"])
+def test_a_turn_that_ends_inside_a_second_call_s_name_runs_nothing(name):
+    text = BY_NAME[name].write([*X, *MOVED])
+    assert answer(name, text[: text.index("move") + 2]).finish == "length"
