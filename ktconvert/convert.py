@@ -17,21 +17,21 @@ from tqdm import tqdm
 from ktconvert.calibration.calibrator import Calibrator
 from ktconvert.calibration.notices import warn_of_plain_rounding, warn_of_rare_experts
 from ktconvert.calibration.text import MOST_TOKENS, read_calibration_text, token_windows
-from ktconvert.card import card_text
-from ktconvert.copies import tied_head_fault, without_copies
-from ktconvert.disk import SMALL_FILES_ALLOWANCE, human, locked, require_space
-from ktconvert.downloads import Downloads, hub_repo
-from ktconvert.keymap import KeyMap, MappedPart, open_keymap
-from ktconvert.output import Output
-from ktconvert.servable import check_sampling, warn_of_bad_template
+from ktconvert.mapping.copies import tied_head_fault, without_copies
+from ktconvert.mapping.keymap import KeyMap, MappedPart, open_keymap
+from ktconvert.mapping.recipe import Target
+from ktconvert.mapping.servable import check_sampling, warn_of_bad_template
+from ktconvert.output.disk import SMALL_FILES_ALLOWANCE, human, locked, require_space
+from ktconvert.output.folder import Output
+from ktconvert.output.model_card import card_text
+from ktconvert.output.workspace import DOWNLOADS, WORKSPACE, Workspace
+from ktconvert.sources.downloads import Downloads, hub_repo
 from ktconvert.sources.source import Source
-from ktconvert.target import Target
 from ktconvert.workers import worker_threads
-from ktconvert.workspace import DOWNLOADS, WORKSPACE, Workspace
 from ktformats.errors import KtError
-from ktformats.manifest import VERSION, Manifest
-from ktformats.pack import CHAT_TEMPLATE, TOKENIZER
-from ktkernels.topology import read_topology
+from ktformats.pack.manifest import VERSION, Manifest
+from ktformats.pack.reader import CHAT_TEMPLATE, TOKENIZER
+from ktkernels.threads.topology import read_topology
 
 log = logging.getLogger(__name__)
 
@@ -155,9 +155,9 @@ class Conversion:
         }
 
     def _write_parts(self, work: Workspace, threads: int, calibrator: Calibrator | None) -> None:
-        from ktconvert.writer import PartWriter  # numba: not for a dry run
-        from ktkernels import feedback, quantize
-        from ktkernels.native import compile_kernels
+        from ktconvert.output.writer import PartWriter  # numba: not for a dry run
+        from ktkernels.codecs import feedback, quantize
+        from ktkernels.compiler.native import compile_kernels
 
         compile_kernels(quantize, *([feedback] if calibrator else []))
         finished = frozenset(work.parts)

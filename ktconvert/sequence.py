@@ -5,7 +5,7 @@ import torch
 from ktformats.architecture import Architecture
 from ktruntime.model.backend import Backend, Batch
 from ktruntime.model.decoder import Positions
-from ktruntime.step import PAGE
+from ktruntime.model.step import PAGE
 
 
 def whole_sequence(ops: Backend, model: Architecture, rows: int) -> Batch:

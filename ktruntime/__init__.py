@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ktformats.errors import KtError
-from ktruntime.system import require_linux
+from ktruntime.common.system import require_linux
 
 if TYPE_CHECKING:
-    from ktruntime.loaded import LoadedPack
+    from ktruntime.api import LoadedPack
 
 __all__ = ["KtError", "load"]
 
@@ -15,13 +15,13 @@ __all__ = ["KtError", "load"]
 def load(pack: Path | str, **options: Any) -> "LoadedPack":
     """Loads a pack. The options are named as the flags of `ktruntime serve`, with underscores."""
     require_linux()
-    from ktformats.pack import Pack
-    from ktruntime.console import USER_ERRORS, explain
-    from ktruntime.follower import lead_or_follow
-    from ktruntime.hub import locate
-    from ktruntime.loaded import LoadedPack
-    from ktruntime.options import EngineOptions
-    from ktruntime.settings import choose
+    from ktformats.pack.reader import Pack
+    from ktruntime.api import LoadedPack
+    from ktruntime.common.console import USER_ERRORS, explain
+    from ktruntime.common.hub import locate
+    from ktruntime.config.options import EngineOptions
+    from ktruntime.config.settings import choose
+    from ktruntime.distributed.worker import lead_or_follow
 
     chosen = choose(EngineOptions, options)
     try:

@@ -25,10 +25,10 @@ CORES = sorted(os.sched_getaffinity(0))
 # These are about threads that run at the same time. Elsewhere, use the `every_core` mark.
 EVERY_CORE = (
     "kernels/",
-    "planning/",
-    "runtime/test_operations",
-    "runtime/test_real_sizes",
-    "runtime/test_repeatable",
+    "runtime/planning/",
+    "runtime/backends/test_operations",
+    "runtime/model/test_real_sizes",
+    "runtime/model/test_repeatable",
 )
 
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = (
@@ -244,7 +244,7 @@ def wide(measured):
 def ktconvert():
     """Runs the command in this process. A traceback fails the test."""
     from ktconvert.cli import main
-    from ktruntime.console import PACKAGES
+    from ktruntime.common.console import PACKAGES
 
     loggers = [logging.getLogger(name) for name in PACKAGES]
     before = [(logger.handlers, logger.level) for logger in loggers]

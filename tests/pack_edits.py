@@ -2,7 +2,7 @@
 
 import json
 
-from ktformats.manifest import describe_file
+from ktformats.pack.manifest import describe_file
 from ktformats.tensorfile import read_header
 
 

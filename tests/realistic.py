@@ -2,7 +2,7 @@
 
 import torch
 
-from ktruntime.planning.caches import CacheShape
+from ktruntime.backends.cpu.memory import CacheShape
 
 LATENT = CacheShape(1, 576, 512, latent=True)
 # Name: (cache, the channels of its keys and values that are larger, by how much)

@@ -4,10 +4,10 @@ from contextlib import closing
 
 import torch
 
-from ktformats.pack import Pack
-from ktruntime.model import load_model
-from ktruntime.options import ModelOptions
-from ktruntime.step import PAGE, Segment
+from ktformats.pack.reader import Pack
+from ktruntime.config.options import ModelOptions
+from ktruntime.loading import load_model
+from ktruntime.model.step import PAGE, Segment
 
 
 def opened(pack, **options):

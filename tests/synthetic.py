@@ -6,10 +6,10 @@ import zlib
 import torch
 
 from ktconvert.convert import Conversion
-from ktconvert.keymap import map_keys
-from ktconvert.target import Target
+from ktconvert.mapping.keymap import map_keys
+from ktconvert.mapping.recipe import Target
 from ktformats.families import read_architecture
-from ktformats.manifest import Origin
+from ktformats.pack.manifest import Origin
 from ktformats.parts import ALL_ROWS, model_parts
 
 NOISE = torch.randn(1 << 22, generator=torch.Generator().manual_seed(0))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from ktkernels.topology import read_topology
-from ktruntime.planning.hardware import read_hardware
+from ktkernels.threads.topology import read_topology
+from ktruntime.hardware.machine import read_hardware
 
 GB = 10**9
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from ktformats.architecture import Architecture, Gqa, Mla
+from ktformats.codecs.tiles import BLOCK, blocks, deal
 from ktformats.families import FAMILIES
 from ktformats.families.family import GGUF_NAMES, NAMES, Stacked
-from ktformats.tiles import BLOCK, blocks, deal
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from ktconvert.calibration.experts import ExpertRounder, Store
-from ktconvert.keymap import MappedPart
+from ktconvert.mapping.keymap import MappedPart
 from ktconvert.sequence import whole_sequence
 from ktformats.architecture import Architecture
 from ktformats.errors import KtError
 from ktformats.parts import ALL_ROWS, Part, TensorSpec, Weights
+from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.model.backend import Routing
 from ktruntime.model.decoder import Layer, Mixture
 from ktruntime.model.mtp import MtpInput
-from ktruntime.model.reference import ReferenceBackend
 
 
 @dataclass

@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 from ktconvert.calibration.rounding import covariances, factor, round_with_feedback
 from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights
-from ktkernels.quantize import Quantized
+from ktkernels.codecs.quantize import Quantized
 from ktruntime.model.backend import Routing
 
 LAYER_SHARE = 0.25  # of the average expert's covariance, which steadies those that see few tokens

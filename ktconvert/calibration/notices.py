@@ -2,9 +2,9 @@
 
 import logging
 
-from ktconvert.keymap import KeyMap
-from ktconvert.target import Target
-from ktformats.manifest import Manifest
+from ktconvert.mapping.keymap import KeyMap
+from ktconvert.mapping.recipe import Target
+from ktformats.pack.manifest import Manifest
 from ktformats.parts import PROJECTIONS
 
 RARE_TOKENS = 32  # an expert with fewer tokens is rounded with next to no knowledge of its own

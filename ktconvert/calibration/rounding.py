@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ktformats.tiles import BLOCK, PANEL, UNIT_BYTES, hadamard
-from ktkernels.feedback import round_block
-from ktkernels.quantize import Quantized
+from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, hadamard
+from ktkernels.codecs.feedback import round_block
+from ktkernels.codecs.quantize import Quantized
 
 SPAN = 2048  # errors travel within this many columns, so that cost is linear in a matrix's width
 
@@ -38,7 +38,7 @@ def factor(covariance: Tensor, tokens: int) -> Tensor:
 
 
 def round_with_feedback(weights: Tensor, factors: list[Tensor]) -> Quantized:
-    """Gives rotated 4-bit codes, as `ktkernels.quantize.quantize` does."""
+    """Gives rotated 4-bit codes, as `ktkernels.codecs.quantize.quantize` does."""
     weights = rotated(pad(weights, (0, 0, 0, -len(weights) % BLOCK)))
     rows, width = weights.shape
     scales = torch.maximum(weights.amax(1), -weights.amin(1)) / 127

@@ -12,9 +12,9 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 
 from ktconvert.sources.files import Files, Folder
 from ktformats.errors import KtError
-from ktformats.pack import CONFIG
+from ktformats.pack.reader import CONFIG
 from ktformats.tensorfile import read_bytes
-from ktruntime.hub import UnreachableError, ask_hub, download
+from ktruntime.common.hub import UnreachableError, ask_hub, download
 
 log = logging.getLogger(__name__)
 

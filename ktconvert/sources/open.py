@@ -6,10 +6,10 @@ from ktconvert.sources.files import Files, Folder
 from ktconvert.sources.safetensors import SafetensorsSource
 from ktconvert.sources.source import Source
 from ktformats.errors import KtError
-from ktformats.layout import dense_file
-from ktformats.pack import CONFIG
+from ktformats.pack.layout import dense_file
+from ktformats.pack.reader import CONFIG
 from ktformats.text import refuse_broken_link, refuse_lfs_pointer
-from ktruntime.hub import HUB_ID
+from ktruntime.common.hub import HUB_ID
 
 NESTED = (f"*/{CONFIG}", "*/*.gguf", f"snapshots/*/{CONFIG}", "snapshots/*/*.gguf")
 KINDS = "Give a checkpoint folder, a GGUF file or a Hub id."

@@ -11,12 +11,12 @@ from ktconvert.sources.schemes import Int4, Plain, find_scheme, read_fp8_block
 from ktconvert.sources.shards import Shards
 from ktconvert.sources.small_files import collect_small_files
 from ktconvert.sources.source import Shapes
-from ktformats.config import Config
 from ktformats.errors import KtError
 from ktformats.families import read_architecture, text_config
+from ktformats.families.config import Config
 from ktformats.families.family import Stacked
-from ktformats.manifest import Origin
-from ktformats.pack import CONFIG
+from ktformats.pack.manifest import Origin
+from ktformats.pack.reader import CONFIG
 from ktformats.parts import ALL_ROWS, TensorSpec
 
 TEXT_PREFIX = "language_model."

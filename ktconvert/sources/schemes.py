@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ktconvert.sources.shards import Shards
-from ktformats.config import Config, require
 from ktformats.errors import KtError
+from ktformats.families.config import Config, require
 from ktformats.limits import WIDEST
 
 FLOATS = ("BF16", "F16", "F32")
@@ -60,7 +60,7 @@ class Fp8(Plain):
         return {self.name: (self.shape, ("F8_E4M3",)), self.scale: (grid, SCALES)}
 
     def read(self, stack: int, start: int, stop: int) -> Tensor:
-        from ktkernels.quantize import widen_fp8  # numba is slow to import for a dry run
+        from ktkernels.codecs.quantize import widen_fp8  # numba is slow to import for a dry run
 
         bands = np.arange(start, stop) // self.block[0]
         scales = self._rows(self.scale, stack, int(bands[0]), int(bands[-1]) + 1).float().numpy()

@@ -6,7 +6,13 @@ from typing import Any
 from ktconvert.sources.files import Files, json_of, text_of
 from ktconvert.sources.tiktoken import TIKTOKEN, tokenizer_json
 from ktformats.errors import KtError
-from ktformats.pack import CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from ktformats.pack.reader import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from ktformats.tokenizer import parse_tokenizer
 
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ktformats.manifest import Origin
+from ktformats.pack.manifest import Origin
 from ktformats.parts import TensorSpec, Weights
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ktconvert.calibration.text import read_corpus
-from ktconvert.origin import open_origin, outline, require_same_model
-from ktconvert.servable import warn_of_bad_template
+from ktconvert.mapping.servable import warn_of_bad_template
+from ktconvert.sources.origin import open_origin, outline, require_same_model
 from ktconvert.sources.source import Source
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.layers import LayerCheck
@@ -12,9 +12,15 @@ from ktconvert.verify.reference import LEAST_TOKENS, MOST_WINDOWS, WINDOW, Refer
 from ktconvert.verify.tensors import check_files, compare_sketches, compare_tensors
 from ktconvert.workers import worker_threads
 from ktformats.errors import DamagedPackError, KtError
-from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, Pack
-from ktkernels.topology import read_topology
-from ktruntime.console import USER_ERRORS, explain
+from ktformats.pack.reader import (
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Pack,
+)
+from ktkernels.threads.topology import read_topology
+from ktruntime.common.console import USER_ERRORS, explain
 from ktruntime.engine.defaults import default_sampling
 from ktruntime.text.sample import sample_ids
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ktconvert.verify.findings import KLD_BOUNDS, STEADY_POSITIONS, Findings
 from ktconvert.verify.reference import Reference
-from ktformats.pack import Pack
+from ktformats.pack.reader import Pack
 
 TOP_TOKENS = 128
 WORST_LAYERS = 3

@@ -18,23 +18,23 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ktconvert.keymap import KeyMap
+from ktconvert.mapping.keymap import KeyMap
 from ktconvert.sequence import whole_sequence
 from ktconvert.verify.divergence import Divergence
 from ktconvert.verify.findings import KERNEL_BOUND, LEAST_ROUTE_AGREEMENT, Findings, LayerFinding
 from ktconvert.verify.parallel import ParallelReference
 from ktconvert.verify.reference import Reference
 from ktconvert.verify.streaming import StreamingBackend
-from ktformats.dequantize import PackWeights
-from ktformats.pack import Pack
+from ktformats.pack.reader import Pack
+from ktformats.pack.weights import PackWeights
 from ktformats.parts import Part
-from ktkernels.pool import Pool
-from ktkernels.topology import deal_threads, read_topology
-from ktruntime.model.attention import LatentAttention
+from ktkernels.threads.thread_pool import ThreadPool
+from ktkernels.threads.topology import deal_threads, read_topology
+from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.model.backend import Backend, Batch, Routing
 from ktruntime.model.decoder import Layer, Mixture
+from ktruntime.model.layers.mla import LatentAttention
 from ktruntime.model.mtp import MtpInput
-from ktruntime.model.reference import ReferenceBackend
 
 
 @dataclass
@@ -73,15 +73,15 @@ class LayerCheck:
         self.sources = {m.part.name: m.source for m in keymap.parts} if keymap else {}
         self.stored = ParallelReference(PackWeights(pack), workers)
         self.workers, self.divergence = workers, Divergence(saved) if saved else None
-        self.pool = Pool(deal_threads(read_topology()))
+        self.thread_pool = ThreadPool(deal_threads(read_topology()))
         self._errors: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
 
     def run(self, texts: list[list[int]]) -> None:
         found = self.found
-        found.kernels, found.tokens = self.pool.kernels.name, sum(map(len, texts))
+        found.kernels, found.tokens = self.thread_pool.kernels.name, sum(map(len, texts))
         embedding, *parts = self.pack.parts.values()
         steps = {"layer": self._layer, "head": self._head, "mtp": self._mtp}
-        with closing(self.pool):
+        with closing(self.thread_pool):
             windows = [self._embed(embedding, n, torch.tensor(ids)) for n, ids in enumerate(texts)]
             for part in tqdm(parts, "Layers", unit="part", disable=None):
                 for window in windows:
@@ -104,7 +104,7 @@ class LayerCheck:
     def _compare(
         self, part: Part, branch: str, rows: int, compute: Callable[[Backend], Tensor], want: Tensor
     ) -> None:
-        got = compute(StreamingBackend(self.pack, self.pool, rows))
+        got = compute(StreamingBackend(self.pack, self.thread_pool, rows))
         exact = compute(self.stored) if part.name in self.sources else want
         self._errors[part.name, branch].append((distance(got, exact), distance(got, want)))
 
@@ -153,7 +153,7 @@ class LayerCheck:
 
     def _carry(self, part: Part, window: Window) -> Routing | None:
         """The pack on its own: its hidden state, its routes and its attended positions."""
-        ops = StreamingBackend(self.pack, self.pool, len(window.own))
+        ops = StreamingBackend(self.pack, self.thread_pool, len(window.own))
         layer, batch = self._open(ops, part, len(window.own))
         batch.selection = window.own_selection
         window.own, window.own_selection = layer(window.own, batch), batch.selection
@@ -188,7 +188,7 @@ class LayerCheck:
         expected = logits(reference)
         self._compare(part, "output", rows, logits, expected)
         if self.divergence:
-            got = logits(StreamingBackend(self.pack, self.pool, rows), window.own)
+            got = logits(StreamingBackend(self.pack, self.thread_pool, rows), window.own)
             self.divergence.add_logits(window.number, got, expected if self.sources else None)
         weight = reference.vector(part.tensors["final_norm"])
         window.reference = reference.norm(window.reference, weight, model.eps)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ktformats.parts import Part, TensorSpec, Weights, row_runs
+from ktruntime.backends.reference.backend import WEIGHTS_AT_ONCE, ReferenceBackend
 from ktruntime.model.backend import Experts, Matrices, Routing, Wait
-from ktruntime.model.reference import WEIGHTS_AT_ONCE, ReferenceBackend
 
 
 class ParallelReference(ReferenceBackend):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ktformats.errors import KtError
-from ktformats.manifest import write_atomically
+from ktformats.pack.manifest import write_atomically
 
 VERSION = 1
 WINDOW, MOST_WINDOWS, LEAST_TOKENS = 512, 4, 4

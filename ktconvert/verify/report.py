@@ -16,7 +16,7 @@ from ktconvert.verify.findings import (
     SLIGHT_KLD,
     Findings,
 )
-from ktformats.manifest import write_atomically
+from ktformats.pack.manifest import write_atomically
 
 MOST_LABELS = 14
 BINS_PER_DECADE, LOWEST_DECADE = 4, -6

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ktformats.pack import Pack
+from ktformats.codecs.tiles import BLOCK, PANEL, blocks
+from ktformats.pack.reader import Pack
 from ktformats.parts import Part, TensorSpec, row_runs
 from ktformats.tensorfile import Entry
-from ktformats.tiles import BLOCK, PANEL, blocks
-from ktkernels.memory import Arena
-from ktkernels.native import Kernel
-from ktkernels.pool import Pool
+from ktkernels.compiler.native import Kernel
+from ktkernels.threads.memory import Arena
+from ktkernels.threads.thread_pool import ThreadPool
+from ktruntime.backends.cpu.backend import CpuBackend
+from ktruntime.backends.cpu.experts import CpuExperts
+from ktruntime.backends.cpu.recorder import Recorder
+from ktruntime.backends.loader import PackReader
 from ktruntime.model.backend import Experts, Matrices, Routing, Wait
-from ktruntime.model.cpu.backend import CpuBackend
-from ktruntime.model.cpu.experts import CpuExperts
-from ktruntime.model.cpu.reader import PackReader
-from ktruntime.model.cpu.recorder import Recorder
 from ktruntime.model.runner import Capacity
-from ktruntime.step import PAGE
+from ktruntime.model.step import PAGE
 
 WEIGHTS_AT_ONCE = 1 << 26
 
@@ -39,19 +39,19 @@ class RowReader(PackReader):
 
 
 class ImmediateRecorder(Recorder):
-    def __init__(self, pool: Pool, rows: int) -> None:
-        super().__init__(pool)
+    def __init__(self, thread_pool: ThreadPool, rows: int) -> None:
+        super().__init__(thread_pool)
         self.rows = rows
 
     def buffer(
-        self, *shape: int, dtype: torch.dtype = torch.float32, team: int | None = None
+        self, *shape: int, dtype: torch.dtype = torch.float32, pool: int | None = None
     ) -> Tensor:
         return torch.empty(shape, dtype=dtype)
 
     def stage(self, kernel: Kernel, *arguments: Any, scratch: int = 0) -> None:
-        program = self.pool.program()
+        program = self.thread_pool.program()
         program.add(kernel, arguments, row_wise=False, scratch=scratch)
-        self.pool.run(program, self.rows)
+        self.thread_pool.run(program, self.rows)
 
     row_wise = stage
 
@@ -59,17 +59,17 @@ class ImmediateRecorder(Recorder):
 class StreamingBackend(CpuBackend):
     """For one sequence of `rows` tokens."""
 
-    def __init__(self, pack: Pack, pool: Pool, rows: int) -> None:
+    def __init__(self, pack: Pack, thread_pool: ThreadPool, rows: int) -> None:
         capacity = Capacity(rows, -(-rows // PAGE), rows)
-        super().__init__(PackReader(pack, check=False), pool, capacity, kv_bits=16)
-        self.recorder = ImmediateRecorder(pool, rows)
+        super().__init__(PackReader(pack, check=False), thread_pool, capacity, kv_bits=16)
+        self.recorder = ImmediateRecorder(thread_pool, rows)
         self.routing: Routing | None = None  # the last that its experts were given
         self.renew_memory()
 
     def renew_memory(self) -> None:
         """An arena is unmapped once the weights in it are dropped, unless it is still in use."""
-        self.pool.arenas = [Arena(*arena.nodes) for arena in self.pool.arenas]
-        self.pool.shared = Arena(*self.pool.shared.nodes)
+        self.thread_pool.arenas = [Arena(*arena.nodes) for arena in self.thread_pool.arenas]
+        self.thread_pool.shared = Arena(*self.thread_pool.shared.nodes)
 
     def matrices(self, *specs: TensorSpec) -> Matrices:
         return lambda x: [self._product(spec, x) for spec in specs]

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from ktconvert.copies import tied_head_fault, without_copies
-from ktconvert.keymap import KeyMap, MappedPart
+from ktconvert.mapping.copies import tied_head_fault, without_copies
+from ktconvert.mapping.keymap import KeyMap, MappedPart
 from ktconvert.verify.findings import (
     ROW_BOUND,
     SKETCH_BOUNDS,
@@ -21,11 +21,11 @@ from ktconvert.verify.findings import (
     Findings,
 )
 from ktconvert.verify.reference import SKETCH, Reference, sketch
-from ktformats.dequantize import TORCH_TYPES, PackWeights
 from ktformats.errors import KtError
-from ktformats.layout import dense_file, matrices
-from ktformats.manifest import ERROR_DIGITS
-from ktformats.pack import Pack
+from ktformats.pack.layout import dense_file, matrices
+from ktformats.pack.manifest import ERROR_DIGITS
+from ktformats.pack.reader import Pack
+from ktformats.pack.weights import TORCH_TYPES, PackWeights
 from ktformats.parts import TensorSpec, row_runs
 
 NEGLIGIBLE = 1e-18  # a row this small is stored as zeros

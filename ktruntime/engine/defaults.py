@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ktformats.errors import KtError
-from ktformats.pack import GENERATION_CONFIG, Pack
+from ktformats.pack.reader import GENERATION_CONFIG, Pack
 from ktruntime.engine.request import RANGES, Sampling
 from ktruntime.text.config import read_config
 

@@ -10,15 +10,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ktformats.errors import KtError
-from ktformats.pack import Pack
+from ktformats.pack.reader import Pack
+from ktruntime.config.options import EngineOptions
+from ktruntime.engine.cache.pages import PageCache
 from ktruntime.engine.constraint import Constraint
 from ktruntime.engine.job import Job
-from ktruntime.engine.pages import PageCache
 from ktruntime.engine.request import Request, Update
 from ktruntime.engine.scheduler import Scheduler
 from ktruntime.engine.speculation.speculator import Speculator
-from ktruntime.options import EngineOptions
-from ktruntime.step import PAGE, Draw, Segment, StepCancelled
+from ktruntime.model.step import PAGE, Draw, Segment, StepCancelled
 from ktruntime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Engine:
         self, pack: Pack, options: EngineOptions, on_failure: Callable[[str], None] | None = None
     ) -> None:
         """`on_failure` gets the cause, in another thread, as soon as another rank is lost."""
-        from ktruntime.model import load_model  # imports torch
+        from ktruntime.loading import load_model  # imports torch
 
         self.pack = pack
         pack.keep_small_files()  # the tokenizer is parsed when it is first needed

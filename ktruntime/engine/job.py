@@ -10,7 +10,7 @@ from ktruntime.engine.constraint import Constraint, SchemaError
 from ktruntime.engine.request import Finish, Request, Update
 from ktruntime.engine.sampling import Sampler, logprobs
 from ktruntime.engine.scheduler import Sequence
-from ktruntime.step import Draw, Segment
+from ktruntime.model.step import Draw, Segment
 
 
 class Job:

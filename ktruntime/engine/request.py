@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, cast
 
 from ktformats.errors import KtError
-from ktruntime.errors import ContextExceededError
+from ktruntime.common.errors import ContextExceededError
 
 Finish = Literal["stop", "length", "error"]
 _ids = count()

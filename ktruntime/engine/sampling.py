@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 
 from ktruntime.engine.request import Logprobs, Sampling
-from ktruntime.step import NOISE_FACTORS, Draw
+from ktruntime.model.step import NOISE_FACTORS, Draw
 
 GREEDY_BELOW = 1e-5
 

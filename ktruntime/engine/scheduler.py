@@ -3,9 +3,9 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from ktruntime.engine.cache.pages import PageCache, Table
 from ktruntime.engine.pacing import Pace
-from ktruntime.engine.pages import PageCache, Table
-from ktruntime.step import PAGE, Segment, pages_for
+from ktruntime.model.step import PAGE, Segment, pages_for
 
 
 @dataclass(eq=False)

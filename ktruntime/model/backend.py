@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ktformats.architecture import Mla, Router
 from ktformats.parts import Part, TensorSpec
-from ktruntime.planning.caches import CacheShape
+from ktruntime.backends.cpu.memory import CacheShape
 
 
 @dataclass

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ktformats.architecture import Architecture
 from ktformats.parts import PROJECTIONS, Part, TensorSpec
-from ktruntime.model.attention import attention_for, layer_vectors, rope_frequencies
 from ktruntime.model.backend import Backend, Batch, Routing, Wait
-from ktruntime.model.group import ALONE, Group
-from ktruntime.model.windows import matrices
+from ktruntime.model.communicator import ALONE, Group
+from ktruntime.model.layers.linear import matrices
+from ktruntime.model.layers.mla import attention_for, layer_vectors, rope_frequencies
 
 
 class Mlp:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ktruntime.model.backend import Batch
 from ktruntime.model.decoder import Decoder
 from ktruntime.model.runner import Model
-from ktruntime.step import Draw
+from ktruntime.model.step import Draw
 
 
 class RecordedModel(Model):

@@ -13,10 +13,10 @@ from ktformats.architecture import Architecture
 from ktformats.errors import KtError
 from ktformats.parts import Part
 from ktruntime.model.backend import Backend
+from ktruntime.model.communicator import ALONE, Group, Order
 from ktruntime.model.decoder import Decoder
-from ktruntime.model.group import ALONE, Group, Order
 from ktruntime.model.mtp import MtpDecoder
-from ktruntime.step import Draw, Segment, pages_for
+from ktruntime.model.step import Draw, Segment, pages_for
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from ktformats.errors import KtError
-from ktruntime.options import ModelOptions
+from ktruntime.config.options import ModelOptions
 from ktruntime.planning import changes
 from ktruntime.planning.changes import Change, Group, Lever
 from ktruntime.planning.demand import wanted_context

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ktformats.manifest import Format
-from ktruntime.options import ModelOptions
+from ktformats.pack.manifest import Format
+from ktruntime.config.options import ModelOptions
+from ktruntime.hardware.machine import GB
+from ktruntime.model.step import PAGE, pages_for
 from ktruntime.planning.demand import USABLE_TOKENS
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.hardware import GB
 from ktruntime.planning.members import Member
 from ktruntime.planning.stages import stage_starts
-from ktruntime.step import PAGE, pages_for
 
 MOST_CARDS = MOST_HOSTS = 8
 MOST_GB = 4096

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ktformats.errors import KtError
-from ktruntime.options import ModelOptions
+from ktruntime.config.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.members import Member
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from ktformats.manifest import MANIFEST
-from ktformats.pack import CONFIG
+from ktformats.pack.manifest import MANIFEST
+from ktformats.pack.reader import CONFIG
 from ktformats.parts import Part
 from ktruntime.planning.footprint import Footprint
 

@@ -7,12 +7,12 @@ from functools import cached_property
 from math import prod
 
 from ktformats.architecture import Architecture, Gqa
-from ktformats.manifest import Encoding, Format
-from ktformats.pack import Pack
+from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
+from ktformats.pack.manifest import Encoding, Format
+from ktformats.pack.reader import Pack
+from ktformats.partition import Partition
 from ktformats.parts import MTP_FALLBACKS, PROJECTIONS, Part, TensorSpec, model_parts
-from ktformats.share import Share
-from ktformats.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
-from ktruntime.planning.caches import CacheShape, cache_shapes, page_bytes
+from ktruntime.backends.cpu.memory import CacheShape, cache_shapes, page_bytes
 
 ATTENTION_SPAN = 256  # positions in one partial result of the CPU's attention
 MOST_PARTIAL_BYTES = 256 << 20
@@ -35,7 +35,7 @@ class Footprint:
     parts: list[Part]  # those that are served
     mtp: Part | None  # what drafting would add
     encodings: Mapping[tuple[str, str], Encoding]  # by part and role
-    share: Share = field(default_factory=Share)
+    share: Partition = field(default_factory=Partition)
     files: tuple[str, ...] = ()  # the pack's; none if only a config is known
 
     @classmethod
@@ -65,14 +65,14 @@ class Footprint:
         """The MTP layer is one more layer, with its cache, and a second set of buffers."""
         return replace(self, parts=[*self.parts, self.mtp], mtp=None) if self.mtp else self
 
-    def held_by(self, share: Share) -> "Footprint":
+    def held_by(self, share: Partition) -> "Footprint":
         if share not in self._held:
             parts = share.parts(self.model, self.parts)
             self._held[share] = replace(self, parts=parts, mtp=None, share=share)
         return self._held[share]
 
     @cached_property
-    def _held(self) -> dict[Share, "Footprint"]:
+    def _held(self) -> dict[Partition, "Footprint"]:
         """Checking advice plans the same shares many times over."""
         return {}
 
@@ -122,11 +122,11 @@ class Footprint:
         """In bytes."""
         return self.experts() * self.model.router.top_k // self.model.router.experts
 
-    def experts(self, teams: int = 1) -> int:
-        """In bytes. Each team that has a piece of a slice has all the scales of `down`."""
+    def experts(self, pools: int = 1) -> int:
+        """In bytes. Each pool that has a piece of a slice has all the scales of `down`."""
         scales = len(self.expert_sizes) * 4 * blocks(self.model.hidden) * BLOCK
         return sum(
-            count * (sum(self._slice_sizes(width)) + (min(teams, width) - 1) * scales)
+            count * (sum(self._slice_sizes(width)) + (min(pools, width) - 1) * scales)
             for width, count in self._slices.items()
             if width
         )
@@ -139,12 +139,12 @@ class Footprint:
         """One page of the CPU's KV cache, over all layers."""
         return sum(sum(page_bytes(shape, bits)) for shape in self.caches)
 
-    def expert_buffers(self, tokens: int, teams: int, threads: int) -> int:
+    def expert_buffers(self, tokens: int, pools: int, threads: int) -> int:
         """A generous estimate, as is the next."""
         model = self.model
         width = min(model.expert_width, BLOCK * self._widest)
-        inner = 3 * model.router.top_k * (width + 2 * BLOCK * teams)
-        each = 4 * tokens * (inner + (8 + teams) * model.hidden)
+        inner = 3 * model.router.top_k * (width + 2 * BLOCK * pools)
+        each = 4 * tokens * (inner + (8 + pools) * model.hidden)
         return (1 + self.drafts) * each + threads * WORKER_SCRATCH
 
     def dense_buffers(self, tokens: int, context: int, threads: int) -> int:

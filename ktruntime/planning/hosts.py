@@ -3,9 +3,9 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
+from ktformats.codecs.tiles import deal
 from ktformats.errors import KtError
-from ktformats.tiles import deal
-from ktkernels.topology import Node, Topology
+from ktkernels.threads.topology import Node, Topology
 from ktruntime.planning.members import Member
 from ktruntime.planning.nodes import choose_nodes
 

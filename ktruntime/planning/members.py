@@ -4,12 +4,12 @@ import logging
 import socket
 from dataclasses import dataclass
 
-from ktkernels.topology import read_or_empty
-from ktruntime.options import ModelOptions
-from ktruntime.planning.cards import find_gpus, survey_gpus
+from ktkernels.threads.topology import read_or_empty
+from ktruntime.config.options import ModelOptions
+from ktruntime.hardware.gpus import find_gpus, survey_gpus
+from ktruntime.hardware.machine import ROOT, Hardware, gigabytes, read_hardware
 from ktruntime.planning.demand import ample_pages
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.hardware import ROOT, Hardware, gigabytes, read_hardware
 from ktruntime.planning.on_card import card_buffers, card_page
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import replace
 
 from ktformats.errors import KtError
-from ktkernels.topology import Node, Team, deal_threads
-from ktruntime.options import ModelOptions
-from ktruntime.planning.hardware import Hardware, gigabytes
+from ktkernels.threads.topology import Node, Pool, deal_threads
+from ktruntime.config.options import ModelOptions
+from ktruntime.hardware.machine import Hardware, gigabytes
 
 NODE_RESERVE = 512 << 20  # the kernel's own; memory that is bound to a full node gets us killed
 WEAK_NODE = 4  # a node with this many times fewer cores than another holds it back
@@ -27,10 +27,10 @@ def choose_nodes(
     return sorted(nodes, key=lambda node: node.id)
 
 
-def choose_teams(
+def choose_pools(
     hardware: Hardware, options: ModelOptions, size: int, spare_cores: int, notes: list[str]
-) -> list[Team]:
-    """Teams that can hold `size` bytes between them. `notes` gains the reasons."""
+) -> list[Pool]:
+    """Pools that can hold `size` bytes between them. `notes` gains the reasons."""
     topology = hardware.topology
     most = min(options.threads or topology.threads, options.pools or len(topology.nodes))
     nodes = choose_nodes(hardware, options, size, most, notes)
@@ -46,26 +46,26 @@ def choose_teams(
         )
     if idle and options.pools == len(nodes) and options.numa_nodes is None:
         notes.append(f"--pools {options.pools} leaves {idle} cores on other nodes idle.")
-    teams = deal_threads(chosen, threads, options.pools, options.oversubscribe)
+    pools = deal_threads(chosen, threads, options.pools, options.oversubscribe)
     if len(hardware.free) == 1:
-        return teams
+        return pools
     if len(nodes) == 1:
-        teams = [replace(team, node=nodes[0].id) for team in teams]
-    for node, count in teams_by_node(teams).items():
-        if (load := size * count // len(teams)) > room(hardware, node):
+        pools = [replace(pool, node=nodes[0].id) for pool in pools]
+    for node, count in pools_by_node(pools).items():
+        if (load := size * count // len(pools)) > room(hardware, node):
             notes.append(
                 f"Memory is not bound to nodes, which costs speed: node {node} has "
                 f"{gigabytes(hardware.free[node])} free, and its share is {gigabytes(load)}."
             )
-            return [replace(team, node=None) for team in teams]
-    if any(team.node is None for team in teams):
-        notes.append(f"Some of the {len(teams)} pools span two nodes, which costs speed.")
-    return teams
+            return [replace(pool, node=None) for pool in pools]
+    if any(pool.node is None for pool in pools):
+        notes.append(f"Some of the {len(pools)} pools span two nodes, which costs speed.")
+    return pools
 
 
-def teams_by_node(teams: list[Team]) -> dict[int, int]:
+def pools_by_node(pools: list[Pool]) -> dict[int, int]:
     """How many are bound to each."""
-    return Counter(team.node for team in teams if team.node is not None)
+    return Counter(pool.node for pool in pools if pool.node is not None)
 
 
 def _named(hardware: Hardware, options: ModelOptions) -> list[Node]:

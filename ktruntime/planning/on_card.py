@@ -2,13 +2,13 @@
 
 from bisect import bisect_right
 
-from ktruntime.options import ModelOptions
+from ktruntime.backends.cuda.memory import gpu_buffer_bytes, gpu_cache_bytes_per_token
+from ktruntime.config.options import ModelOptions
+from ktruntime.hardware.machine import Gpu
+from ktruntime.model.step import PAGE
 from ktruntime.planning.demand import ample_pages, context_with, least_pages
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.gpu_memory import gpu_buffer_bytes, gpu_cache_bytes_per_token
-from ktruntime.planning.hardware import Gpu
 from ktruntime.planning.plan import Budget, Card
-from ktruntime.step import PAGE
 
 
 def card_page(footprint: Footprint, options: ModelOptions) -> int:

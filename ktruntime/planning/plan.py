@@ -4,10 +4,10 @@ from dataclasses import astuple, dataclass
 from operator import add
 
 from ktformats.errors import KtError
-from ktformats.share import Share
-from ktkernels.topology import Team
+from ktformats.partition import Partition
+from ktkernels.threads.topology import Pool
+from ktruntime.hardware.machine import Gpu, Hardware, gigabytes
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.hardware import Gpu, Hardware, gigabytes
 
 
 class ShortageError(KtError):
@@ -61,7 +61,7 @@ class Plan:
     footprint: Footprint
     machine: str  # the same for the ranks of one host
     hardware: Hardware  # this rank's part of it
-    teams: list[Team]
+    pools: list[Pool]
     host: Budget
     card: Card | None
     context: int
@@ -69,7 +69,7 @@ class Plan:
     notes: list[str]  # why it is not what one might expect
 
     @property
-    def share(self) -> Share:
+    def share(self) -> Partition:
         return self.footprint.share
 
 

@@ -15,7 +15,7 @@ def make_plan(footprint: Footprint, member: Member, most_pages: int = sys.maxsiz
     card, pages, notes = None, 0, list[str]()
     if index is not None:
         card, pages = fill_card(footprint, index, hardware.gpus[index], options, most_pages, notes)
-    teams, host, host_pages = fill_host(footprint, hardware, options, bool(card), most_pages, notes)
+    pools, host, host_pages = fill_host(footprint, hardware, options, bool(card), most_pages, notes)
     several = footprint.share.size * footprint.share.stages > 1
     budgets = {"in its part of the host" if several else "on the host": host}
     if card:
@@ -24,4 +24,4 @@ def make_plan(footprint: Footprint, member: Member, most_pages: int = sys.maxsiz
         raise ShortageError(" ".join(short))
     pages = pages or host_pages
     context = context_with(footprint.model, options, pages)
-    return Plan(footprint, member.host, hardware, teams, host, card, context, pages, notes)
+    return Plan(footprint, member.host, hardware, pools, host, card, context, pages, notes)

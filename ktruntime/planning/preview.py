@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ktformats.errors import KtError
-from ktruntime.options import ModelOptions
+from ktruntime.config.options import ModelOptions
+from ktruntime.hardware.machine import Hardware
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.hardware import Hardware
 from ktruntime.planning.members import UNEVEN, Member, choose_tensor_size, this_machine, this_member
 from ktruntime.planning.plan import Plan
 from ktruntime.planning.ranks import plan_ranks

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from ktformats.errors import KtError
+from ktformats.partition import Partition
 from ktformats.parts import Part
-from ktformats.share import Share
-from ktkernels import topology
+from ktkernels.threads import topology
 from ktruntime.planning.advice import Adviser
 from ktruntime.planning.checks import blaming, checked_stages
 from ktruntime.planning.files import file_patterns
@@ -128,7 +128,7 @@ def _fitted(
 ) -> list[Plan]:
     size, members = len(stages[0]), [member for stage in stages for member in stage]
     held = [
-        footprint.held_by(Share(rank, size, stage, len(stages), layers))
+        footprint.held_by(Partition(rank, size, stage, len(stages), layers))
         for stage, layers in enumerate(division)
         for rank in range(size)
     ]
@@ -170,9 +170,9 @@ def _absent(member: Member, parts: list[Part]) -> list[Part]:
 
 def _bound_alike(plans: list[Plan]) -> list[Plan]:
     """A rank whose memory is not bound could fill the node to which another's is."""
-    if all(any(team.node is not None for team in plan.teams) for plan in plans):
+    if all(any(pool.node is not None for pool in plan.pools) for plan in plans):
         return plans
-    return [replace(p, teams=[replace(team, node=None) for team in p.teams]) for p in plans]
+    return [replace(p, pools=[replace(pool, node=None) for pool in p.pools]) for p in plans]
 
 
 def _with_equal_slots(stage: list[Plan]) -> list[Plan]:

@@ -7,14 +7,14 @@ from operator import add
 from typing import Any
 
 from ktformats.families import FAMILIES
-from ktformats.manifest import MANIFEST
-from ktformats.pack import CONFIG
+from ktformats.pack.manifest import MANIFEST
+from ktformats.pack.reader import CONFIG
+from ktruntime.hardware.machine import GB, gigabytes
+from ktruntime.model.step import PAGE
 from ktruntime.planning.files import file_patterns, stage_files
-from ktruntime.planning.hardware import GB, gigabytes
-from ktruntime.planning.nodes import teams_by_node
+from ktruntime.planning.nodes import pools_by_node
 from ktruntime.planning.plan import Budget, Plan, by_stage
 from ktruntime.planning.speed import Reads, reads_per_token, tokens_per_second
-from ktruntime.step import PAGE
 
 Lines = list[tuple[str, str]]
 Bandwidths = Sequence[float | None]  # of each stage's host
@@ -22,8 +22,8 @@ Bandwidths = Sequence[float | None]  # of each stage's host
 
 def node_bytes(plan: Plan, size: int) -> dict[int, int]:
     """How `size` bytes are divided over the nodes that memory is bound to."""
-    bound = teams_by_node(plan.teams)
-    return {node: size * count // len(plan.teams) for node, count in bound.items()}
+    bound = pools_by_node(plan.pools)
+    return {node: size * count // len(plan.pools) for node, count in bound.items()}
 
 
 def decisions(plan: Plan) -> Lines:
@@ -85,14 +85,14 @@ def as_json(plans: list[Plan], bandwidths: Bandwidths) -> dict[str, Any]:
 
 def _resources(plans: list[Plan]) -> dict[str, Any]:
     """Of some ranks of one host, together."""
-    teams = [team for plan in plans for team in plan.teams]
+    pools = [pool for plan in plans for pool in plan.pools]
     budgets = {"host": reduce(add, (plan.host for plan in plans))}
     budgets |= {plan.card.device: plan.card.budget for plan in plans if plan.card}
     loads = [node_bytes(plan, plan.host.total) for plan in plans]
     return {
         "device": plans[0].card.device if plans[0].card else "cpu",
-        "threads": sum(len(team.cpus) for team in teams),
-        "pools": [{"node": team.node, "threads": len(team.cpus)} for team in teams],
+        "threads": sum(len(pool.cpus) for pool in pools),
+        "pools": [{"node": pool.node, "threads": len(pool.cpus)} for pool in pools],
         "memory": {name: asdict(each) | {"total": each.total} for name, each in budgets.items()},
         "nodes": [
             {
@@ -100,7 +100,7 @@ def _resources(plans: list[Plan]) -> dict[str, Any]:
                 "total": sum(load.get(node, 0) for load in loads),
                 "free": sum(plan.hardware.free[node] for plan in plans),
             }
-            for node in teams_by_node(teams)
+            for node in pools_by_node(pools)
         ],
     }
 
@@ -150,10 +150,10 @@ def _layers(plan: Plan) -> str:
 
 
 def _threads(plan: Plan) -> str:
-    teams = plan.teams
-    pools = [f"{len(t.cpus)}" + ("" if t.node is None else f" on node {t.node}") for t in teams]
-    total = sum(len(team.cpus) for team in teams)
-    return f"{total}, in pools of {', '.join(pools)}" if len(teams) > 1 else pools[0]
+    pools = plan.pools
+    sizes = [f"{len(t.cpus)}" + ("" if t.node is None else f" on node {t.node}") for t in pools]
+    total = sum(len(pool.cpus) for pool in pools)
+    return f"{total}, in pools of {', '.join(sizes)}" if len(pools) > 1 else sizes[0]
 
 
 def _usage(budgets: Iterable[Budget]) -> str:

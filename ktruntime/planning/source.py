@@ -5,11 +5,11 @@ from pathlib import Path
 
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
-from ktformats.folder import is_pack
-from ktformats.manifest import Format
-from ktformats.pack import CONFIG, Pack
+from ktformats.pack.folder import is_pack
+from ktformats.pack.manifest import Format
+from ktformats.pack.reader import CONFIG, Pack
 from ktformats.text import read_json
-from ktruntime.hub import HUB_ID, UnreachableError, download, fetch_manifest
+from ktruntime.common.hub import HUB_ID, UnreachableError, download, fetch_manifest
 from ktruntime.planning.footprint import Footprint
 
 

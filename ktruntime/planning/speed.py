@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from ktkernels.topology import Team
-from ktruntime.planning.hardware import Hardware
-from ktruntime.planning.nodes import room, teams_by_node
+from ktkernels.threads.topology import Pool
+from ktruntime.hardware.machine import Hardware
+from ktruntime.planning.nodes import pools_by_node, room
 from ktruntime.planning.plan import Plan, by_stage
 
 
@@ -54,24 +54,24 @@ def tokens_per_second(plans: list[Plan], bandwidths: Sequence[float | None]) -> 
     return 1 / seconds
 
 
-def stated_bandwidth(hardware: Hardware, teams: list[Team]) -> float | None:
-    """The teams read equal shares, so all wait for the node that takes longest."""
-    nodes = teams_by_node(teams) or dict.fromkeys(hardware.free, 1)
+def stated_bandwidth(hardware: Hardware, pools: list[Pool]) -> float | None:
+    """The pools read equal shares, so all wait for the node that takes longest."""
+    nodes = pools_by_node(pools) or dict.fromkeys(hardware.free, 1)
     slowest = min(hardware.bandwidth.get(node, 0) / count for node, count in nodes.items())
     return sum(nodes.values()) * slowest or None
 
 
-def measure_bandwidth(hardware: Hardware, teams: Sequence[Team]) -> float | None:
+def measure_bandwidth(hardware: Hardware, pools: Sequence[Pool]) -> float | None:
     """None if there is too little free memory to measure with."""
-    from ktkernels.bandwidth import LEAST_BYTES, LEAST_BYTES_PER_THREAD, read_bandwidth
-    from ktkernels.pool import Pool
+    from ktkernels.threads.bandwidth import LEAST_BYTES, LEAST_BYTES_PER_THREAD, read_bandwidth
+    from ktkernels.threads.thread_pool import ThreadPool
 
-    threads = sum(len(team.cpus) for team in teams)
+    threads = sum(len(pool.cpus) for pool in pools)
     size = max(LEAST_BYTES, LEAST_BYTES_PER_THREAD * threads)
-    bound = [(team.node, len(team.cpus)) for team in teams if team.node is not None]
+    bound = [(pool.node, len(pool.cpus)) for pool in pools if pool.node is not None]
     if 1.5 * size > hardware.available or any(
         size * count / threads > room(hardware, node) for node, count in bound
     ):
         return None
-    with closing(Pool(teams)) as pool:
-        return read_bandwidth(pool)
+    with closing(ThreadPool(pools)) as thread_pool:
+        return read_bandwidth(thread_pool)

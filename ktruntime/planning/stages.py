@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 
 from ktformats.architecture import Architecture, Mla
 from ktformats.errors import KtError
+from ktformats.partition import Partition
 from ktformats.parts import part_name
-from ktformats.share import Share
 from ktruntime.planning.demand import least_pages
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.members import Member
@@ -33,7 +33,7 @@ class Device:
 def divide_layers(footprint: Footprint, stages: list[list[Member]]) -> list[list[range]]:
     """The division to prefer, then one that follows the memory more closely, if that differs."""
     starts = stage_starts(footprint.model, len(stages))
-    share = footprint.held_by(Share(0, len(stages[0])))
+    share = footprint.held_by(Partition(0, len(stages[0])))
     layers = [replace(share, parts=[part]) for part in share.parts if part.kind == "layer"]
     ends = replace(share, parts=[part for part in share.parts if part.kind != "layer"])
     neighbours = Counter(member.host for stage in stages for member in stage)
@@ -76,7 +76,7 @@ def _devices(
         return held.dense + pages * card_page(held, options)
 
     room = min(member.hardware.available // neighbours[member.host] for member in stage)
-    room -= host_buffers(ends, options, with_card, teams=1, threads=1)
+    room -= host_buffers(ends, options, with_card, pools=1, threads=1)
     places = [(room, on_host)]
     if cards := [member.hardware.gpus[member.card] for member in stage if member.card is not None]:
         free = min(gpu.free for gpu in cards)

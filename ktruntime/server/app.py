@@ -14,18 +14,13 @@ from starlette.exceptions import HTTPException
 
 from ktformats.errors import KtError
 from ktruntime.server.answer import Answer
-from ktruntime.server.completions import ChatWriter, CompletionWriter
 from ktruntime.server.errors import refuse
 from ktruntime.server.guards import JsonRoute, RequireKey
+from ktruntime.server.openai.completions import ChatWriter, CompletionWriter
+from ktruntime.server.openai.protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from ktruntime.server.openai.responses import ResponsesWriter
+from ktruntime.server.openai.responses_body import ResponsesBody
 from ktruntime.server.origins import RefuseForeign, allowed_names
-from ktruntime.server.protocol import (
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    TokenizeBody,
-)
-from ktruntime.server.responses import ResponsesWriter
-from ktruntime.server.responses_body import ResponsesBody
 from ktruntime.server.service import Choice, Service
 from ktruntime.server.text_thread import in_turn
 from ktruntime.server.writer import Json

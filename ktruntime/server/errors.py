@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from ktformats.errors import KtError
-from ktruntime.errors import ContextExceededError
+from ktruntime.common.errors import ContextExceededError
 
 log = logging.getLogger(__name__)
 LONGEST_MESSAGE = 2000  # one may quote the request

@@ -12,8 +12,8 @@ from pathlib import Path
 import uvicorn
 
 from ktformats.errors import KtError
-from ktformats.pack import Pack
-from ktruntime.options import ChatOptions, ServerOptions
+from ktformats.pack.reader import Pack
+from ktruntime.config.options import ChatOptions, ServerOptions
 from ktruntime.server.app import create_app
 from ktruntime.server.link import EngineLink
 from ktruntime.server.service import Service

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ktformats.errors import KtError
-from ktruntime.options import API_KEY_VARIABLE, ChatOptions, EngineOptions, ServerOptions
+from ktruntime.config.options import API_KEY_VARIABLE, ChatOptions, EngineOptions, ServerOptions
 from ktruntime.server import worker
 
 EXIT_SECONDS = 3

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from multiprocessing.process import BaseProcess
 
+from ktruntime.config.options import ServerOptions
 from ktruntime.engine.request import Request, Update
-from ktruntime.options import ServerOptions
 from ktruntime.server.errors import SHUTTING_DOWN, ApiError
 from ktruntime.server.metrics import Metrics
 from ktruntime.server.wire import HEADER, Failure, Pause, Ready, Report, frame

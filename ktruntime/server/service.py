@@ -6,15 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ktformats.pack import Pack
-from ktruntime.console import as_typed
+from ktformats.pack.reader import Pack
+from ktruntime.common.console import as_typed
+from ktruntime.common.errors import ContextExceededError
+from ktruntime.config.options import ChatOptions, ServerOptions
 from ktruntime.engine.defaults import default_sampling, with_overrides
 from ktruntime.engine.request import Logprobs, Request, Sampling, check_ids
-from ktruntime.errors import ContextExceededError
-from ktruntime.options import ChatOptions, ServerOptions
 from ktruntime.server.errors import ApiError
 from ktruntime.server.link import EngineLink
-from ktruntime.server.protocol import (
+from ktruntime.server.openai.protocol import (
     ChatBody,
     CompletionBody,
     GenerationBody,

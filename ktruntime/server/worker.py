@@ -14,9 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from ktformats.errors import KtError
-from ktruntime.console import USER_ERRORS, explain, ignore_stop_signals
+from ktruntime.common.console import USER_ERRORS, explain, ignore_stop_signals
+from ktruntime.config.options import EngineOptions
 from ktruntime.engine.request import Request, Update
-from ktruntime.options import EngineOptions
 from ktruntime.server.wire import HEADER, Command, Failure, Pause, Ready, Report, frame
 
 PR_SET_PDEATHSIG = 1
@@ -38,7 +38,7 @@ def run(connection: socket.socket, pack: Path, options: EngineOptions, parent: i
 
 
 def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> None:
-    from ktformats.pack import Pack
+    from ktformats.pack.reader import Pack
     from ktruntime.engine.engine import Engine
 
     inbox = select.poll()

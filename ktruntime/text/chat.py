@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ktformats.errors import KtError
-from ktformats.pack import Pack
-from ktruntime.options import ChatOptions
+from ktformats.pack.reader import Pack
+from ktruntime.config.options import ChatOptions
 from ktruntime.text import confined, history
 from ktruntime.text.control import MARK
 from ktruntime.text.dialects import dialect_of

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ktformats.families import text_config
-from ktformats.pack import CONFIG, GENERATION_CONFIG, Pack
+from ktformats.pack.reader import CONFIG, GENERATION_CONFIG, Pack
 from ktformats.text import decode_json
 
 

@@ -4,7 +4,7 @@ import logging
 import random
 from pydoc_data.topics import topics
 
-from ktformats.pack import TOKENIZER, Pack
+from ktformats.pack.reader import TOKENIZER, Pack
 from ktruntime.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

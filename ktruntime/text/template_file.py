@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic_core import from_json
 
 from ktformats.errors import KtError
-from ktformats.pack import CHAT_TEMPLATE, Pack
+from ktformats.pack.reader import CHAT_TEMPLATE, Pack
 from ktformats.text import decode_json, decode_text, read_text
 from ktruntime.text.dialects.dsml import MARK
 from ktruntime.text.template import DEEPSEEK_V32

@@ -9,10 +9,10 @@ import tokenizers
 from llguidance import LLTokenizer
 
 from ktformats.errors import KtError
-from ktformats.pack import TOKENIZER, TOKENIZER_CONFIG, Pack
+from ktformats.pack.reader import TOKENIZER, TOKENIZER_CONFIG, Pack
 from ktformats.text import decode_text
 from ktformats.tokenizer import parse_tokenizer
-from ktruntime.errors import ContextExceededError
+from ktruntime.common.errors import ContextExceededError
 from ktruntime.text.config import configured_stop_ids, read_config
 from ktruntime.text.control import MARK, any_of
 

@@ -6,9 +6,9 @@ It takes the kernel's own dealing of blocks and items, and leaves out stealing, 
 import random
 from statistics import fmean
 
-from ktformats.tiles import BLOCK, PANEL, blocks, deal
-from ktkernels.linear import panels_per_item
-from ktkernels.moe import GATE_UP_PANELS
+from ktformats.codecs.tiles import BLOCK, PANEL, blocks, deal
+from ktkernels.ops.linear import panels_per_item
+from ktkernels.ops.moe import GATE_UP_PANELS
 
 SHAPES = {  # hidden, width, experts
     "DeepSeek-R1": (7168, 2048, 256),

@@ -9,11 +9,12 @@ from functools import partial
 from pathlib import Path
 
 from ktconvert.convert import convert
-from ktformats.pack import Pack
-from ktkernels.bandwidth import BandwidthProbe
-from ktruntime.bench.speed import Workload, decode_rate, prefill_rate, weight_bytes_per_token
-from ktruntime.model import Model, load_model
-from ktruntime.options import ModelOptions
+from ktformats.pack.reader import Pack
+from ktkernels.threads.bandwidth import BandwidthProbe
+from ktruntime.cli.bench.speed import Workload, decode_rate, prefill_rate, weight_bytes_per_token
+from ktruntime.config.options import ModelOptions
+from ktruntime.loading import load_model
+from ktruntime.model.runner import Model
 from speed.common import Peer, Row, in_turns
 from speed.stages import StageProfile
 
@@ -105,7 +106,9 @@ class Comparison:
 
     def _bandwidth(self, model: Model) -> Row:
         decode = partial(decode_rate, model, DECODE, DECODE.texts(self.pack))
-        rate, limit = in_turns(self.rounds, decode, BandwidthProbe(model.backend.pool).measure)
+        rate, limit = in_turns(
+            self.rounds, decode, BandwidthProbe(model.backend.thread_pool).measure
+        )
         weights = rate * weight_bytes_per_token(self.pack) / 1e9
         return Row(
             "Decode 128, amxint4, weights", weights, "read bandwidth", limit / 1e9, "GB/s", 0.75

@@ -10,14 +10,14 @@ from statistics import median
 
 import torch
 
-from ktformats.pack import Pack
-from ktkernels.bandwidth import BandwidthProbe
-from ktkernels.pool import Pool
-from ktkernels.topology import deal_threads, read_topology
+from ktformats.pack.reader import Pack
+from ktkernels.threads.bandwidth import BandwidthProbe
+from ktkernels.threads.thread_pool import ThreadPool
+from ktkernels.threads.topology import deal_threads, read_topology
+from ktruntime.backends.cpu.experts import CpuExperts
+from ktruntime.backends.cpu.recorder import Recorder
+from ktruntime.backends.loader import PackReader
 from ktruntime.model.backend import Routing
-from ktruntime.model.cpu.experts import CpuExperts
-from ktruntime.model.cpu.reader import PackReader
-from ktruntime.model.cpu.recorder import Recorder
 from ktruntime.planning.footprint import Footprint
 from speed.common import Peer, Row, in_turns
 from speed.peak import PeakProbe
@@ -44,8 +44,8 @@ SHAPES = Shape("Qwen3-30B", 2048, 768, 128), Shape("DeepSeek", 7168, 2048, 96)
 
 class TimedLayer:
     def __init__(self, pack: Path, shape: Shape, threads: int | None, tokens: int) -> None:
-        self.shape, self.pool = shape, Pool(deal_threads(read_topology(), threads))
-        reader, recorder = PackReader(Pack(pack), check=False), Recorder(self.pool)
+        self.shape, self.thread_pool = shape, ThreadPool(deal_threads(read_topology(), threads))
+        reader, recorder = PackReader(Pack(pack), check=False), Recorder(self.thread_pool)
         self.expert_bytes = Footprint.of_pack(reader.pack).expert_sizes[0]
         self.experts = CpuExperts(recorder, reader, reader.pack.parts["layer-000"])
         reader.read()
@@ -67,7 +67,7 @@ class TimedLayer:
         return median(times)
 
     def close(self) -> None:
-        self.pool.close()
+        self.thread_pool.close()
 
 
 def calls(tokens: int) -> int:
@@ -81,7 +81,7 @@ def against_limits(folder: Path, threads: int | None, rounds: int) -> Iterator[R
             with closing(
                 TimedLayer(shape.pack(folder, bits), shape, threads, 256 * per_token)
             ) as layer:
-                memory, peak = BandwidthProbe(layer.pool), PeakProbe(layer.pool, bits)
+                memory, peak = BandwidthProbe(layer.thread_pool), PeakProbe(layer.thread_pool, bits)
                 seconds, bandwidth = in_turns(rounds, partial(layer.seconds, 1), memory.measure)
                 rate = TOP_K * layer.expert_bytes / seconds / 1e9
                 yield Row(

@@ -11,15 +11,15 @@ from pathlib import Path
 from numba import types
 from numba.core.cgutils import alloca_once_value, for_range
 
-from ktkernels import emit
-from ktkernels.emit import INTS, Builder, Value
+from ktkernels.codecs.tiles import GROUP
+from ktkernels.compiler import emit
+from ktkernels.compiler.emit import INTS, Builder, Value
+from ktkernels.compiler.native import Kernel
+from ktkernels.compiler.pointers import Bytes, Longs
+from ktkernels.compiler.system import assembly, pinned
 from ktkernels.isa import amx, avx2, avx512vnni
-from ktkernels.native import Kernel
-from ktkernels.pointers import Bytes, Longs
-from ktkernels.pool import Pool
-from ktkernels.system import assembly, pinned
-from ktkernels.tiles import GROUP
-from ktkernels.worker import scratch
+from ktkernels.threads.thread_pool import ThreadPool
+from ktkernels.threads.worker import scratch
 
 TURNS = 2_000_000
 
@@ -90,12 +90,12 @@ def _kernel(name: str, bits: int) -> tuple[Kernel, int]:
 
 
 class PeakProbe:
-    def __init__(self, pool: Pool, bits: int) -> None:
-        self.pool, self._program = pool, pool.program()
-        kernel, self._operations = _kernel(pool.kernels.name, bits)
+    def __init__(self, thread_pool: ThreadPool, bits: int) -> None:
+        self.thread_pool, self._program = thread_pool, thread_pool.program()
+        kernel, self._operations = _kernel(thread_pool.kernels.name, bits)
         self._program.add(kernel, (), False, 4096)
 
     def measure(self) -> float:
         began = time.perf_counter()
-        self.pool.run(self._program, 1)
-        return self.pool.threads * TURNS * self._operations / (time.perf_counter() - began)
+        self.thread_pool.run(self._program, 1)
+        return self.thread_pool.threads * TURNS * self._operations / (time.perf_counter() - began)

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from numba import types
 
-from ktkernels import emit
-from ktkernels.native import Kernel
-from ktkernels.pointers import Longs
-from ktkernels.program import ARGUMENTS, FUNCTION, WAITS, Program
-from ktkernels.worker import RANK
-from ktruntime.model import Model
+from ktkernels.compiler import emit
+from ktkernels.compiler.native import Kernel
+from ktkernels.compiler.pointers import Longs
+from ktkernels.threads.program import ARGUMENTS, FUNCTION, WAITS, Program
+from ktkernels.threads.worker import RANK
+from ktruntime.model.runner import Model
 
 
 @emit.operation(types.int64)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ktformats.pack import Pack
-from ktkernels.memory import reserve
-from ktruntime.model import load_model
-from ktruntime.options import ModelOptions
+from ktformats.pack.reader import Pack
+from ktkernels.threads.memory import reserve
+from ktruntime.config.options import ModelOptions
+from ktruntime.loading import load_model
 from served import serving
 from speed.common import Row, in_turns
 from speed.granite import granite_pack

@@ -12,7 +12,6 @@ import resource
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 from gguf import GGMLQuantizationType
@@ -20,25 +19,26 @@ from gguf import GGMLQuantizationType
 import tiny
 import tiny_gguf
 from bad_files.mutations import mutate_bytes, mutate_json, mutate_tar, tar_of
-from ktconvert import report
-from ktconvert.archive import extract, zstd
-from ktconvert.keymap import map_keys
+from ktconvert.cli import summary as report
+from ktconvert.export.archive import extract, zstd
+from ktconvert.mapping.keymap import map_keys
+from ktconvert.mapping.recipe import Target as Options
 from ktconvert.sources.gguf.header import Header, StoredTensor, read_header
 from ktconvert.sources.gguf.source import GgufSource
 from ktconvert.sources.open import open_source
-from ktconvert.target import Target as Options
-from ktformats.dequantize import PackWeights
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
-from ktformats.layout import dense_file
-from ktformats.pack import Pack
+from ktformats.pack.layout import dense_file
+from ktformats.pack.reader import Pack
+from ktformats.pack.weights import PackWeights
 from ktformats.parts import model_parts
 from ktformats.tensorfile import ITEM_BYTES
 from ktformats.text import decode_json
 from ktformats.tokenizer import parse_tokenizer
-from ktruntime.model.attention import rope_frequencies
+from ktruntime.model.layers.mla import rope_frequencies
+from paths import ROOT
 
-PACK = Path(__file__).parents[1] / "formats" / "version-1" / "pack"
+PACK = ROOT / "tests" / "formats" / "version-1" / "pack"
 INDEX, SHARD = "model.safetensors.index.json", "model.safetensors"
 SMALL = {"num_experts": 2, "num_hidden_layers": 1, "hidden_size": 64, "moe_intermediate_size": 64}
 

@@ -14,8 +14,8 @@ import pytest
 import tiny
 from bad_files.mutations import tar_of
 from bad_files.targets import INDEX, PACK, SHARD, SMALL, cap_memory, write_sparse, write_zeros
-from ktconvert.archive import zstd
-from ktformats.manifest import describe_file
+from ktconvert.export.archive import zstd
+from ktformats.pack.manifest import describe_file
 
 MEMORY, CPU_SECONDS = 400 << 20, 20
 HUGE = 1 << 33

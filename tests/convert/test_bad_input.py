@@ -8,9 +8,9 @@ import torch
 
 import tiny
 from convert.tools import edit_json, edit_tensors
-from ktconvert import disk
-from ktconvert.archive import zstd
-from ktconvert.workspace import WORKSPACE
+from ktconvert.export.archive import zstd
+from ktconvert.output import disk
+from ktconvert.output.workspace import WORKSPACE
 
 SHARD = "model-00002-of-00003.safetensors"
 INDEX = "model.safetensors.index.json"

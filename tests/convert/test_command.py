@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 
 import tiny
 from convert.tools import contents, edit_json, edit_tensors
-from ktconvert import disk
-from ktformats.pack import Pack
-from ktkernels.topology import read_topology
+from ktconvert.output import disk
+from ktformats.pack.reader import Pack
+from ktkernels.threads.topology import read_topology
 
 
 def test_inside_the_checkpoint_folder(editable, ktconvert, monkeypatch):

@@ -6,8 +6,9 @@ import re
 import pytest
 from tqdm import tqdm
 
-from ktkernels import feedback, native, quantize
-from ktruntime import console
+from ktkernels.codecs import feedback, quantize
+from ktkernels.compiler import native
+from ktruntime.common import console
 
 
 @pytest.fixture

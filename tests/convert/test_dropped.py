@@ -14,7 +14,7 @@ from convert.test_hub import MODEL, OPTIONS, assert_same_pack, cache, hub  # noq
 from convert.tools import contents
 from ktformats.errors import KtError
 from ktruntime import cli
-from ktruntime.hub import locate
+from ktruntime.common.hub import locate
 
 SHARD = "model-4.safetensors"
 CAS = RuntimeError("Data processing error: CAS service error : IO Error: Timer expired")

@@ -13,8 +13,8 @@ from safetensors.torch import save
 import tiny
 from convert.mock_hub import REPO, MockHub
 from convert.tools import contents
-from ktconvert.origin import open_origin
-from ktformats.pack import Pack
+from ktconvert.sources.origin import open_origin
+from ktformats.pack.reader import Pack
 from pack_edits import edit_manifest
 
 MODEL = {"family": "glm4_moe", "mtp": True, "num_hidden_layers": 6}
@@ -45,7 +45,7 @@ def hub(checkpoint, cache, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr("ktruntime.hub.WAITS", (0, 0, 0, 0), raising=False)
+        monkeypatch.setattr("ktruntime.common.hub.WAITS", (0, 0, 0, 0), raising=False)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server

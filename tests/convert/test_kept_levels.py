@@ -7,18 +7,18 @@ import torch
 
 import tiny_gguf
 from convert.tools import distance, edit_tensors
-from gpu.hybrid import CAPACITY, pool_of
 from ktconvert.convert import Conversion
-from ktconvert.keymap import open_keymap
+from ktconvert.mapping.keymap import open_keymap
+from ktconvert.mapping.recipe import Target
 from ktconvert.sources.open import open_source
-from ktconvert.target import Target
-from ktformats.dequantize import PackWeights
-from ktformats.pack import Pack
+from ktformats.pack.reader import Pack
+from ktformats.pack.weights import PackWeights
 from ktformats.parts import PROJECTIONS
+from ktruntime.backends.cpu.backend import CpuBackend
+from ktruntime.backends.loader import PackReader
+from ktruntime.backends.reference.backend import ReferenceExperts
 from ktruntime.model.backend import Routing
-from ktruntime.model.cpu.backend import CpuBackend
-from ktruntime.model.cpu.reader import PackReader
-from ktruntime.model.reference import ReferenceExperts
+from runtime.backends.cuda.hybrid import CAPACITY, thread_pool_of
 from stepping import token_errors
 
 HIDDEN = 7168
@@ -86,8 +86,8 @@ def test_outlier_channels_cost_less_than_with_the_rotation(both):
 
     def error(pack, weights):
         part = pack.parts["layer-000"]
-        with closing(pool_of(1)) as pool:
-            ops = CpuBackend(PackReader(pack, check=False), pool, CAPACITY, 16)
+        with closing(thread_pool_of(1)) as thread_pool:
+            ops = CpuBackend(PackReader(pack, check=False), thread_pool, CAPACITY, 16)
             experts = ops.experts(part)
             ops.finish_loading()
             got = ops.record(lambda _: experts.submit(x, routing)(), 24)(24)

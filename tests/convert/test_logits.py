@@ -1,6 +1,6 @@
 """Any kind of source in any format gives transformers' logits, in prefill and in decode.
 
-tests/runtime/test_families.py covers every family, from BF16 and block FP8.
+tests/runtime/model/test_families.py covers every family, from BF16 and block FP8.
 """
 
 import gguf

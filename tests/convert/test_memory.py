@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from ktconvert.report import describe_pack
-from ktformats.pack import Pack
+from ktconvert.cli.summary import describe_pack
+from ktformats.pack.reader import Pack
 from peak_memory import MB, watch
 
 

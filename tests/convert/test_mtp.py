@@ -9,12 +9,12 @@ import ktruntime
 import tiny
 from convert.tools import distance, edit_json, edit_tensors
 from ktconvert.convert import convert
-from ktconvert.keymap import open_keymap
-from ktconvert.origin import open_origin
-from ktformats.dequantize import PackWeights
+from ktconvert.mapping.keymap import open_keymap
+from ktconvert.sources.origin import open_origin
 from ktformats.errors import KtError
-from ktformats.layout import matrices
-from ktformats.pack import Pack
+from ktformats.pack.layout import matrices
+from ktformats.pack.reader import Pack
+from ktformats.pack.weights import PackWeights
 
 MTP = "model.layers.3."
 TABLES = {"mtp_embedding", "mtp_head"}

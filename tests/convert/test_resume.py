@@ -14,10 +14,10 @@ import pytest
 import ktruntime
 from convert.tools import contents, edit_json, edit_tensors
 from ktconvert.convert import convert
-from ktconvert.workspace import JOURNAL, WORKSPACE
-from ktconvert.writer import PartWriter
+from ktconvert.output.workspace import JOURNAL, WORKSPACE
+from ktconvert.output.writer import PartWriter
 from ktformats.errors import KtError
-from ktformats.pack import Pack
+from ktformats.pack.reader import Pack
 
 OPTIONS = ("--to", "amxint8", "--numa", "2")
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from convert.tools import edit_json
-from ktformats.manifest import describe_file, read_manifest, write_manifest
-from ktformats.pack import GENERATION_CONFIG, Pack
+from ktformats.pack.manifest import describe_file, read_manifest, write_manifest
+from ktformats.pack.reader import GENERATION_CONFIG, Pack
 from ktruntime.engine.defaults import default_sampling
 
 OPTIONS = ("--to", "amxint8")

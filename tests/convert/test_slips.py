@@ -14,6 +14,7 @@ from click.testing import CliRunner
 from convert.tools import contents
 from ktconvert.cli import COMMANDS, main
 from pack_edits import edit_manifest
+from paths import ROOT
 
 HEAVY = {"torch", "numba", "numpy", "pydantic", "huggingface_hub", "tqdm"}
 
@@ -62,7 +63,7 @@ def test_usage_errors(ktconvert, line, expected, tmp_path, monkeypatch):
 
 
 def test_no_example_in_the_manual_is_a_usage_error(ktconvert, tmp_path, monkeypatch):
-    root = Path(__file__).parents[2]
+    root = ROOT
     text = "\n".join(page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
     lines = re.findall(r"(?m)^(?:\$ )?ktconvert (.*)", text.replace("\\\n", ""))
     monkeypatch.chdir(tmp_path)

@@ -7,12 +7,12 @@ import torch
 
 import tiny
 from convert.tools import contents, distance, edit_tensors
-from ktconvert import writer
 from ktconvert.convert import convert
-from ktconvert.keymap import open_keymap
-from ktformats.dequantize import PackWeights
-from ktformats.layout import matrices
-from ktformats.pack import Pack
+from ktconvert.mapping.keymap import open_keymap
+from ktconvert.output import writer
+from ktformats.pack.layout import matrices
+from ktformats.pack.reader import Pack
+from ktformats.pack.weights import PackWeights
 
 # Relative RMS error on Gaussian weights, and the rounding of a float format
 BOUNDS = {"int8": 0.01, "int4": 0.095, "bf16": 2**-8, "f16": 0, "f32": 0}

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from ktformats.errors import KtError
-from ktformats.manifest import read_manifest
-from ktformats.pack import Pack
+from ktformats.pack.manifest import read_manifest
+from ktformats.pack.reader import Pack
 from pack_edits import edit_manifest
 
 SHARD = "layer-001.experts-1.safetensors"

@@ -9,8 +9,8 @@ import xxhash
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from ktformats.dequantize import PackWeights
-from ktformats.pack import Pack
+from ktformats.pack.reader import Pack
+from ktformats.pack.weights import PackWeights
 
 SOURCE_NAMES = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 

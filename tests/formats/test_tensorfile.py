@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save
 
+from ktformats.codecs.tiles import deal
 from ktformats.errors import KtError
 from ktformats.tensorfile import lay_out, parse_header
-from ktformats.tiles import deal
 
 SHAPES = st.lists(st.integers(1, 9), min_size=1, max_size=3).map(tuple)
 TENSORS = st.lists(st.tuples(st.sampled_from(["U8", "BF16", "F32"]), SHAPES), min_size=1)

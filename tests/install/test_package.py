@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import ktruntime
+from paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 PACKAGES = [ROOT / p for p in ("ktconvert", "ktruntime", "kernels/ktkernels", "formats/ktformats")]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 BUILD = "from setuptools.build_meta import build_wheel; build_wheel('dist')"

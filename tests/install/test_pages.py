@@ -3,12 +3,11 @@
 import ast
 import re
 import shlex
-from pathlib import Path
 
 from ktruntime import cli
-from ktruntime.options import API_KEY_VARIABLE
+from ktruntime.config.options import API_KEY_VARIABLE
+from paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 
 

@@ -15,8 +15,8 @@ import ktconvert.cli
 import ktruntime.cli
 from ktformats.errors import KtError
 from ktkernels.isa import INSTRUCTION_SETS
-from ktruntime import system
-from ktruntime.model.cpu import reader
+from ktruntime.backends import loader as reader
+from ktruntime.common import system
 from stepping import opened, run
 
 # Modules that Windows lacks are blocked, since the refusal there needs the same imports as help.

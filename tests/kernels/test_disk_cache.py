@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from ktkernels import native
-from ktkernels.disk_cache import DiskCache
-from ktkernels.pointers import Longs
+from ktkernels.compiler import native
+from ktkernels.compiler.disk_cache import DiskCache
+from ktkernels.compiler.pointers import Longs
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from instruction_sets import emulated_products, runnable
-from ktformats.tiles import UNIT_BYTES, unpack
+from ktformats.codecs.tiles import UNIT_BYTES, unpack
 from ktkernels import isa
+from ktkernels.codecs.tiles import SPARE_ROWS
+from ktkernels.compiler.native import cpu_has
 from ktkernels.errors import KernelError
 from ktkernels.isa import AMX, INSTRUCTION_SETS, PORTABLE, choose_kernels
 from ktkernels.isa.crossover import TOKEN_COUNTS, crossover, time_kernel
 from ktkernels.isa.instruction_set import scratch_bytes
-from ktkernels.native import cpu_has
-from ktkernels.tiles import SPARE_ROWS
 
 GUARD = np.float32(-12345)
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
@@ -109,7 +109,7 @@ def test_the_kernels_compile_and_agree_for_a_cpu_without_avx512():
         pytest.skip("the other tests already ran without AVX-512")
     features = "+avx2,+avx,+fma,+f16c,+bmi,+bmi2,+popcnt,+sse4.2"
     older = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
-    tests = "tests/runtime/test_operations.py", f"{__file__}"
+    tests = "tests/runtime/backends/test_operations.py", f"{__file__}"
     chosen = "test_attention_matches or (every_instruction_set and avx2)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", chosen]
     result = subprocess.run(command, env=older, capture_output=True, text=True)

@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ktformats.tiles import hadamard, unpack
-from ktkernels.quantize import quantize, widen_fp8
+from ktformats.codecs.tiles import hadamard, unpack
+from ktkernels.codecs.quantize import quantize, widen_fp8
 
 BOUNDS = {4: 0.08, 8: 0.012}  # on Gaussian weights
 

@@ -8,10 +8,10 @@ import pytest
 
 import tiny
 import tiny_gguf
-from ktformats.pack import Pack
+from ktformats.pack.reader import Pack
 from ktformats.text import read_text
-from ktruntime.planning.hardware import GB
-from ktruntime.planning.hardware_file import load_hardware
+from ktruntime.hardware.machine import GB
+from ktruntime.hardware.machine_file import load_hardware
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "num_experts": 2, "shards": 2}
 TEMPLATE = "{# 模板 #}\n" + tiny.CHAT_TEMPLATE + "\n"

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ktformats.architecture import Architecture
-from ktformats.config import Config
 from ktformats.errors import KtError
 from ktformats.families import deepseek, glm, granite, minimax, mixtral, qwen
+from ktformats.families.config import Config
 from ktformats.families.family import Family
 
 FAMILIES: dict[str, Family] = {

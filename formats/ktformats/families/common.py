@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ktformats.architecture import Architecture, Gqa, Mla, Rope, Router, Yarn
-from ktformats.config import Config, require, require_width
 from ktformats.errors import KtError
+from ktformats.families.config import Config, require, require_width
 from ktformats.limits import (
     LARGEST_VOCAB,
     LONGEST_CONTEXT,

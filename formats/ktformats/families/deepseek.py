@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ktformats.architecture import Architecture, Indexer
-from ktformats.config import Config, require, require_width
 from ktformats.families.common import read_mla, read_shared_expert_decoder
+from ktformats.families.config import Config, require, require_width
 from ktformats.families.family import Family
 from ktformats.limits import LONGEST_CONTEXT
 

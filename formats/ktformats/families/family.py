@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ktformats.architecture import Architecture
-from ktformats.config import Config
+from ktformats.families.config import Config
 
 
 @dataclass(frozen=True)

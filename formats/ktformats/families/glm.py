@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ktformats.architecture import Architecture
-from ktformats.config import Config, require
 from ktformats.families.common import read_gqa, read_shared_expert_decoder
+from ktformats.families.config import Config, require
 from ktformats.families.deepseek import read_sparse
 from ktformats.families.family import Family
 

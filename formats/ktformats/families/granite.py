@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from ktformats.architecture import Architecture
-from ktformats.config import Config
 from ktformats.families.common import read_decoder, read_gqa, read_router
+from ktformats.families.config import Config
 from ktformats.families.family import Family, Stacked
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import dataclass
 
+from ktkernels.compiler.native import Kernel, cpu_has
 from ktkernels.errors import KernelError
 from ktkernels.isa.amx import AMX
 from ktkernels.isa.avx2 import AVX2
@@ -11,7 +12,6 @@ from ktkernels.isa.avx512vnni import AVX512VNNI
 from ktkernels.isa.crossover import measured_crossover
 from ktkernels.isa.instruction_set import InstructionSet
 from ktkernels.isa.portable import PORTABLE
-from ktkernels.native import Kernel, cpu_has
 
 log = logging.getLogger(__name__)
 

@@ -8,15 +8,24 @@ from functools import cache
 
 from numba import types
 
-from ktkernels.emit import I64, Builder, Value, at, operation
+from ktkernels.codecs.tiles import BLOCK, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
+from ktkernels.compiler.emit import I64, Builder, Value, at, operation
+from ktkernels.compiler.native import Kernel, cpu_has, helper
+from ktkernels.compiler.pointers import Bytes, Floats, Ints
+from ktkernels.compiler.system import assembly, prefetch
+from ktkernels.compiler.vector import (
+    address,
+    as_bytes,
+    as_floats,
+    as_ints,
+    load,
+    splat,
+    store,
+    to_floats,
+)
 from ktkernels.isa.instruction_set import InstructionSet
 from ktkernels.isa.lines import expand_group
-from ktkernels.memory import libc
-from ktkernels.native import Kernel, cpu_has, helper
-from ktkernels.pointers import Bytes, Floats, Ints
-from ktkernels.system import assembly, prefetch
-from ktkernels.tiles import BLOCK, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
-from ktkernels.vector import address, as_bytes, as_floats, as_ints, load, splat, store, to_floats
+from ktkernels.threads.memory import libc
 
 ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 158, 0x1023, 18
 TILE_ROWS, TILE_BYTES = 16, 1024

@@ -15,14 +15,27 @@ from typing import NamedTuple
 from numba import types
 from numba.core.cgutils import alloca_once_value, for_range
 
-from ktkernels import emit
-from ktkernels.emit import I1, I8, I16, I32, I64, Builder, Value, at, call, lanes_of, read, write
+from ktkernels.codecs.tiles import BLOCK, GROUP, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
+from ktkernels.compiler import emit
+from ktkernels.compiler.emit import (
+    I1,
+    I8,
+    I16,
+    I32,
+    I64,
+    Builder,
+    Value,
+    at,
+    call,
+    lanes_of,
+    read,
+    write,
+)
+from ktkernels.compiler.native import Kernel, cpu_has, helper
+from ktkernels.compiler.pointers import Bytes, Floats, Ints
+from ktkernels.compiler.system import assembly, pinned
+from ktkernels.compiler.vector import address, as_floats, as_ints, load, splat, store, to_floats
 from ktkernels.isa.instruction_set import STREAM_DISTANCE, InstructionSet
-from ktkernels.native import Kernel, cpu_has, helper
-from ktkernels.pointers import Bytes, Floats, Ints
-from ktkernels.system import assembly, pinned
-from ktkernels.tiles import BLOCK, GROUP, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
-from ktkernels.vector import address, as_floats, as_ints, load, splat, store, to_floats
 
 BYTES, SHORTS, HALF = lanes_of(I8, 32), lanes_of(I16, 16), lanes_of(I32, 8)
 HALVES, GROUPS = (0, LINE // 2), BLOCK // GROUP

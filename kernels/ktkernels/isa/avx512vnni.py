@@ -11,15 +11,27 @@ from functools import reduce
 from numba import types
 from numba.core.cgutils import alloca_once_value, for_range
 
-from ktkernels import emit
-from ktkernels.emit import F32, FLOATS, I32, I64, INTS, Builder, Operation, Value, at, read, spread
+from ktkernels.codecs.tiles import BLOCK, GROUP, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
+from ktkernels.compiler import emit
+from ktkernels.compiler.emit import (
+    F32,
+    FLOATS,
+    I32,
+    I64,
+    INTS,
+    Builder,
+    Operation,
+    Value,
+    at,
+    read,
+    spread,
+)
+from ktkernels.compiler.native import Kernel, cpu_has
+from ktkernels.compiler.pointers import Bytes, Floats
+from ktkernels.compiler.system import assembly
+from ktkernels.compiler.vector import address
 from ktkernels.isa.instruction_set import STREAM_DISTANCE, InstructionSet
 from ktkernels.isa.lines import LINES_PER_GROUP, read_group
-from ktkernels.native import Kernel, cpu_has
-from ktkernels.pointers import Bytes, Floats
-from ktkernels.system import assembly
-from ktkernels.tiles import BLOCK, GROUP, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
-from ktkernels.vector import address
 
 FEW = 8  # the most tokens beside one streamed panel
 WIDE, MANY = 4, 6  # the panels and the most tokens of a block

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ktkernels.codecs.tiles import BLOCK, INT4_UNIT, LINE, PANEL, SPARE_ROWS
+from ktkernels.compiler.native import Kernel, kernel_cache
 from ktkernels.isa.instruction_set import scratch_bytes
-from ktkernels.memory import Arena
-from ktkernels.native import Kernel, kernel_cache
-from ktkernels.tiles import BLOCK, INT4_UNIT, LINE, PANEL, SPARE_ROWS
+from ktkernels.threads.memory import Arena
 
 TOKEN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 PANELS, UNITS, ROUNDS = 32, 16, 7

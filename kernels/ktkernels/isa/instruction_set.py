@@ -12,7 +12,7 @@ next, for prefetching. `scratch` has `scratch_bytes(columns)`.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ktkernels.native import Kernel
+from ktkernels.compiler.native import Kernel
 
 STREAM_DISTANCE = 4096  # bytes between the prefetch and the read, when few tokens stream weights
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from numba import types
 
-from ktkernels.emit import (
+from ktkernels.codecs.tiles import LINE
+from ktkernels.compiler.emit import (
     I8,
     I16,
     I64,
@@ -19,7 +20,6 @@ from ktkernels.emit import (
     shuffle,
     write,
 )
-from ktkernels.tiles import LINE
 
 BYTES, SHORTS = lanes_of(I8, 64), lanes_of(I16, 32)
 LINES_PER_GROUP = 8

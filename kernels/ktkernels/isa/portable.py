@@ -1,10 +1,10 @@
 """The definition of the integer product, and the fallback for any CPU."""
 
+from ktkernels.codecs.tiles import BLOCK, LINE, PANEL, column_bytes, unit_bytes
+from ktkernels.compiler.native import Kernel
+from ktkernels.compiler.pointers import Bytes, Floats
+from ktkernels.compiler.vector import as_floats, as_ints, load, splat, store, to_floats
 from ktkernels.isa.instruction_set import InstructionSet
-from ktkernels.native import Kernel
-from ktkernels.pointers import Bytes, Floats
-from ktkernels.tiles import BLOCK, LINE, PANEL, column_bytes, unit_bytes
-from ktkernels.vector import as_floats, as_ints, load, splat, store, to_floats
 
 
 @Kernel

@@ -16,8 +16,8 @@ from ktconvert.sources.source import Shapes
 from ktformats.architecture import Gqa, Mla
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
-from ktformats.manifest import Origin
-from ktformats.pack import CONFIG
+from ktformats.pack.manifest import Origin
+from ktformats.pack.reader import CONFIG
 from ktformats.parts import ALL_ROWS, TensorSpec
 from ktformats.tensorfile import read_bytes
 

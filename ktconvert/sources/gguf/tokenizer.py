@@ -8,7 +8,7 @@ from gguf import TokenType
 from ktconvert.sources.byte_level import RULES, Merges, bpe_json, byte_level_stages, merges_by_rank
 from ktconvert.sources.gguf.metadata import Metadata
 from ktformats.errors import KtError
-from ktformats.pack import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
+from ktformats.pack.reader import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 
 # These end a reply wherever they are control tokens. Files often declare only one of them.
 STOP_TOKENS = ("<|endoftext|>", "<|im_end|>", "[EOS]", "[e~[")

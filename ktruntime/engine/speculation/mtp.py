@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 
 from ktruntime.engine.job import Job
 from ktruntime.engine.speculation.drafter import Order, Rate
-from ktruntime.step import Segment
+from ktruntime.model.step import Segment
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ktruntime.model import Model
+    from ktruntime.model.runner import Model
 
 FIRST_GUESSES = (0.8, 0.65, 0.55)  # for the first draft, the second, and each later one
 

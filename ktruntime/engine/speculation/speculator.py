@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
+from ktruntime.config.options import ModelOptions
 from ktruntime.engine.job import Job
 from ktruntime.engine.scheduler import Scheduler
 from ktruntime.engine.speculation.costs import StepCosts
 from ktruntime.engine.speculation.drafter import Drafter, Order
 from ktruntime.engine.speculation.mtp import MtpDrafter
 from ktruntime.engine.speculation.ngram import NgramDrafter
-from ktruntime.options import ModelOptions
 
 if TYPE_CHECKING:
-    from ktruntime.model import Model
+    from ktruntime.model.runner import Model
 
 LONGEST_DRAFT = 15
 LEAST_CHANCE = 0.1

@@ -1,0 +1,1 @@
+"""A pack's folder: its manifest, its files and its weights."""

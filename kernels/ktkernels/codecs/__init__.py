@@ -1,0 +1,1 @@
+"""Encoders and tile layouts of the weight formats."""

@@ -1,0 +1,1 @@
+"""Compiles annotated Python to machine code, and the vector operations that it may use."""

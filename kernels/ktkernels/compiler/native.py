@@ -1,0 +1,153 @@
+"""Turns annotated Python functions into machine code for this CPU, and keeps it on disk.
+
+numba's own cache misses a change in a callee's file and cannot hold generated functions, so
+kernels are kept as object files, in a folder named after the sources, the compiler and the CPU.
+"""
+
+import ctypes
+import hashlib
+import inspect
+import logging
+import threading
+from collections.abc import Callable
+from functools import cache, cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import llvmlite.binding as llvm
+import numba
+import numpy as np
+
+from ktkernels.compiler.disk_cache import DiskCache
+from ktkernels.compiler.pointers import NUMBA_TYPES
+
+log = logging.getLogger(__name__)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ENTRY = "ktkernel"
+# Without exceptions and reference counts, a kernel needs nothing of numba once it is compiled.
+OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
+_compiling = threading.RLock()
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+llvm.initialize_native_asmparser()
+
+
+def helper(function: Function) -> Function:
+    """A function that kernels call, and that is inlined into them."""
+    jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+    return cast(Function, jit(function))
+
+
+@cache
+def cpu_features() -> str:
+    """What both the CPU and the OS support. NUMBA_CPU_FEATURES stands in for an older CPU."""
+    stated = numba.config.CPU_FEATURES
+    return str(llvm.get_host_cpu_features().flatten() if stated is None else stated)
+
+
+def cpu_has(*features: str) -> bool:
+    return {f"+{feature}" for feature in features} <= set(cpu_features().split(","))
+
+
+LARGE_REGISTERS = cpu_has("avx512f")  # 32 that each hold a whole vector, and masks beside them
+
+
+def cpu_name() -> str:
+    return str(numba.config.CPU_NAME or llvm.get_host_cpu_name())
+
+
+def _target_machine() -> Any:
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu_name(), cpu_features(), opt=3, jit=True)
+
+
+@cache
+def kernel_cache() -> DiskCache:
+    digest = hashlib.sha256(f"{numba.__version__} {cpu_name()} {cpu_features()}".encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return DiskCache(f"kernels-{digest.hexdigest()[:16]}")
+
+
+@cache
+def _announce_compiling() -> None:
+    log.info(
+        "Compiling kernels for this CPU (%s), which can take a minute. They will be kept.",
+        cpu_name(),
+    )
+
+
+def address_of(value: Any) -> int:
+    """Arrays and tensors are passed by address, and None as a null pointer."""
+    if isinstance(value, np.ndarray):
+        return int(value.ctypes.data)
+    return int(value.data_ptr() if hasattr(value, "data_ptr") else value or 0)
+
+
+class Kernel:
+    """A C function, compiled on first use. Calling it from Python releases the GIL."""
+
+    def __init__(self, function: Callable[..., None], variant: str = "") -> None:
+        self.function = function
+        self.name = "-".join(filter(None, [function.__module__, function.__name__, variant]))
+        self.kinds = [p.annotation for p in inspect.signature(function).parameters.values()]
+        self._address = 0
+
+    @property
+    def address(self) -> int:
+        with _compiling:
+            if not self._address:
+                code = kernel_cache().get(self.name, self._object_file)
+                self._engine = llvm.create_mcjit_compiler(
+                    llvm.parse_assembly(""), _target_machine()
+                )
+                self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                self._engine.finalize_object()
+                self._address = self._engine.get_function_address(ENTRY)
+        return self._address
+
+    def __call__(self, *arguments: Any) -> None:
+        pairs = zip(self.kinds, arguments, strict=True)
+        self.entry(*(value if kind is float else address_of(value) for kind, value in pairs))
+
+    @cached_property
+    def entry(self) -> Callable[..., None]:
+        """Takes plain numbers, which is quicker."""
+        kinds = (ctypes.c_double if kind is float else ctypes.c_int64 for kind in self.kinds)
+        return ctypes.CFUNCTYPE(None, *kinds)(self.address)
+
+    def assembly(self) -> str:
+        with _compiling:
+            return str(_target_machine().emit_assembly(self._module()))
+
+    def _object_file(self) -> bytes:
+        return bytes(_target_machine().emit_object(self._module()))
+
+    def _module(self) -> Any:
+        _announce_compiling()
+        signature = numba.void(*(NUMBA_TYPES[kind] for kind in self.kinds))
+        compiled = numba.cfunc(signature, **OPTIONS)(self.function)
+        module = llvm.parse_assembly(compiled.inspect_llvm())
+        for value in (*module.functions, *module.global_variables):
+            if value.name == compiled.native_name:
+                value.name = ENTRY
+            elif not value.is_declaration:
+                value.linkage = "internal"
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_global_dead_code_eliminate_pass()
+        tuning = llvm.create_pipeline_tuning_options(speed_level=0)
+        passes.run(module, llvm.create_pass_builder(_target_machine(), tuning))
+        needs = [f.name for f in module.functions if f.name.startswith(("numba_", "NRT_", "Py"))]
+        assert not needs, f"{self.name} may raise or allocate: it needs {needs}"
+        return module
+
+
+def compile_kernels(*modules: ModuleType) -> None:
+    """Now, so that their first use does not stall a progress bar."""
+    for module in modules:
+        for value in vars(module).values():
+            if isinstance(value, Kernel):
+                _ = value.address

@@ -1,0 +1,1 @@
+"""The thread pool, its programs, and NUMA memory."""

@@ -1,0 +1,1 @@
+"""Maps a checkpoint's tensors to a pack's roles and codecs."""

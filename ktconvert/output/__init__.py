@@ -1,0 +1,1 @@
+"""Writes a pack's folder."""

@@ -1,0 +1,134 @@
+"""The model card. The manifest does not list it, so `verify` and the pack's owner may edit it."""
+
+import logging
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from huggingface_hub import ModelCardData
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
+from yaml import YAMLError, safe_load
+
+from ktconvert.output.disk import human
+from ktconvert.sources.safetensors import SafetensorsSource
+from ktconvert.sources.source import Source
+from ktformats.errors import KtError
+from ktformats.pack.manifest import Manifest, Origin, write_atomically
+
+if TYPE_CHECKING:
+    from ktconvert.sources.gguf.source import GgufSource
+
+CARD = "README.md"
+BEGIN, END = "<!-- ktconvert verify: begin -->", "<!-- ktconvert verify: end -->"
+LICENCE_KEYS = ("license", "license_name", "license_link")
+
+TEMPLATE = """\
+---
+{metadata}
+---
+
+# {title} as a ktpack
+
+A quantized Mixture-of-Experts model. To run it, give `ktruntime serve` its folder or Hub id.
+
+| Property | Value |
+|---|---|
+{rows}
+
+## Verified figures
+
+{begin}
+None yet. `ktconvert verify PACK --against SOURCE` records them here.
+{end}
+"""
+
+log = logging.getLogger(__name__)
+
+
+def card_text(manifest: Manifest, source: Source) -> str:
+    origin = manifest.source
+    licence = _licence(source)
+    base = {"base_model": [origin.name], "base_model_relation": ["quantized"]}
+    fields = licence | (base if origin.revision else {})
+    metadata = ModelCardData(library_name="ktpack", pipeline_tag="text-generation")
+    for key, values in fields.items():
+        metadata[key] = values if len(values) > 1 else values[0]
+    ids, names = licence.get("license", []), licence.get("license_name", [])
+    named = ", ".join(_code(each) for each in ids + names if not (names and each == "other"))
+    rows = {
+        "Source": _describe(origin),
+        "Source of the MTP layers": manifest.mtp_source and _describe(manifest.mtp_source),
+        "Licence": f"{named}, as the source" if named else "The source states none.",
+        "Experts": f"{_formats(manifest, 'gate')} in {manifest.shards} shard(s)",
+        "Dense matrices": _formats(manifest, "head"),
+        "Size": human(sum(record.size for record in manifest.files.values())),
+    }
+    return TEMPLATE.format(
+        metadata=metadata.to_yaml(),
+        title=_code(Path(origin.name).name),
+        rows="\n".join(f"| {label} | {value} |" for label, value in rows.items() if value),
+        begin=BEGIN,
+        end=END,
+    )
+
+
+def write_card(folder: Path, text: str) -> None:
+    path = folder / CARD
+    if path.exists() and BEGIN.encode() not in path.read_bytes():
+        log.warning("%s is not a card of ktconvert's, and is left as it is.", path)
+    else:
+        write_atomically(path, text.encode())
+
+
+def record_figures(folder: Path, figures: str) -> None:
+    """Changes only what lies between the markers. Raises with the reason if it may not."""
+    path = folder / CARD
+    if not path.is_file():
+        raise KtError(f"the pack has no {CARD}")
+    if path.is_symlink():
+        raise KtError(f"{CARD} is a link, as in the Hub cache")
+    if not all(each.stat().st_mode & 0o222 for each in (folder, path)):
+        raise KtError("the pack is read-only")
+    before, begin, rest = path.read_bytes().rpartition(BEGIN.encode())
+    _, end, after = rest.partition(END.encode())
+    if not (begin and end):
+        raise KtError(f"{CARD} lacks the lines {BEGIN} and {END}")
+    write_atomically(path, before + begin + f"\n{figures}\n".encode() + end + after)
+
+
+def _licence(source: Source) -> dict[str, list[str]]:
+    stated: object = None
+    if source.origin.format == "gguf":
+        values = cast("GgufSource", source).metadata.values
+        stated = {key: values.get(f"general.{key.replace('_', '.')}") for key in LICENCE_KEYS}
+    elif isinstance(source, SafetensorsSource) and CARD in source.files.sizes:
+        text = source.files.contents(CARD).decode("utf-8-sig", "replace")
+        try:
+            stated = (block := REGEX_YAML_BLOCK.search(text)) and safe_load(block[2])
+        except (YAMLError, ValueError):
+            log.warning("The source's %s is not valid YAML, so the card names no licence.", CARD)
+    if not isinstance(stated, dict):
+        return {}
+    return {key: texts for key in LICENCE_KEYS if (texts := _strings(stated.get(key)))}
+
+
+def _strings(value: object) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    return list(dict.fromkeys(item for item in items if item and isinstance(item, str)))
+
+
+def _describe(origin: Origin) -> str:
+    """Of a local path only the last name is given, since the card is for others to read."""
+    if origin.revision:
+        return f"{_code(origin.name)} at {_code(origin.revision)}"
+    return f"{_code(Path(origin.name).name)}, a local {origin.format} checkpoint"
+
+
+def _formats(manifest: Manifest, role: str) -> str:
+    formats = {part.encodings[role].format for part in manifest.parts if role in part.encodings}
+    return ", ".join(sorted(formats))
+
+
+def _code(name: str) -> str:
+    """Keeps a name from a model from being read as Markdown."""
+    return "`" + re.sub(r"[`|<>\s]+", " ", name) + "`"

@@ -1,0 +1,105 @@
+"""A layer's routed experts: the pack's blocks, dealt to the pools that this machine has."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from torch import Tensor
+
+from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
+from ktformats.pack.layout import pieces
+from ktformats.parts import PROJECTIONS, Part, TensorSpec
+from ktkernels.codecs.tiles import LINE
+from ktkernels.ops import moe, rowwise
+from ktkernels.threads.memory import Arena
+from ktkernels.threads.program import PerPool
+from ktruntime.backends.cpu.matrices import quantize_input
+from ktruntime.backends.cpu.recorder import Recorder, strided
+from ktruntime.backends.loader import PackReader, copy_rows
+from ktruntime.model.backend import Routing, Wait
+
+BLOCK_PANELS = BLOCK // PANEL
+
+
+class CpuExperts:
+    """Holds all experts, or only those in `held`; the others then add nothing."""
+
+    def __init__(
+        self, recorder: Recorder, reader: PackReader, part: Part, held: Iterable[int] | None = None
+    ) -> None:
+        self.recorder, self._reader = recorder, reader
+        self._gate, self._up, self._down = (part.tensors[role] for role in PROJECTIONS)
+        self.up_encoding, self.down_encoding = map(reader.pack.encoding, (self._up, self._down))
+        self.count, self.hidden = self._down.experts, self._down.shape[0]
+        arenas = recorder.thread_pool.arenas
+        self.widest = -(-self._down.most_held_blocks // len(arenas)) * BLOCK
+        self.tables = PerPool(a.array((self.count, moe.EXPERT_FIELDS), np.int64) for a in arenas)
+        self._memory: list[np.ndarray] = []
+        for expert in range(self.count) if held is None else held:
+            own = self._down.held_blocks(expert)
+            runs = (own[run.start : run.stop] for run in deal(len(own), len(arenas), expert))
+            for arena, table, run in zip(arenas, self.tables, runs):
+                if run:
+                    arrays = (
+                        *self._gate_up(arena, expert, run),
+                        *self._down_slice(arena, expert, run),
+                    )
+                    table[expert] = len(run), *(array.ctypes.data for array in arrays)
+                    self._memory += arrays
+
+    def _gate_up(self, arena: Arena, expert: int, run: range) -> tuple[np.ndarray, np.ndarray]:
+        unit = UNIT_BYTES[self.up_encoding.bits]
+        codes = arena.array((2, len(run) * BLOCK_PANELS, blocks(self.hidden), unit))
+        scales = arena.array((2, len(run) * BLOCK), np.float32)
+        for spec, own_codes, own_scales in zip((self._gate, self._up), codes, scales):
+            for piece in pieces(spec, expert, self._reader.pack.manifest.shards):
+                if piece.rows.start < run.stop and run.start < piece.rows.stop:
+                    origin, file = run.start - piece.rows.start, (spec.part, piece.file)
+                    self._reader.request(
+                        *file, piece.codes, copy_rows(own_codes, origin * BLOCK_PANELS)
+                    )
+                    self._reader.request(*file, piece.scales, copy_rows(own_scales, origin * BLOCK))
+        return codes, scales
+
+    def _down_slice(self, arena: Arena, expert: int, run: range) -> tuple[np.ndarray, np.ndarray]:
+        spec: TensorSpec = self._down
+        unit, rows = UNIT_BYTES[self.down_encoding.bits], blocks(self.hidden) * BLOCK
+        codes = arena.array((rows // PANEL, len(run) * unit))
+        scales = arena.array((rows,), np.float32)
+        for piece in pieces(spec, expert, self._reader.pack.manifest.shards):
+            low, high = max(run.start, piece.columns.start), min(run.stop, piece.columns.stop)
+            if low < high:
+                target = codes[:, (low - run.start) * unit : (high - run.start) * unit]
+                source = slice(*((end - piece.columns.start) * unit for end in (low, high)))
+                self._reader.request(
+                    spec.part, piece.file, piece.codes, copy_rows(target, 0, source)
+                )
+                if low == run.start:
+                    self._reader.request(spec.part, piece.file, piece.scales, copy_rows(scales))
+        return codes, scales
+
+    def submit(self, x: Tensor, routing: Routing) -> Wait:
+        recorder, (rows, top_k) = self.recorder, routing.ids.shape
+        pools, slots, units = range(len(self.tables)), rows * top_k, blocks(self.hidden)
+        inputs = quantize_input(recorder, x, self.up_encoding.rotated)
+        projected = PerPool(recorder.floats(slots, 2 * self.widest, pool=pool) for pool in pools)
+        inner = PerPool(recorder.quantized(slots, self.widest + LINE, pool) for pool in pools)
+        sums = PerPool(recorder.floats(rows, units * BLOCK, pool=pool) for pool in pools)
+        recorder.stage(
+            moe.routed_experts,
+            *(inputs, routing.ids, routing.shares, top_k, self.tables, self.count, units),
+            *(self.up_encoding.bits, self.down_encoding.bits, self.down_encoding.rotated),
+            *(
+                projected,
+                projected[0].stride(0),
+                inner,
+                inner[0].stride(0),
+                sums,
+                sums[0].stride(0),
+            ),
+            scratch=moe.expert_scratch(slots, self.count, max(units * BLOCK, self.widest)),
+        )
+        total = sums[0][:, : self.hidden]
+        for other in sums[1:]:
+            arguments = *strided(total), *strided(other), self.hidden, 1.0, *strided(total)
+            recorder.row_wise(rowwise.add, *arguments)
+        return lambda: total

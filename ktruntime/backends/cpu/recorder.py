@@ -1,0 +1,114 @@
+"""Records kernel calls, and lends them their buffers."""
+
+import ctypes
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktkernels.codecs.tiles import SPARE_ROWS
+from ktkernels.compiler.native import Kernel
+from ktkernels.threads.program import Program
+from ktkernels.threads.thread_pool import ThreadPool
+
+SKEW = 16  # floats between rows, so that a column does not fall into one cache set
+
+
+def strided(x: Tensor) -> tuple[Tensor, int]:
+    assert x.stride(-1) == 1 and x.dtype == torch.float32
+    return x, x.stride(0) if x.ndim > 1 else 0
+
+
+def by_head(x: Tensor) -> tuple[Tensor, int, int, int, int]:
+    """As the kernels take it: address, token stride, head stride, heads, width."""
+    x = x[:, None] if x.ndim == 2 else x
+    return *strided(x), x.stride(1), x.shape[1], x.shape[2]
+
+
+def bytes_at(address: int, *shape: int) -> Tensor:
+    """A view that does not keep its memory alive."""
+    memory = (ctypes.c_uint8 * math.prod(shape)).from_address(address)
+    return torch.frombuffer(memory, dtype=torch.uint8).view(shape)
+
+
+def _unowned(x: Tensor) -> Tensor:
+    span = (len(x) - 1) * x.stride(0) + x.shape[1]
+    return bytes_at(x.data_ptr(), 4 * span).view(torch.float32).as_strided(x.shape, x.stride())
+
+
+@dataclass(frozen=True)
+class Replay:
+    thread_pool: ThreadPool
+    steps: list[Program | Callable[[int], object]]  # one program, unless there are other ranks
+    memory: list[np.ndarray]  # the programs' buffers, kept mapped
+    result: Tensor
+    views: dict[int, Tensor] = field(default_factory=dict)  # torch is slow after a step, uncached
+
+    def __call__(self, rows: int) -> Tensor:
+        if rows not in self.views:
+            assert 0 < rows <= len(self.result)
+            self.views[rows] = self.result[:rows]
+        for step in self.steps:
+            if not isinstance(step, Program):
+                step(rows)
+            elif step.stages:
+                self.thread_pool.run(step, rows)
+        return self.views[rows]
+
+
+class Recorder:
+    """A buffer is lent again once its tensor is gone and a barrier has been recorded since."""
+
+    def __init__(self, thread_pool: ThreadPool) -> None:
+        self.thread_pool = thread_pool
+
+    def record(self, function: Callable[[int], Tensor], most_rows: int) -> Replay:
+        self._program = self.thread_pool.program()
+        self._steps: list[Program | Callable[[int], object]] = [self._program]
+        self._free: dict[tuple[int, int | None], list[np.ndarray]] = defaultdict(list)
+        self._returned: list[tuple[tuple[int, int | None], np.ndarray]] = []
+        self._memory: list[np.ndarray] = []
+        return Replay(self.thread_pool, self._steps, self._memory, function(most_rows))
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+        """Ends the program, and begins another after a call of Python."""
+        out, self._program = self.floats(len(x), width), self.thread_pool.program()
+        source, target = _unowned(x), _unowned(out)  # so that both can be lent again
+        self._steps += [lambda rows: target[:rows].copy_(function(source[:rows])), self._program]
+        return out
+
+    def buffer(
+        self, *shape: int, dtype: torch.dtype = torch.float32, pool: int | None = None
+    ) -> Tensor:
+        key = math.prod(shape) * dtype.itemsize, pool
+        if not self._free[key]:
+            arena = self.thread_pool.shared if pool is None else self.thread_pool.arenas[pool]
+            self._memory.append(arena.array((key[0],)))
+            self._free[key].append(self._memory[-1])
+        memory = self._free[key].pop()
+        loan = memory[:]
+        weakref.finalize(loan, self._returned.append, (key, memory)).atexit = False
+        return torch.from_numpy(loan).view(dtype).view(shape)
+
+    def floats(self, rows: int, *shape: int, pool: int | None = None) -> Tensor:
+        width = math.prod(shape)
+        rows_of = self.buffer(rows, width + -width % 16 + SKEW, pool=pool)
+        return rows_of[:, :width].unflatten(1, shape)
+
+    def quantized(self, rows: int, stride: int, pool: int | None = None) -> Tensor:
+        return self.buffer(rows + SPARE_ROWS, stride, dtype=torch.int8, pool=pool)
+
+    def row_wise(self, kernel: Kernel, *arguments: Any, scratch: int = 0) -> None:
+        self._program.add(kernel, arguments, row_wise=True, scratch=scratch)
+
+    def stage(self, kernel: Kernel, *arguments: Any, scratch: int = 0) -> None:
+        self._program.add(kernel, arguments, row_wise=False, scratch=scratch)
+        while self._returned:
+            key, memory = self._returned.pop()
+            self._free[key].append(memory)

@@ -1,0 +1,1 @@
+"""The decoder on a GPU, with most routed experts on the CPU."""

@@ -1,0 +1,100 @@
+"""An NVIDIA card. Apart from the Triton kernels, this is all the code that needs one."""
+
+import ctypes
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktformats.errors import KtError
+from ktkernels.compiler.native import Kernel
+from ktruntime.backends.cuda.device import Device, Event
+
+log = logging.getLogger(__name__)
+
+AMPERE = (8, 0)
+
+
+def driver_library() -> ctypes.CDLL:
+    """torch has no host callbacks. A failed driver call also leaves no error for torch."""
+    driver, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p
+    driver.cuLaunchHostFunc.argtypes = [pointer, pointer, pointer]  # stream, function, argument
+    driver.cuMemHostRegister_v2.argtypes = [pointer, ctypes.c_size_t, ctypes.c_uint]
+    driver.cuMemHostUnregister.argtypes = [pointer]
+    return driver
+
+
+class CudaDevice(Device):
+    def __init__(self, name: str) -> None:
+        index = torch.device(name).index or 0
+        if index >= (cards := torch.cuda.device_count()):
+            raise KtError(f"There is no {name}: torch sees {cards} cards. See `ktruntime doctor`.")
+        self._device = torch.device("cuda", index)
+        if torch.cuda.get_device_capability(index) < AMPERE:
+            card = torch.cuda.get_device_name(index)
+            raise KtError(f"{card} is older than Ampere, which is not supported. Use --device cpu.")
+        self._driver, self._registered = driver_library(), list[int]()
+        self._copies = torch.cuda.Stream(self._device)
+        self._graph_memory = torch.cuda.graph_pool_handle()  # one graph runs at a time
+        self._graphs = WeakSet[torch.cuda.CUDAGraph]()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, device=self._device)
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(tuple(shape), dtype=dtype, pin_memory=True)
+
+    def register(self, spans: Sequence[range]) -> None:
+        for span in spans:
+            if error := self._driver.cuMemHostRegister_v2(span.start, len(span), 0):
+                log.warning("Cannot pin the experts (CUDA error %d): copying is slower.", error)
+                return
+            self._registered.append(span.start)
+
+    def active(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self._device)
+
+    def copying(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._copies)
+
+    def call(self, function: Kernel, argument: np.ndarray) -> None:
+        stream = torch.cuda.current_stream(self._device).cuda_stream
+        if error := self._driver.cuLaunchHostFunc(stream, function.address, argument.ctypes.data):
+            raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {error}")
+
+    def mark(self) -> Event:
+        return torch.cuda.current_stream(self._device).record_event()
+
+    def wait(self, event: Event) -> None:
+        torch.cuda.current_stream(self._device).wait_event(event)
+
+    def synchronize(self, event: Event) -> None:
+        event.synchronize()
+
+    def capture(self, function: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        self._graphs.add(graph)
+        try:
+            # torch's own capture stream belongs to the first card that used it.
+            with torch.cuda.graph(graph, self._graph_memory, self._copies, "thread_local"):
+                result = function()
+        finally:  # a capture that fails as it ends does not switch back
+            torch.cuda.set_stream(stream)
+        return graph.replay, result
+
+    def release_graphs(self) -> None:
+        with self.active():
+            while self._graphs:
+                self._graphs.pop().reset()
+
+    def close(self) -> None:
+        with self.active():
+            torch.cuda.synchronize(self._device)
+            self.release_graphs()
+            while self._registered:
+                self._driver.cuMemHostUnregister(self._registered.pop())

@@ -1,0 +1,111 @@
+"""Replays small steps, with the CPU experts' submit and wait inside the graph.
+
+Positions and page tables are data for each token, so one graph serves any mix of sequences and
+tokens per sequence that pads to its size.
+"""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ktformats.architecture import Mla
+from ktruntime.backends.cuda.backend import GpuBackend
+from ktruntime.backends.cuda.memory import GRAPH_TOKENS
+from ktruntime.backends.cuda.operands import KernelError
+from ktruntime.model.backend import Batch
+from ktruntime.model.decoder import Decoder
+from ktruntime.model.mtp import MtpDecoder
+from ktruntime.model.step import pages_for
+
+log = logging.getLogger(__name__)
+
+LEAST_SPAN, SPAN_GROWTH = 256, 4
+TOLERANCE = 1e-3  # a replay runs the same kernels in the same order
+
+
+class Graphs:
+    def __init__(self, ops: GpuBackend, decoder: Decoder, context: int, most_tokens: int) -> None:
+        self.ops, self.decoder, self.context = ops, decoder, context
+        self.sizes = sorted({min(size, most_tokens) for size in GRAPH_TOKENS})
+        rows, zeros = self.sizes[-1], ops.device.zeros
+        self._x, self._where = zeros((rows, decoder.model.hidden)), zeros((2, rows), torch.int32)
+        # Padding is at position 0 of the spare page, which the first entry lists.
+        self._pages = zeros((1 + rows * pages_for(context),), torch.int32) + ops.pages
+        self.captured: dict[tuple[int, int], tuple[Callable[[], None], Tensor]] = {}
+
+    def takes(self, tokens: int) -> bool:
+        return bool(self.sizes) and tokens <= self.sizes[-1]
+
+    def run(self, x: Tensor, where: Tensor, pages: Tensor) -> Tensor:
+        """`where` holds positions and tables. It and `pages` are on the host."""
+        device, tokens = self.ops.device, len(x)
+        padded = torch.zeros(self._where.shape, dtype=torch.int32)
+        padded[0, :tokens], padded[1, :tokens] = where[0], where[1] + 1
+        device.write(self._where, padded)
+        device.write(self._pages[1 : 1 + len(pages)], pages)
+        self._x[:tokens].copy_(x)
+        key = min(size for size in self.sizes if size >= tokens), self._span(int(where[0].max()))
+        if key not in self.captured:
+            return self._capture(*key, tokens)
+        replay, result = self.captured[key]
+        replay()
+        return result[:tokens]
+
+    def _span(self, last_position: int) -> int:
+        attention, span = self.decoder.model.attention, LEAST_SPAN
+        indexed = isinstance(attention, Mla) and attention.indexer
+        if not (indexed or self.ops.card.kernels.attention_reads_span):
+            return self.context
+        while span <= last_position:
+            span *= SPAN_GROWTH
+        return min(span, self.context)
+
+    def _step(self, rows: int, span: int) -> Tensor:
+        card, (positions, tables) = self.ops.card, self._where[:, :rows]
+        card.span, card.padding = span, tables == 0
+        try:
+            return self.decoder.transform(
+                [self._x[:rows]], [Batch(positions, tables, self._pages)]
+            )[0]
+        finally:
+            card.padding = None
+
+    def _capture(self, rows: int, span: int, tokens: int) -> Tensor:
+        """Runs the step eagerly, which also compiles its kernels, and holds the replay to that."""
+        ops, eager = self.ops, self._step(rows, span)[:tokens]
+        if ops.rehearsing:
+            return eager
+        expected = ops.device.download(eager)
+        if not expected.isfinite().all():  # the request fails, and there is nothing to compare
+            return eager
+        counts = [(layer.counts, layer.counts.clone()) for layer in ops.layers.values()]
+        for lane in ops.host.lanes:  # the eager step's results must not stand in for the graph's
+            lane.out[:rows] = torch.nan
+        if problem := self._record(rows, span, expected):
+            layers = "MTP layer" if isinstance(self.decoder, MtpDecoder) else "main layers"
+            log.warning("CUDA graphs are off for the %s, which is slower: %s", layers, problem)
+            self.sizes, self.captured = [], {}
+            eager = self._step(rows, span)[:tokens]  # the replay may have spoilt the cache
+        for live, saved in counts:
+            live.copy_(saved)
+        return eager
+
+    def _record(self, rows: int, span: int, expected: Tensor) -> str | None:
+        """Returns what went wrong. Peers wait for each other's replays, so they fail together."""
+        device, group, problem = self.ops.device, self.decoder.group, None
+        try:
+            replay, result = device.capture(lambda: self._step(rows, span))
+        except (RuntimeError, KernelError) as failure:
+            problem = str(failure)
+        if problem := group.any_problem(problem):
+            return problem
+        self.captured[rows, span] = replay, result
+        try:
+            replay()
+            error = (device.download(result[: len(expected)]) - expected).norm() / expected.norm()
+            problem = None if error <= TOLERANCE else f"a replay is off by {error:.2g}"
+        except RuntimeError as failure:
+            problem = str(failure)
+        return group.any_problem(problem)

@@ -1,0 +1,102 @@
+"""Weights and caches as they lie on the card, and the four operations that read them."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks
+from ktformats.errors import KtError
+from ktformats.pack.manifest import Encoding
+from ktruntime.model.backend import Batch
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Quantized matrices of one shape, in the pack's own layout."""
+
+    codes: Tensor  # [matrices, panels, blocks, unit] bytes
+    scales: Tensor  # [matrices, rows]
+    rotation: Tensor | None  # the Hadamard matrix, if the weights are rotated
+
+
+def prepare(x: Tensor, rotation: Tensor | None) -> Tensor:
+    """Pads and rotates an input, as the weights were."""
+    if padding := -x.shape[1] % BLOCK:
+        x = functional.pad(x, (0, padding))
+    return x.contiguous() if rotation is None else (x.reshape(-1, BLOCK) @ rotation).view(x.shape)
+
+
+@dataclass(frozen=True)
+class PackedShape:
+    rows: int  # in whole blocks
+    columns: int
+    encoding: Encoding
+
+    @property
+    def codes(self) -> tuple[int, int, int]:
+        return self.rows // PANEL, blocks(self.columns), UNIT_BYTES[self.encoding.bits]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.codes) + 4 * self.rows
+
+    def view(self, memory: Tensor, count: int, hadamard: Tensor) -> Packed:
+        """`count` matrices at the start of some bytes."""
+        middle = count * math.prod(self.codes)
+        scales = memory[middle : count * self.size].view(torch.float32).view(count, self.rows)
+        rotation = hadamard if self.encoding.rotated else None
+        return Packed(memory[:middle].view(count, *self.codes), scales, rotation)
+
+
+@dataclass(frozen=True)
+class Bank:
+    """Slots for experts."""
+
+    gate_up: Packed  # the gate's rows, then the others
+    down: Packed
+
+    def __len__(self) -> int:
+        return len(self.down.codes)
+
+
+@dataclass(frozen=True)
+class Paged:
+    entries: Tensor  # [pages * PAGE, heads, width], in float16 or int8
+    scales: Tensor | None  # [pages * PAGE, heads], for int8
+    rope: Tensor | None = None  # a latent's rope key, which continues its entry; always float16
+
+
+class KernelError(KtError):
+    """A kernel could not be compiled or launched."""
+
+
+class Kernels(Protocol):
+    """Inputs are float32 and prepared. No position of the batch reaches `span`.
+
+    A batch's selection is `[tokens, n]` positions, of which those past the token do not count.
+    """
+
+    name: str
+    attention_reads_span: bool  # whether it costs by `span`, and not by the true lengths
+
+    def linear(self, x: Tensor, matrix: Packed) -> Tensor: ...
+
+    def experts(
+        self, x: Tensor, slots: Tensor, shares: Tensor, bank: Bank, out: Tensor | None = None
+    ) -> Tensor:
+        """Slot -1 adds nothing. Adding to an `out` saves memory, but is in no fixed order."""
+        ...
+
+    def attend(
+        self, q: Tensor, keys: Paged, values: Paged, dim: int, batch: Batch, span: int
+    ) -> Tensor:
+        """`q` includes the scale. A value is the first `dim` channels of its entry."""
+        ...
+
+    def index(self, q: Tensor, weights: Tensor, keys: Paged, batch: Batch, span: int) -> Tensor:
+        """The indexer's `[tokens, span]` scores: minus infinity past each token."""
+        ...

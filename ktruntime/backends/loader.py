@@ -1,0 +1,125 @@
+"""Reads a pack's files in parallel, handing each tensor to where it lives and checksumming."""
+
+import logging
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks
+from ktformats.pack.layout import dense_file, pieces
+from ktformats.pack.reader import Pack
+from ktformats.parts import TensorSpec
+from ktformats.tensorfile import Entry
+from ktruntime.backends.file_stream import CHUNK, FileStream
+
+log = logging.getLogger(__name__)
+
+READERS = (8, 32)  # at least enough to keep a disk's queue full, and at most
+SECONDS_BETWEEN_REPORTS = 5
+
+Sink = Callable[[int, np.ndarray], None]  # (first row, some rows as bytes)
+
+
+@dataclass(frozen=True)
+class Request:
+    entry: Entry
+    sink: Sink
+    multiple: int  # rows arrive in multiples of this
+
+
+def copy_rows(target: np.ndarray, origin: int = 0, columns: slice = slice(None)) -> Sink:
+    """Fills `target` with as many rows as it has, from row `origin` on. `columns` is in bytes."""
+    target = target.reshape(len(target), -1).view(np.uint8)
+
+    def sink(first: int, rows: np.ndarray) -> None:
+        low, high = max(first, origin), min(first + len(rows), origin + len(target))
+        if low < high:
+            target[low - origin : high - origin] = rows[low - first : high - first, columns]
+
+    return sink
+
+
+def _crop(sink: Sink, rows: range, columns: slice) -> Sink:
+    def cropped(first: int, data: np.ndarray) -> None:
+        low, high = max(first, rows.start), min(first + len(data), rows.stop)
+        if low < high:
+            sink(low - rows.start, np.ascontiguousarray(data[low - first : high - first, columns]))
+
+    return cropped
+
+
+class PackReader:
+    """With `check`, whole files are read and must match their checksums."""
+
+    def __init__(self, pack: Pack, check: bool, keep_cached: bool = True) -> None:
+        self.pack, self.check, self.keep_cached = pack, check, keep_cached
+        self._requests: dict[str, dict[str, list[Request]]] = defaultdict(lambda: defaultdict(list))
+
+    def request(self, part: str, file: str, name: str, sink: Sink, multiple: int = 1) -> None:
+        self._requests[file][name].append(Request(self.entry(part, file, name), sink, multiple))
+
+    def request_plain(self, spec: TensorSpec, sink: Sink, multiple: int = 1) -> None:
+        """What is held of an unquantized tensor."""
+        (rows, *columns), size = spec.held, self.pack.encoding(spec).bits // 8
+        own = slice(size * columns[0].start, size * columns[0].stop) if columns else slice(None)
+        self.request(spec.part, dense_file(spec.part), spec.role, _crop(sink, rows, own), multiple)
+
+    def request_packed(self, spec: TensorSpec, codes: Sink, scales: Sink) -> None:
+        """The blocks that are held of a quantized dense matrix."""
+        (piece,), unit = pieces(spec, None, 1), UNIT_BYTES[self.pack.encoding(spec).bits]
+        rows, columns = spec.held
+        rows = range(rows.start, BLOCK * blocks(rows.stop))
+        panels = range(rows.start // PANEL, rows.stop // PANEL)
+        units = slice(columns.start // BLOCK * unit, blocks(columns.stop) * unit)
+        self.request(spec.part, piece.file, piece.codes, _crop(codes, panels, units))
+        self.request(spec.part, piece.file, piece.scales, _crop(scales, rows, slice(None)))
+
+    def entry(self, part: str, file: str, name: str) -> Entry:
+        return self.pack.entries(part, file)[name]
+
+    def read(self) -> None:
+        sizes = {file: self.pack.manifest.files[file].size for file in self._requests}
+        began = reported = time.perf_counter()
+        done, threads = 0, min(max(len(os.sched_getaffinity(0)), READERS[0]), READERS[1])
+        executor = ThreadPoolExecutor(threads if self.check else 1)
+        try:
+            for file in self._read_files(executor, sizes):
+                done, now = done + sizes[file], time.perf_counter()
+                finished = done == sum(sizes.values())
+                if self.check and (finished or now - reported > SECONDS_BETWEEN_REPORTS):
+                    reported, rate = now, done / (now - began) / 1e9
+                    amounts = done / 1e9, sum(sizes.values()) / 1e9, now - began, rate
+                    log.info("Loaded and checked %.2f of %.2f GB in %.1f s (%.2f GB/s).", *amounts)
+        finally:
+            executor.shutdown(cancel_futures=True)
+            self._requests.clear()
+
+    def _read_files(self, executor: Executor, names: Collection[str]) -> Iterator[str]:
+        """Yields each one that is done."""
+        largest_first = sorted(names, key=lambda name: -self.pack.manifest.files[name].size)
+        jobs = {executor.submit(self._read_file, name): name for name in largest_first}
+        for job in as_completed(jobs):
+            job.result()
+            yield jobs[job]
+
+    def _read_file(self, name: str) -> None:
+        path, size = self.pack.folder / name, self.pack.manifest.files[name].size
+        with closing(FileStream(path, size, self.check, self.keep_cached)) as stream:
+            for requests in sorted(self._requests[name].values(), key=lambda r: r[0].entry.offset):
+                entry, multiple = requests[0].entry, requests[0].multiple
+                rows, row_bytes = entry.shape[0], entry.size // entry.shape[0]
+                step = multiple * max(1, CHUNK // (multiple * row_bytes))
+                stream.skip_to(entry.offset)
+                for first in range(0, rows, step):
+                    data = stream.take(min(step, rows - first) * row_bytes).reshape(-1, row_bytes)
+                    for request in requests:
+                        request.sink(first, data)
+            stream.skip_to(size)
+        if stream.digest:
+            self.pack.check_digest(name, stream.digest.hexdigest())

@@ -1,0 +1,1 @@
+"""Plain torch in float32, which the other back ends are checked against."""

@@ -1,0 +1,212 @@
+"""The reference back end: plain torch in float32.
+
+It reads each matrix anew, a few rows at a time, whenever it is used. That is slow, and lets it run
+a checkpoint or a pack of any size in little memory.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ktformats.architecture import Mla, Router
+from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights, row_runs
+from ktruntime.backends.cpu.memory import CacheShape
+from ktruntime.model.backend import (
+    Batch,
+    Cache,
+    Experts,
+    HeadMatrices,
+    Lookup,
+    Matrices,
+    Routing,
+    Wait,
+)
+from ktruntime.model.step import PAGE
+
+WEIGHTS_AT_ONCE = 1 << 21
+SCORES_AT_ONCE = 1 << 23
+
+
+def project(weights: Weights, spec: TensorSpec, expert: int | None, x: Tensor) -> Tensor:
+    rows, columns = spec.held if expert is None else spec.held_of(expert)
+    out = x.new_empty(len(x), len(rows))
+    for run in row_runs(spec, WEIGHTS_AT_ONCE):
+        start, stop = max(run.start, rows.start), min(run.stop, rows.stop)
+        if start < stop:
+            matrix = weights.read(spec, expert, slice(start, stop))[:, columns.start : columns.stop]
+            out[:, start - rows.start : stop - rows.start] = x @ matrix.T
+    return out
+
+
+class TorchOps:
+    """The operations that hold no state, on any device."""
+
+    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
+        return function(x)
+
+    def take(self, x: Tensor, rows: Tensor, scale: float) -> Tensor:
+        return x[rows] * scale
+
+    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+        return torch.add(x, y, alpha=scale)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
+        if bias is None:
+            return functional.rms_norm(x, weight.shape, weight, eps)
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def silu_product(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(gate) * up
+
+    def join(self, *pieces: Tensor) -> Tensor:
+        return torch.cat(pieces, -1)
+
+    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
+        turns = positions[:, None] * frequencies
+        return torch.cat([turns.cos(), turns.sin()], -1) * amplitude
+
+    def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+        dim, (cos, sin) = angles.shape[1], angles[:, None].chunk(2, -1)
+        a, b = (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else x[..., :dim].chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, x[..., dim:]], -1)
+
+    def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
+        scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(-1)
+        ranks = scores if bias is None else scores + bias
+        if router.top_groups < router.groups:
+            grouped = ranks.unflatten(1, (router.groups, -1))
+            worth = grouped.topk(2).values.sum(-1)
+            losers = worth.topk(router.groups - router.top_groups, largest=False).indices
+            ranks = (
+                grouped + torch.zeros_like(worth).scatter(1, losers, -torch.inf)[..., None]
+            ).flatten(1)
+        ids = ranks.topk(router.top_k).indices
+        shares = scores.gather(1, ids)
+        if router.normalize:
+            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+        return Routing(ids.int(), shares * router.scale)
+
+    def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
+        ids, shares = routing.ids, routing.shares
+        late = shares.argsort(stable=True).argsort() < count
+        now, later = (Routing(ids.masked_fill(gone, -1), shares) for gone in (late, ~late))
+        return now, later
+
+
+@dataclass
+class ReferenceExperts:
+    weights: Weights
+    part: Part
+
+    def submit(self, x: Tensor, routing: Routing) -> Wait:
+        gate, up, down = (self.part.tensors[role] for role in PROJECTIONS)
+        out = torch.zeros_like(x)
+        for expert in routing.ids[routing.ids >= 0].unique().tolist():
+            tokens, slots = torch.where(routing.ids == expert)
+            inner = functional.silu(project(self.weights, gate, expert, x[tokens]))
+            inner *= project(self.weights, up, expert, x[tokens])
+            result = project(self.weights, down, expert, inner)
+            out.index_add_(0, tokens, result * routing.shares[tokens, slots, None])
+        return lambda: out
+
+
+class ReferenceCache:
+    """A selection is `[tokens, positions]` booleans."""
+
+    def __init__(self, shape: CacheShape) -> None:
+        self.shape = shape
+        width = shape.key_dim + (0 if shape.latent else shape.value_dim)
+        self.slots = torch.zeros(0, shape.heads, width)
+
+    def _store(self, entries: Tensor, heads: int, batch: Batch) -> Iterator[tuple[Any, ...]]:
+        """Then yields (some rows of one sequence, all that is cached for it, what each may see)."""
+
+        def slots(tables: Tensor, positions: Tensor) -> Tensor:
+            return batch.pages[tables + positions // PAGE] * PAGE + positions % PAGE
+
+        written = slots(batch.tables, batch.positions)
+        if (lack := int(written.max()) + 1 - len(self.slots)) > 0:
+            self.slots = functional.pad(self.slots, (0, 0, 0, 0, 0, lack))
+        self.slots[written] = entries
+        for table in batch.tables.unique():
+            rows = torch.where(batch.tables == table)[0]
+            context = torch.arange(int(batch.positions[rows].max()) + 1)
+            cached = self.slots[slots(table, context)]
+            for some in rows.split(max(1, SCORES_AT_ONCE // (heads * len(context)))):
+                yield some, cached, context <= batch.positions[some, None]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor | None, scale: float, batch: Batch) -> Tensor:
+        shape, heads = self.shape, q.shape[1]
+        out = q.new_empty(len(q), heads, shape.value_dim)
+        entries = k if v is None else torch.cat([k, v], -1)
+        for rows, cached, visible in self._store(entries, heads, batch):
+            keys = cached[..., : shape.key_dim]
+            values = cached[..., : shape.value_dim] if v is None else cached[..., shape.key_dim :]
+            if batch.selection is not None:
+                visible = visible & batch.selection[rows, : len(cached)]
+            scores = torch.einsum("thgd,shd->hgts", q[rows].unflatten(1, (shape.heads, -1)), keys)
+            weights = scores.mul_(scale).masked_fill_(~visible, -torch.inf).softmax(-1)
+            out[rows] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1, 2)
+        return out
+
+    def select(self, q: Tensor, k: Tensor, weights: Tensor, top_k: int, batch: Batch) -> Tensor:
+        selection = torch.zeros(len(q), int(batch.positions.max()) + 1, dtype=torch.bool)
+        for rows, cached, visible in self._store(k, q.shape[1], batch):
+            scores = torch.einsum("th,ths->ts", weights[rows], (q[rows] @ cached[:, 0].T).relu_())
+            best = scores.masked_fill_(~visible, -torch.inf).topk(min(top_k, len(cached))).indices
+            selection[rows[:, None], best] = True
+        return selection
+
+
+class ReferenceBackend(TorchOps):
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+
+    def vector(self, spec: TensorSpec) -> Tensor:
+        (run,) = spec.held
+        return self.weights.read(spec)[run.start : run.stop]
+
+    def table(self, spec: TensorSpec) -> Lookup:
+        def lookup(ids: Tensor, scale: float) -> Tensor:
+            rows = [self.weights.read(spec, None, slice(i, i + 1)) for i in ids.tolist()]
+            return torch.cat(rows) * scale
+
+        return lookup
+
+    def matrices(self, *specs: TensorSpec) -> Matrices:
+        return lambda x: [project(self.weights, spec, None, x) for spec in specs]
+
+    def absorbed(self, spec: TensorSpec, attention: Mla) -> tuple[HeadMatrices, HeadMatrices]:
+        size, nope = attention.nope_dim + attention.value_dim, attention.nope_dim
+
+        def head(index: int, start: int, stop: int) -> Tensor:
+            first = spec.held[0].start + index * size
+            return self.weights.read(spec, None, slice(first + start, first + stop))
+
+        heads = range(attention.heads)
+        return (
+            lambda q: torch.stack([q[:, h] @ head(h, 0, nope) for h in heads], 1),
+            lambda latent: torch.stack([latent[:, h] @ head(h, nope, size).T for h in heads], 1),
+        )
+
+    def experts(self, part: Part) -> Experts:
+        return ReferenceExperts(self.weights, part)
+
+    def cache(self, shape: CacheShape) -> Cache:
+        return ReferenceCache(shape)
+
+    def finish_loading(self) -> None:
+        """Nothing is held."""
+
+    def constant(self, values: Tensor) -> Tensor:
+        return values.clone()
+
+    def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
+        return function
+
+    def close(self) -> None:
+        """Nothing is held."""

@@ -1,0 +1,39 @@
+"""Rotates what an 8-bit cache stores, so that one large channel does not set a token's scale."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ktformats.codecs.tiles import BLOCK
+from ktruntime.backends.cpu.memory import CacheShape
+from ktruntime.model.backend import Batch, Cache
+
+LEAST_BLOCK = 16  # one vector of the CPU kernels
+
+# (x, width, block): the Hadamard transform of each `block` of a head's first `width` channels
+Hadamard = Callable[[Tensor, int, int], Tensor]
+
+
+@dataclass
+class RotatedCache:
+    """The rotation keeps dot products, and is its own inverse."""
+
+    inner: Cache
+    shape: CacheShape
+    hadamard: Hadamard
+
+    def _rotated(self, x: Tensor, width: int) -> Tensor:
+        block = math.gcd(width, BLOCK)
+        return self.hadamard(x, width, block) if block >= LEAST_BLOCK else x
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor | None, scale: float, batch: Batch) -> Tensor:
+        shape = self.shape
+        q, k = (self._rotated(x, shape.key_dim - shape.rope_dim) for x in (q, k))
+        v = None if v is None else self._rotated(v, shape.value_dim)
+        return self._rotated(self.inner.attend(q, k, v, scale, batch), shape.value_dim)
+
+    def select(self, q: Tensor, k: Tensor, weights: Tensor, top_k: int, batch: Batch) -> Tensor:
+        q, k = (self._rotated(x, self.shape.key_dim) for x in (q, k))
+        return self.inner.select(q, k, weights, top_k, batch)

@@ -1,0 +1,160 @@
+"""Times prefill and decode on real text."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from ktformats.codecs.tiles import deal
+from ktformats.errors import KtError
+from ktformats.pack.reader import Pack
+from ktkernels.threads.bandwidth import read_bandwidth
+from ktruntime.backends.cpu.backend import CpuBackend
+from ktruntime.config.options import BenchOptions, EngineOptions
+from ktruntime.engine.engine import Engine
+from ktruntime.engine.request import Request, Sampling
+from ktruntime.model.communicator import ALONE
+from ktruntime.model.runner import Model
+from ktruntime.model.step import Draw, Segment, pages_for
+from ktruntime.planning.footprint import Footprint
+from ktruntime.text.sample import sample_ids
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt: int
+    generate: int
+    batch: int = 1
+
+    @property
+    def length(self) -> int:
+        return self.prompt + self.generate
+
+    def pages(self, sequence: int) -> range:
+        count = pages_for(self.length)
+        return range(sequence * count, (sequence + 1) * count)
+
+    def texts(self, pack: Pack) -> list[list[int]]:
+        """Different ones, so that the sequences of a batch do not share their experts."""
+        ids = sample_ids(pack, self.batch * self.length)
+        return [ids[i * self.length : (i + 1) * self.length] for i in range(self.batch)]
+
+
+def _run(model: Model, steps: Iterable[list[Segment]], at_once: int) -> None:
+    begun: deque[Callable[[Sequence[Draw]], object]] = deque()
+    for segments in steps:
+        begun.append(model.begin(segments))
+        if len(begun) == at_once:
+            begun.popleft()(())
+    for finish in begun:
+        finish(())
+
+
+def prefill_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
+    began = time.perf_counter()
+    _run(
+        model,
+        (
+            [Segment(text[start:stop], start, work.pages(sequence), stop == work.prompt)]
+            for sequence, text in enumerate(texts)
+            for start, stop in pairwise([*range(0, work.prompt, model.chunk_size), work.prompt])
+        ),
+        model.stages,
+    )
+    return work.batch * work.prompt / (time.perf_counter() - began)
+
+
+def decode_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
+    """Goes on from the prefilled prompts with the texts' own tokens, as llama-bench does."""
+    began, batches = time.perf_counter(), [run for run in deal(len(texts), model.stages) if run]
+    _run(
+        model,
+        (
+            [Segment(texts[i][at : at + 1], at, work.pages(i), 1) for i in batch]
+            for at in range(work.prompt, work.length)
+            for batch in batches
+        ),
+        len(batches),
+    )
+    return work.batch * work.generate / (time.perf_counter() - began)
+
+
+def answer_rate(engine: Engine, prompts: list[list[int]], tokens: int) -> float:
+    """Of greedy answers, once every prompt has been read. Drafts need the model's own tokens."""
+    requests = [Request(prompt, 1 + tokens, Sampling(temperature=0)) for prompt in prompts]
+    for request in requests:
+        engine.submit(request)
+    unread, count = {request.id for request in requests}, 0
+    while unread:
+        unread -= {update.id for update in engine.step()}
+    began = time.perf_counter()
+    while engine.busy:
+        count += len(updates := engine.step())
+        if error := next((update.error for update in updates if update.error), None):
+            raise KtError(error)
+    return count / (time.perf_counter() - began)
+
+
+def weight_bytes_per_token(pack: Pack) -> int:
+    footprint = Footprint.of_pack(pack)
+    return footprint.dense + footprint.experts_per_token
+
+
+def measure(folder: Path, options: BenchOptions, work: Workload, rounds: int) -> dict[str, Any]:
+    pack = Pack(folder, options.needs_whole_pack)
+    serving = EngineOptions(**asdict(options), max_running_requests=work.batch, prefix_cache=False)
+    with Engine(pack, serving) as engine:
+        model, speculates = engine.model, options.speculate != "off"
+        _check_fit(model, work)
+        texts = work.texts(pack)
+        warm_up = Workload(min(work.prompt, model.chunk_size), 1, 1)
+        prefill_rate(model, warm_up, texts[:1])
+
+        def decoding() -> float:
+            if speculates:
+                return answer_rate(engine, [text[: work.prompt] for text in texts], work.generate)
+            return decode_rate(model, work, texts)
+
+        rates = [(prefill_rate(model, work, texts), decoding()) for _ in range(rounds)]
+        prefill, decode = map(median, zip(*rates))
+        result = asdict(work) | {"prefill_tok_s": prefill, "decode_tok_s": decode}
+        if speculates:
+            result["draft_tokens"] = engine.speculator.drafted
+            result["accepted_draft_tokens"] = engine.speculator.accepted
+        if isinstance(ops := model.backend, CpuBackend) and model.group is ALONE:
+            bandwidth = read_bandwidth(ops.thread_pool)
+            result |= {"kernels": ops.thread_pool.kernels.name, "threads": ops.thread_pool.threads}
+            result["read_bandwidth_gb_s"] = bandwidth / 1e9
+            if work.batch == 1 and not speculates:
+                result["bandwidth_share"] = decode * weight_bytes_per_token(pack) / bandwidth
+    return result
+
+
+def _check_fit(model: Model, work: Workload) -> None:
+    if work.length > model.context:
+        raise KtError(
+            f"--prompt and --generate make {work.length:,} tokens, and the context is "
+            f"{model.context:,}. Lower them."
+        )
+    if work.pages(work.batch - 1).stop > model.pages or work.batch > model.chunk_size:
+        raise KtError("This --batch does not fit. Lower it, or raise --kv-tokens and --chunk-size.")
+
+
+def render(result: dict[str, Any]) -> str:
+    batch = result["batch"]
+    lines = [
+        f"Prefill  {result['prefill_tok_s']:9,.1f} tok/s  ({batch} x {result['prompt']})",
+        f"Decode   {result['decode_tok_s']:9,.1f} tok/s  ({batch} x {result['generate']})",
+    ]
+    if (drafted := result.get("draft_tokens")) is not None:
+        lines.append(f"Drafts   {result['accepted_draft_tokens']:,} of {drafted:,} tokens accepted")
+    if "bandwidth_share" in result:
+        lines.append(
+            f"Decode reads weights at {result['bandwidth_share']:.0%} of the "
+            f"{result['read_bandwidth_gb_s']:.1f} GB/s that {result['threads']} threads can read."
+        )
+    return "\n".join(lines)

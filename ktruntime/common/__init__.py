@@ -1,0 +1,1 @@
+"""Plumbing that both commands share."""

@@ -1,0 +1,1 @@
+"""The settings, declared once for the flags and for `ktruntime.load`."""

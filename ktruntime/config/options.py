@@ -1,0 +1,173 @@
+"""The settings of the model, the engine, the chat commands and the server."""
+
+from dataclasses import dataclass
+
+import click
+
+from ktformats.errors import KtError
+from ktruntime.config.gpu_options import GpuOptions
+from ktruntime.config.settings import POSITIVE, Settings, setting
+
+API_KEY_VARIABLE = "KTRUNTIME_API_KEY"
+SECONDS = click.FloatRange(min=0, min_open=True)
+RANKS = click.IntRange(1, 64)
+DRAFTERS = click.Choice(["auto", "mtp", "ngram", "off"])
+
+
+@dataclass(frozen=True)
+class ModelOptions(GpuOptions):
+    threads: int | None = setting(
+        None, POSITIVE, "CPU worker threads.  [default: one per allowed core]", "--kt-cpuinfer"
+    )
+    pools: int | None = setting(
+        None,
+        POSITIVE,
+        "Thread pools that share each expert.  [default: one per NUMA node]",
+        "--kt-threadpool-count",
+    )
+    numa_nodes: str | None = setting(
+        None,
+        click.STRING,
+        "The NUMA nodes to use, separated by commas.  [default: all that have room]",
+        "--kt-numa-nodes",
+    )
+    oversubscribe: bool = setting(False, click.BOOL, "Allow more threads than cores. Very slow.")
+    backend: str = setting(
+        "auto",
+        click.Choice(["auto", "reference"]),
+        "`reference` computes in plain float32, slowly, for checking results.",
+    )
+    context: int | None = setting(
+        None,
+        POSITIVE,
+        "Longest sequence, in tokens.  [default: the model's, if it fits]",
+        "--context-length",
+    )
+    kv_tokens: int | None = setting(
+        None,
+        POSITIVE,
+        "Size of the KV cache, shared by all requests.  [default: by free memory]",
+        "--max-total-tokens",
+    )
+    kv_bits: int = setting(16, click.Choice([16, 8]), "Bits per value in the KV cache.")
+    chunk_size: int = setting(512, POSITIVE, "Most tokens in one step.", "--chunked-prefill-size")
+    gpu_experts_ratio: float | None = setting(
+        None,
+        click.FloatRange(0, 1),
+        "The share of all experts that goes on the card, instead of --gpu-experts.",
+        "--kt-gpu-experts-ratio",
+    )
+    expect_format: str | None = setting(
+        None,
+        click.Choice(["amxint4", "amxint8"], case_sensitive=False),
+        "Refuse a pack whose experts are in another format.",
+        "--kt-method",
+    )
+    speculate: str = setting(
+        "auto", DRAFTERS, "Draft tokens with the MTP layer, by prompt lookup, or both (`auto`)."
+    )
+    speculative_num_steps: int | None = setting(
+        None, POSITIVE, "Tokens to draft in each step.  [default: as many as pay, down to none]"
+    )
+    tensor_parallel_size: int | None = setting(
+        None,
+        RANKS,
+        "Cards, or CPU processes, that share each layer.  [default: all cards, if that helps]",
+        "--tp",
+        "--tp-size",
+    )
+    pipeline_parallel_size: int = setting(
+        1, RANKS, "Stages that each hold some of the layers.", "--pp", "--pp-size"
+    )
+    rank_timeout: float = setting(
+        30, click.FloatRange(1, 86400), "A rank that is silent for this many seconds ends them all."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.speculative_num_steps and self.speculate == "off":
+            raise KtError("--speculative-num-steps needs --speculate auto, mtp or ngram.")
+        if self.speculative_num_steps and self.speculative_num_steps >= self.chunk_size:
+            raise KtError("--speculative-num-steps must be below --chunk-size.")
+
+    @property
+    def needs_whole_pack(self) -> bool:
+        return self.pipeline_parallel_size == 1
+
+    def flags_needing_gpu(self) -> list[str]:
+        ratio = ["--gpu-experts-ratio"] if self.gpu_experts_ratio else []
+        return super().flags_needing_gpu() + ratio
+
+
+@dataclass(frozen=True)
+class BenchOptions(ModelOptions):
+    speculate: str = setting(
+        "off", DRAFTERS, "Decode the model's own greedy answer, with drafts from this source."
+    )
+
+
+@dataclass(frozen=True)
+class EngineOptions(ModelOptions):
+    max_running_requests: int = setting(32, POSITIVE, "Most sequences in one batch.")
+    prefix_cache: bool = setting(
+        True, click.BOOL, "Reuse the KV cache of repeated prefixes.", " /--disable-radix-cache"
+    )
+
+
+@dataclass(frozen=True)
+class ChatOptions(Settings):
+    chat_template: str | None = setting(
+        None, click.Path(), "A Jinja file to use instead of the pack's template."
+    )
+    thinking: str = setting(
+        "auto",
+        click.Choice(["auto", "on", "off"]),
+        "Whether the model reasons before it answers. `auto` follows its template.",
+    )
+
+
+@dataclass(frozen=True)
+class SamplingOptions(Settings):
+    max_tokens: int | None = setting(
+        None, POSITIVE, "Longest answer.  [default: until the context is full]"
+    )
+    temperature: float | None = setting(
+        None, click.FloatRange(0, 100), "0 is greedy.  [default: the model's, or 1]"
+    )
+    top_p: float | None = setting(
+        None, click.FloatRange(0, 1), "Keep the likeliest tokens up to this total probability."
+    )
+    top_k: int | None = setting(None, click.IntRange(min=0), "Keep this many tokens; 0 keeps all.")
+    min_p: float | None = setting(
+        None, click.FloatRange(0, 1), "Drop tokens below this share of the top probability."
+    )
+    seed: int | None = setting(None, click.INT, "Makes the answer repeatable.")
+
+
+@dataclass(frozen=True)
+class ServerOptions(Settings):
+    host: str = setting("127.0.0.1", click.STRING, "Address to listen on.")
+    port: int = setting(8000, click.IntRange(0, 65535), "Port to listen on; 0 picks a free one.")
+    api_key: str | None = setting(
+        None, click.STRING, f"Require this bearer token.  [default: ${API_KEY_VARIABLE}]"
+    )
+    served_model_name: str | None = setting(
+        None, click.STRING, "The only model name that requests may use.  [default: any]"
+    )
+    cors_origins: str | None = setting(
+        None, click.STRING, "Web origins that may call the server, separated by commas, or *."
+    )
+    allowed_hosts: str | None = setting(
+        None,
+        click.STRING,
+        "Host names that requests may use, such as a proxy's, separated by commas, or *.  "
+        "[default: this machine's own on a loopback address without a key, else any]",
+    )
+    max_queued_requests: int = setting(
+        256, click.IntRange(min=0), "Sequences that may wait; more get status 429."
+    )
+    keep_alive_seconds: float = setting(10, SECONDS, "A silent stream gets a comment this often.")
+    stall_seconds: float = setting(
+        600, SECONDS, "A step this long counts as stuck; twice as long ends the server."
+    )
+    drain_seconds: float = setting(60, SECONDS, "Time that open requests get after SIGTERM.")

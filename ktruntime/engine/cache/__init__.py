@@ -1,0 +1,1 @@
+"""Keeps track of the state that sequences leave behind."""

@@ -1,0 +1,1 @@
+"""A machine's CPUs, memory and GPUs, read from it or from a file."""

@@ -1,0 +1,102 @@
+"""A machine as JSON, which `doctor` writes and `plan` reads."""
+
+from itertools import accumulate
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ktformats.errors import KtError
+from ktformats.text import read_json
+from ktkernels.threads.topology import Node, Topology
+from ktruntime.hardware.machine import GB, Gpu, Hardware
+
+Amount = Annotated[float, Field(ge=0, le=1e7)]
+Rate = Annotated[float, Field(gt=0, le=1e7)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class NodeRecord(Record):
+    id: Annotated[int, Field(ge=0)] | None = None
+    cores: Annotated[int, Field(ge=1, le=4096)]
+    free_gb: Amount
+    bandwidth_gb_s: Rate | None = None
+
+
+class GpuRecord(Record):
+    name: str = "GPU"
+    node: Annotated[int, Field(ge=0)] | None = None
+    free_gb: Amount
+    bandwidth_gb_s: Rate | None = None
+
+
+class Description(Record):
+    """A hardware file. docs/hardware.md explains it."""
+
+    nodes: Annotated[list[NodeRecord], Field(min_length=1)]
+    gpus: list[GpuRecord] = []
+    available_gb: Amount | None = None
+    cpu_quota: Rate | None = None
+
+
+def parse_hardware(values: dict[str, Any], name: object) -> Hardware:
+    """Also takes all that `doctor --json` prints."""
+    try:
+        described = Description.model_validate(values.get("hardware", values))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise KtError(
+            f"{name} does not describe a machine ({'.'.join(map(str, first['loc']))}: "
+            f"{first['msg']}). `ktruntime doctor --json` writes a valid file."
+        ) from None
+    records = {i if node.id is None else node.id: node for i, node in enumerate(described.nodes)}
+    if len(records) < len(described.nodes):
+        raise KtError(f"{name} has two nodes with the same id. Give each its own.")
+    ends = accumulate(node.cores for node in records.values())
+    nodes = [Node(i, tuple(range(end - records[i].cores, end))) for i, end in zip(records, ends)]
+    free = {i: int(node.free_gb * GB) for i, node in records.items()}
+    stated = described.available_gb
+    return Hardware(
+        Topology(tuple(nodes), described.cpu_quota),
+        sum(free.values()) if stated is None else int(stated * GB),
+        free,
+        tuple(
+            Gpu(g.name, int(g.free_gb * GB), g.bandwidth_gb_s and g.bandwidth_gb_s * GB, g.node)
+            for g in described.gpus
+        ),
+        {i: node.bandwidth_gb_s * GB for i, node in records.items() if node.bandwidth_gb_s},
+    )
+
+
+def load_hardware(path: Path) -> Hardware:
+    return parse_hardware(read_json(path), path)
+
+
+def describe_hardware(hardware: Hardware) -> dict[str, Any]:
+    def scaled(amount: float | None) -> float | None:
+        return round(amount / GB, 3) if amount else None
+
+    nodes = [
+        NodeRecord(
+            id=node.id,
+            cores=len(node.cores),
+            free_gb=scaled(hardware.free[node.id]) or 0,
+            bandwidth_gb_s=scaled(hardware.bandwidth.get(node.id)),
+        )
+        for node in hardware.topology.nodes
+    ]
+    gpus = [
+        GpuRecord(
+            name=g.name,
+            node=g.node,
+            free_gb=scaled(g.free) or 0,
+            bandwidth_gb_s=scaled(g.bandwidth),
+        )
+        for g in hardware.gpus
+    ]
+    available, quota = scaled(hardware.available) or 0, hardware.topology.quota
+    described = Description(nodes=nodes, gpus=gpus, available_gb=available, cpu_quota=quota)
+    return described.model_dump(exclude_none=True)

@@ -1,0 +1,1 @@
+"""Each block's forward pass."""

@@ -1,0 +1,180 @@
+"""Any division of the work gives the all-CPU result."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import ktruntime
+import tiny
+from ktformats.errors import KtError
+from ktkernels.threads import memory
+from ktruntime.backends.cuda import loading
+from ktruntime.backends.cuda.plain import PlainKernels
+from ktruntime.engine.request import Request
+from ktruntime.engine.sampling import Sampler
+from ktruntime.hardware.machine import Gpu
+from ktruntime.model.runner import Capacity
+from ktruntime.planning import members
+from runtime.backends.cuda.hybrid import BOUND, CARD, all_cpu, distance, hybrid, reference
+from runtime.backends.cuda.simulated import Remote, Simulated
+from stepping import inner, random_ids, run
+
+IDS = random_ids(72, tiny.VOCAB)
+STEPS = [40, 24, 3, 3, 1]  # streamed, eager or a graph, then padded graphs and whole ones
+STREAMING = {"gpu_prefill_threshold": 33, "gpu_prefill_tokens": 64}
+SPARSE = [family for family in tiny.FAMILIES if "index_topk" in tiny.config(family)]
+
+
+def on_cpu(pack, deferred=0):
+    with all_cpu(pack, deferred) as model:
+        return run(model, IDS)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_each_family_matches_the_cpu(tiny_pack, family):
+    # Among 8 positions, one close choice that rounding flips changes everything. See the next test.
+    pack = tiny_pack(family, **({"index_topk": 56} if family in SPARSE else {}))
+    with hybrid(pack, 5, **STREAMING) as model:
+        got, expected = run(model, IDS, STEPS), on_cpu(pack)
+        assert model.graphs.captured
+    errors = [
+        distance(got[part], expected[part]) for part in (slice(40), slice(40, 64), slice(64, 72))
+    ]
+    assert max(errors) < BOUND
+    assert distance(got, expected.roll(1, 0)) > 5 * BOUND
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa_shared"])
+def test_a_narrow_selection_matches_the_reference(tiny_pack, family):
+    """With all experts on the card, nothing is rounded to 8 bits."""
+    pack = tiny_pack(family)
+    with hybrid(pack, 16) as model:
+        got = run(model, IDS, [32, 32, 3, 3, 1])
+    expected = run(reference(pack), IDS)
+    assert distance(got, expected) < BOUND / 3
+
+
+@pytest.mark.parametrize(
+    ("slots", "options"),
+    [
+        (0, {}),
+        (16, {}),
+        (11, {"expert_placement": "front-loading", "cuda_graphs": False}),
+        (6, {"pools": 2, **STREAMING}),
+        (6, {"pools": 4, "kv_bits": 8, **STREAMING}),
+        (6, STREAMING | {"gpu_prefill_threshold": 64}),
+    ],
+)
+def test_any_split_matches_the_cpu(tiny_pack, slots, options):
+    pack = tiny_pack("deepseek_v3", to="amxint4", dense="int4")
+    with hybrid(pack, slots, **options) as model:
+        got = run(model, IDS, [min(48, model.chunk_size), 20, 2])
+        assert sum(len(layer.residents) for layer in model.ops.layers.values()) == slots
+    assert distance(got, on_cpu(pack)) < BOUND
+
+
+def test_unquantized_dense_layers(tiny_pack):
+    pack = tiny_pack("glm4_moe", dense="bf16")
+    with hybrid(pack, 4, cuda_graphs=False) as model:
+        assert distance(run(model, IDS), on_cpu(pack)) < BOUND
+
+
+@pytest.mark.parametrize("slots", [0, 7])
+def test_deferral_matches_the_cpu(tiny_pack, slots):
+    pack = tiny_pack("deepseek_v3")
+    with hybrid(pack, slots, deferred_experts=2, **STREAMING) as model:
+        got = run(model, IDS, STEPS)
+    assert distance(got, on_cpu(pack, deferred=2)) < BOUND < distance(got, on_cpu(pack)) / 2
+
+
+@pytest.mark.granite
+@pytest.mark.longest
+def test_granite_matches_the_cpu(granite_pack, granite_source):
+    from tokenizers import Tokenizer
+
+    text = (
+        "The capital of France is Paris, and the capital of Italy is Rome. The capital of Spain is"
+    )
+    ids = Tokenizer.from_file(str(granite_source / "tokenizer.json")).encode(text).ids
+    pack, capacity = granite_pack(), Capacity(64, 2, 32)
+    with all_cpu(pack, capacity=capacity) as model:
+        expected = run(model, ids).log_softmax(-1)
+    with hybrid(pack, 72, capacity=capacity, cuda_graphs=False) as model:
+        got = run(model, ids).log_softmax(-1)
+
+    def divergence(logs):
+        return float(torch.sum(expected.exp() * (expected - logs), -1).mean())
+
+    assert divergence(got) < 0.02 < 1 < divergence(got.roll(1, 0))
+
+
+def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monkeypatch):
+    pack, options = tiny_pack("mixtral"), {"threads": 1, "chunk_size": 32, "kv_tokens": 256}
+    with ktruntime.load(pack, device="cpu", **options) as engine:
+        expected = engine.logits(IDS)
+    if not CARD:
+        monkeypatch.setattr(members, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
+        monkeypatch.setattr(loading, "CudaDevice", lambda name: Simulated())
+        monkeypatch.setattr(loading, "best_kernels", PlainKernels)
+    options |= {"device": CARD or "auto", "gpu_experts": 3, **STREAMING}
+    with ktruntime.load(pack, **options) as engine:
+        got = engine.logits(IDS)
+        assert [len(layer.residents) for layer in inner(engine).model.ops.layers.values()] == [3, 3]
+        assert engine.generate(IDS, 2, temperature=0, ignore_eos=True)[0] == got[-1].argmax()
+        seeded = {"temperature": 2, "seed": 7, "ignore_eos": True}
+        with monkeypatch.context() as patch:
+            patch.setattr(Sampler, "sample", None)
+            on_card = engine.generate(IDS[:9], 6, **seeded)
+        assert on_card == engine.generate(IDS[:9], 6, logit_bias={5: 0}, **seeded)  # on the host
+    assert distance(got, expected) < BOUND
+
+
+@pytest.fixture
+def simulated_card(monkeypatch):
+    monkeypatch.setattr(members, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
+    monkeypatch.setattr(loading, "CudaDevice", lambda name: Simulated())
+    monkeypatch.setattr(loading, "best_kernels", PlainKernels)
+
+
+def test_a_threshold_that_no_step_reaches_is_refused_before_loading(
+    tiny_pack, simulated_card, monkeypatch
+):
+    monkeypatch.setattr("ktruntime.loading._load", None)
+    with pytest.raises(KtError, match="threshold 2000 exceeds --gpu-prefill-tokens 1000"):
+        ktruntime.load(tiny_pack("mixtral"), gpu_prefill_threshold=2000, gpu_prefill_tokens=1000)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_closing_frees_host_and_card_without_a_collection(
+    tiny_pack, simulated_card, monkeypatch, device
+):
+    held, left, reserve = [], [], memory.reserve
+
+    def alive():
+        return sum(each() is not None for each in held)
+
+    def on_host(*size):
+        held.append(weakref.ref((chunk := reserve(*size)).base))  # the array of the whole mapping
+        return chunk
+
+    def on_card(device, shape, dtype=torch.float32):
+        held.append(weakref.ref((values := device.pinned(shape, dtype)).untyped_storage()))
+        return Remote(values, device)
+
+    pack = tiny_pack("deepseek_v3", mtp=True)
+    monkeypatch.setattr(memory, "reserve", on_host)
+    monkeypatch.setattr(Simulated, "empty", on_card)
+    monkeypatch.setattr(gc, "collect", None)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: left.append(alive()))
+    options = {"threads": 1, "chunk_size": 32, "kv_tokens": 256, "speculate": "mtp"}
+    options |= {"gpu_experts": 2, **STREAMING} if device == "cuda" else {}
+    with ktruntime.load(pack, device=device, **options) as engine:
+        copy = (logits := engine.logits(IDS[:3])).clone()
+        next(unfinished := inner(engine).stream(Request(IDS[:3], 9)))
+        assert alive()
+    assert left == [0] and torch.equal(logits, copy)
+    for use in (lambda: engine.logits(IDS), lambda: engine.generate(IDS), unfinished.__next__):
+        with pytest.raises(KtError, match="is closed"):
+            use()

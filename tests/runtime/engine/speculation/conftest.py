@@ -1,0 +1,1 @@
+from runtime.backends.cuda.conftest import one_thread  # noqa: F401

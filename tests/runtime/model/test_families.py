@@ -1,0 +1,134 @@
+"""Every family against transformers, in prefill and in cached decode."""
+
+from dataclasses import replace
+
+import pytest
+
+import tiny
+from ktconvert.sources.open import open_source
+from ktformats.families import read_architecture
+from ktformats.parts import model_parts
+from ktruntime.backends.reference.backend import ReferenceBackend
+from ktruntime.model.recorded import RecordedModel
+from ktruntime.model.runner import Capacity
+from stepping import opened, oracle_logits, random_ids, run, token_errors
+
+IDS = random_ids(150, tiny.VOCAB)
+CHUNKS = [70, 60, 1]
+# Of the median token. Rounding flips a route or an attended position for a few tokens.
+BOUNDS = {"amxint8": 0.05, "amxint4": 0.13}
+SPARSE = ("deepseek_v32", "glm_moe_dsa", "glm_moe_dsa_shared")
+
+
+def reference_logits(folder, change=lambda model: model):
+    source = open_source(folder)
+    model = change(read_architecture(source.config))
+    parts = {part.name: part for part in model_parts(model)}
+    return run(
+        RecordedModel(ReferenceBackend(source), model, parts, Capacity(256, 4, 256)), IDS, CHUNKS
+    )
+
+
+def steady(family):
+    """With 8 attended positions, one flip changes a token wholly; real models attend to 2,048."""
+    return {"index_topk": 100} if family in SPARSE else {}
+
+
+@pytest.mark.parametrize("quant", [None, *tiny.QUANTIZATIONS])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_reference_back_end_matches_transformers(checkpoint, family, quant):
+    folder, model = checkpoint(family, **({"quant": quant} if quant else {}))
+    assert token_errors(reference_logits(folder), oracle_logits(model, IDS)).max() < 1e-4
+
+
+def test_the_latents_are_normed_with_the_config_s_eps(checkpoint):
+    """Here it is as large as their mean square."""
+    folder, model = checkpoint("glm_moe_dsa", rms_norm_eps=1.0)
+    assert token_errors(reference_logits(folder), oracle_logits(model, IDS)).max() < 1e-4
+
+
+def with_attention(**changes):
+    return lambda model: replace(model, attention=replace(model.attention, **changes))
+
+
+def with_rope(**changes):
+    return lambda model: with_attention(rope=replace(model.attention.rope, **changes))(model)
+
+
+def with_indexer(**changes):
+    return lambda model: with_attention(indexer=replace(model.attention.indexer, **changes))(model)
+
+
+def with_router(**changes):
+    return lambda model: replace(model, router=replace(model.router, **changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "mistake"),
+    [
+        ("mixtral", with_rope(interleaved=True)),
+        ("deepseek_v3", with_rope(yarn=None)),
+        ("deepseek_v3", with_router(top_groups=4)),
+        ("kimi_k2", with_router(scale=2.5)),
+        ("deepseek_v32", with_indexer(interleaved=True)),
+        ("glm_moe_dsa", with_indexer(top_k=9)),
+        ("glm4_moe", with_attention(qkv_bias=False)),
+        ("minimax_m2", with_attention(qk_norm="none")),
+        ("qwen3_moe", with_router(normalize=False)),
+        ("granitemoe", with_attention(scale=0.125)),
+    ],
+)
+def test_a_mistake_would_show(checkpoint, family, mistake):
+    folder, model = checkpoint(family)
+    assert (
+        token_errors(reference_logits(folder, mistake), oracle_logits(model, IDS)).median() > 0.01
+    )
+
+
+@pytest.mark.parametrize(
+    ("to", "quant"), [("amxint8", None), ("amxint4", None), ("amxint8", "fp8")]
+)
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_kernels_match_transformers(checkpoint, tiny_pack, family, to, quant):
+    options = steady(family) | ({"quant": quant} if quant else {})
+    expected = oracle_logits(checkpoint(family, **options)[1], IDS)
+    with opened(tiny_pack(family, to, **options)) as model:
+        errors = token_errors(run(model, IDS, CHUNKS), expected)
+    assert errors[:130].median() < BOUNDS[to] and errors[130:].median() < BOUNDS[to] * 1.1
+
+
+@pytest.mark.parametrize("family", SPARSE)
+def test_the_kernels_apply_the_indexer_beyond_its_top_k(checkpoint, tiny_pack, family):
+    folder, _ = checkpoint(family, **steady(family))
+    with opened(tiny_pack(family, **steady(family))) as model:
+        got = run(model, IDS, CHUNKS)[120:]
+    sparse, dense = reference_logits(folder), reference_logits(folder, with_indexer(top_k=999))
+    assert 3 * token_errors(got, sparse[120:]).median() < token_errors(got, dense[120:]).median()
+
+
+@pytest.mark.parametrize(("dense", "bound"), [("bf16", 0.03), ("int4", 0.24)])
+def test_other_dense_formats(checkpoint, tiny_pack, dense, bound):
+    expected = oracle_logits(checkpoint("deepseek_v3")[1], IDS)
+    with opened(tiny_pack("deepseek_v3", dense=dense)) as model:
+        assert token_errors(run(model, IDS, CHUNKS), expected).median() < bound
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])
+def test_sizes_that_fill_no_vector(checkpoint, tiny_pack, family):
+    sizes = {"hidden_size": 72, "moe_intermediate_size": 20, "head_dim": 12}
+    if family == "deepseek_v3":
+        sizes |= {"head_dim": 6, "qk_rope_head_dim": 6, "qk_nope_head_dim": 10, "v_head_dim": 12}
+        sizes |= {"kv_lora_rank": 20, "q_lora_rank": 28}
+    with opened(tiny_pack(family, **sizes)) as model:
+        errors = token_errors(
+            run(model, IDS, CHUNKS), oracle_logits(checkpoint(family, **sizes)[1], IDS)
+        )
+    assert errors.median() < BOUNDS["amxint8"]
+
+
+def test_a_narrow_model_with_61_layers(checkpoint, tiny_pack):
+    options = {"num_hidden_layers": 61, "hidden_size": 128, "moe_intermediate_size": 64}
+    options |= {"n_group": 1, "topk_group": 1, "n_routed_experts": 3, "routed_scaling_factor": 1.0}
+    expected = oracle_logits(checkpoint("deepseek_v3", **options)[1], IDS)
+    with opened(tiny_pack("deepseek_v3", **options)) as model:
+        assert token_errors(run(model, IDS, CHUNKS), expected).median() < 0.15

@@ -1,0 +1,97 @@
+"""A token's logits depend on nothing but the tokens before it, and the number of pools."""
+
+import pytest
+import torch
+
+import tiny
+from instruction_sets import emulated_products, runnable
+from ktformats.errors import KtError
+from ktkernels.isa import INSTRUCTION_SETS, KernelSet
+from ktruntime.model.step import Segment
+from stepping import opened, random_ids, run, token_errors
+
+IDS = random_ids(600, tiny.VOCAB)
+ACROSS_POOLS = 0.03  # of the median token: each pool rounds its own slice of the activations
+
+
+@pytest.fixture(scope="module", params=["granitemoe", "glm4_moe", "deepseek_v32"])
+def case(request, tiny_pack):
+    pack = tiny_pack(request.param, "amxint4")
+    with opened(pack, threads=1) as model:
+        return pack, run(model, IDS)
+
+
+@pytest.mark.parametrize("threads", [2, 5, 64])
+def test_threads(case, threads):
+    pack, expected = case
+    with opened(pack, threads=threads, oversubscribe=True) as model:
+        assert torch.equal(run(model, IDS, [512, 80, 3, 1]), expected)
+
+
+@pytest.mark.parametrize("chunks", [[1], [7], [63, 65, 1, 129, 255]])
+def test_chunks(case, chunks):
+    pack, expected = case
+    with opened(pack) as model:
+        assert torch.equal(run(model, IDS, chunks), expected)
+
+
+def test_a_batch_and_a_rollback(case):
+    pack, expected = case
+    other, pages = random_ids(400, tiny.VOCAB, seed=1), range(10)
+    with opened(pack) as model:
+        model.step([Segment(other[:90], 0, [20, 21]), Segment(IDS[:300] + other[:99], 0, pages)])
+        for start, count in [(300, 40), (340, 1), (341, 3)]:
+            segments = [
+                Segment(other[90:91], 90, [20, 21], 1),
+                Segment(IDS[start : start + count], start, pages, count),
+                Segment(other[:100], 0, [30, 31]),
+            ]
+            assert torch.equal(model.step(segments).logits[1:], expected[start : start + count])
+
+
+def test_an_8_bit_cache_is_close_and_repeatable(tiny_pack):
+    with opened(tiny_pack("glm4_moe")) as full, opened(tiny_pack("glm4_moe"), kv_bits=8) as small:
+        got = run(small, IDS)
+        assert torch.equal(got, run(small, IDS, [100, 450, 1]))
+        assert 0 < token_errors(got, run(full, IDS)).median() < 0.04
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_instruction_sets(case, name, monkeypatch):
+    pack, expected = case
+    kernels, before = KernelSet.only(runnable(name)), emulated_products(name)
+    monkeypatch.setattr("ktruntime.loading.checked_kernels", lambda *_: kernels)
+    with opened(pack) as model:
+        assert model.backend.thread_pool.kernels.name == name
+        assert torch.equal(run(model, IDS[:41], [40, 1]), expected[:41])
+    assert before is None or emulated_products(name) > before
+
+
+@pytest.mark.parametrize("pools", [1, 2, 3, 4])
+def test_any_pack_runs_on_any_number_of_pools(tiny_pack, pools):
+    def logits(shards, pools, threads):
+        pack = tiny_pack("qwen3_moe", "amxint4", shards, moe_intermediate_size=600)
+        with opened(pack, pools=pools, threads=threads, oversubscribe=True) as model:
+            assert len(model.backend.thread_pool.pools) == pools
+            return run(model, IDS[:100], [90, 1])
+
+    first = logits(1, pools, pools)
+    assert all(torch.equal(logits(shards, pools, pools + 3), first) for shards in (2, 4, 8))
+    assert token_errors(first, logits(1, 1, 1)).median() < ACROSS_POOLS
+
+
+@pytest.mark.parametrize(
+    ("segment", "message"),
+    [
+        (Segment([tiny.VOCAB], 0, [0]), "Token ids"),
+        (Segment([-1], 0, [0]), "Token ids"),
+        (Segment([1], 64, [0]), "pages"),
+        (Segment([1], 0, [10**6]), "pages"),
+        (Segment([1], 1024, range(17)), "exceed the context"),
+        (Segment([1] * 513, 0, range(9)), "1 to 512"),
+        (Segment([1], 0, [0], logits=2), "logits"),
+    ],
+)
+def test_nothing_out_of_range_reaches_a_kernel(tiny_pack, segment, message):
+    with opened(tiny_pack("mixtral")) as model, pytest.raises(KtError, match=message):
+        model.step([segment])

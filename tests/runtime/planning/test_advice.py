@@ -1,0 +1,159 @@
+"""Advice is read from the text and followed as a user would, and must then give a plan."""
+
+import random
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+
+import pytest
+
+from ktformats.errors import KtError
+from ktruntime.cli import plan as command
+from ktruntime.config.options import ModelOptions
+from ktruntime.config.settings import take
+from ktruntime.hardware.machine_file import parse_hardware
+from ktruntime.planning.preview import preview
+from ktruntime.planning.report import as_json
+from ktruntime.planning.source import read_footprint
+
+FLAG = r"(--[a-z-]+) ([\w.]*\w)"
+MODELS = ("GLM-5", "DeepSeek-R1", "MiniMax-M2.7", "Qwen3-30B-A3B", "Mixtral-8x7B-v0.1")
+footprint = cache(read_footprint)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    model: str
+    ram: tuple[float, ...]  # GB by node
+    cards: tuple[float, ...] = ()
+    flags: str = ""
+    hosts: int = 1
+
+    def plan(self):
+        values = command.plan.make_context("plan", [self.model, *self.flags.split()]).params
+        nodes = [{"cores": 16, "free_gb": free} for free in self.ram]
+        gpus = [{"free_gb": free} for free in self.cards]
+        hosts = [parse_hardware({"nodes": nodes, "gpus": gpus}, "test")] * self.hosts
+        source = footprint(self.model, values["to"], values["dense"])
+        plans = preview(source, hosts, take(ModelOptions, values))
+        shown = as_json(plans, [None] * plans[0].share.stages)
+        for rank in shown["ranks"]:
+            assert all(place["total"] <= place["free"] for place in rank["memory"].values())
+        return shown
+
+    def refusal(self):
+        with pytest.raises(KtError, match="Not enough memory") as caught:
+            self.plan()
+        return str(caught.value)
+
+    def following(self, advice):
+        new = self
+        for piece in advice.split(" and "):
+            if found := re.fullmatch(r"([\d,]+) GB more free on \w+ (host|card)", piece):
+                size = int(found[1].replace(",", ""))
+                ram = tuple(free + size / len(new.ram) for free in new.ram)
+                cards = tuple(free + size for free in new.cards)
+                new = replace(new, ram=ram) if found[2] == "host" else replace(new, cards=cards)
+            elif found := re.fullmatch(r"(\d+) cards like cuda:0", piece):
+                new = replace(new, cards=new.cards[:1] * int(found[1]))
+            elif found := re.fullmatch(r"(\d+) hosts like this one", piece):
+                new = replace(new, hosts=int(found[1]))
+            elif found := re.match(r"no (--[a-z-]+)", piece):
+                new = replace(new, flags=re.sub(rf"{found[1]} \S+", "", new.flags))
+            else:
+                flags = " ".join(map(" ".join, re.findall(FLAG, piece)))
+                assert flags, f"Nothing to follow in {piece!r}"
+                new = replace(new, flags=f"{new.flags} {flags}")
+        return new
+
+
+def ways(refusal):
+    return refusal.rpartition("). ")[2].removeprefix("It fits with ")[:-1].split("; or with ")
+
+
+@pytest.fixture
+def glm(shared_models):
+    return lambda ram, *rest: Attempt(str(shared_models / "GLM-5"), (ram,), *rest)
+
+
+def drawn(seed, folder):
+    draw = random.Random(seed)
+    model = str(folder / MODELS[seed % len(MODELS)])
+    whole = footprint(model, None, None)
+    nodes = draw.randint(1, 2)
+    ram = whole.host_weights(False) / 1e9 * draw.choice([0.6, 0.99, 1.05, 1.2, 2.5]) / nodes
+    card = whole.dense / 1e9 * draw.uniform(0.5, 1.5) + draw.uniform(1, 6)
+    cards = tuple(card * draw.uniform(0.7, 1) for _ in range(draw.choice([0, 1, 1, 1, 2])))
+    flags = ["--to amxint8", "--dense bf16", "--kv-bits 8", "--chunk-size 8192"]
+    flags += [draw.choice(["--context 32768", "--kv-tokens 400000"])] * 2
+    if cards:
+        flags += [draw.choice(["--gpu-experts 4", "--gpu-experts-ratio 0.2"])]
+        flags += [draw.choice(["--gpu-prefill-threshold 900", "--gpu-prefill-tokens 9000"])]
+    if len(cards) != 1:
+        flags += ["--pipeline-parallel-size 2"]
+    chosen = " ".join(flag for flag in flags if draw.random() < 0.25)
+    return Attempt(model, (ram,) * nodes, cards, chosen)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_following_any_advice_gives_a_plan_that_fits(shared_models, seed):
+    attempt = drawn(seed, shared_models)
+    try:
+        notes = attempt.plan()["notes"]
+    except KtError as refusal:
+        for way in ways(str(refusal)):
+            assert attempt.following(way).plan()["context"] >= 4096, way
+        return
+    for sentence in (s for note in notes for s in note.split(". ") if re.search(FLAG, s)):
+        followed = attempt.following(sentence).plan()
+        if promised := re.search(r"It is ([\d,]+)", sentence):
+            assert f"{followed['context']:,}" == promised[1]
+
+
+def test_no_flag_makes_up_for_missing_ram(glm):
+    attempt = glm(128, (24,))
+    text = attempt.refusal()
+    assert re.match(r"Not enough memory on the host: 128.00 .* 41\d\.", text)
+    hosts, memory = ways(text)
+    assert attempt.following(hosts).plan() and attempt.following(memory).plan()
+    assert attempt.following(memory).ram[0] < 415
+    assert "on the host" in (both := glm(128, (12,)).refusal()) and "on cuda:0" in both
+
+
+def test_auto_streams_only_where_there_is_room(glm):
+    tight, off = glm(512, (24,)).plan(), glm(512, (24,), "--gpu-prefill-threshold 0").plan()
+    assert tight["memory"] == off["memory"] and tight["context"] > 25_000
+    assert any("no room for GPU prefill" in note for note in tight["notes"])
+    roomy, off = glm(512, (80,)).plan(), glm(512, (80,), "--gpu-prefill-threshold 0").plan()
+    assert roomy["memory"]["cuda:0"]["buffers"] > off["memory"]["cuda:0"]["buffers"] + 2e9
+
+
+def test_a_context_that_is_too_long_gets_the_longest_that_fits(glm):
+    attempt = glm(512, (24,), "--context 131072")
+    shorter, keeping, *_ = ways(attempt.refusal())
+    longest = int(re.fullmatch(r"--context (\d+)", shorter)[1])
+    assert attempt.following(shorter).plan()["context"] == longest
+    assert glm(512, (24,)).plan()["context"] == longest
+    assert attempt.following(f"--context {longest + 64}").refusal()
+    assert attempt.following(keeping).plan()["context"] == 131072
+
+
+def test_buffers_on_the_card_follow_the_context(glm):
+    short, limited, long = (
+        glm(512, (80,), f"--no-cuda-graphs {flag}").plan()["memory"]["cuda:0"]["buffers"]
+        for flag in ("--context 8192", "--kv-tokens 8192", "--context 202752")
+    )
+    # A chunk of 512 tokens has a float32 score and its copy for each position.
+    assert short == limited and 0.5 < (long - short) / (512 * 8 * (202752 - 8192)) <= 1
+
+
+def test_an_mtp_layer_that_cannot_fit_is_not_advised(glm):
+    (note,) = (note for note in glm(433).plan()["notes"] if "MTP" in note)
+    assert "would not fit" in note and glm(433, (), "--speculate mtp").refusal()
+
+
+def test_advised_host_memory_survives_a_small_drop(shared_models):
+    attempt = Attempt(str(shared_models / "Qwen3-30B-A3B"), (21,), (), "--context 40960")
+    for way in ways(attempt.refusal()):
+        followed = attempt.following(way)
+        assert replace(followed, ram=(followed.ram[0] - 0.2,)).plan()

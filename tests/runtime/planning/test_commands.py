@@ -1,0 +1,257 @@
+"""`plan`, `doctor`, and KTransformers' flags."""
+
+import json
+import logging
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from ktformats.errors import KtError
+from ktformats.pack.reader import Pack
+from ktruntime import cli
+from ktruntime.config.options import EngineOptions
+from ktruntime.hardware.gpus import UnusableCardError
+from ktruntime.hardware.machine_file import load_hardware
+from ktruntime.planning import members
+from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.ranks import plan_ranks
+from ktruntime.server import launch
+from paths import ROOT
+from stepping import opened
+
+DOCS = ROOT / "docs"
+TWO_NODES = {"nodes": [{"cores": 4, "free_gb": 8, "bandwidth_gb_s": rate} for rate in (10, 30)]}
+
+
+@pytest.fixture
+def pack(tiny_pack):
+    return tiny_pack("glm4_moe")
+
+
+@pytest.fixture
+def command(monkeypatch):
+    monkeypatch.setattr(cli, "log_to_stderr", lambda: None)
+
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.stdout or result.stderr
+
+    return run
+
+
+@pytest.fixture
+def hardware(tmp_path):
+    def write(values=TWO_NODES):
+        (tmp_path / "hardware.json").write_text(json.dumps(values))
+        return "--hardware", tmp_path / "hardware.json"
+
+    return write
+
+
+def test_loading_follows_the_plan(command, pack, caplog):
+    planned = json.loads(command("plan", pack, "--json", "--context-length", 500))
+    assert planned["estimated_decode_tok_s"] > 0
+    caplog.set_level(logging.INFO, "ktruntime")
+    with opened(pack, context=500) as model:
+        loaded = model.context, 64 * model.pages, model.backend.thread_pool.threads
+    assert loaded == (500, planned["kv_tokens"], planned["threads"])
+    assert "Context: 500 tokens of the model's 1,024" in caplog.text
+
+
+def test_the_estimate_waits_for_the_slowest_node(command, pack, hardware):
+    planned = json.loads(command("plan", pack, "--json", *hardware()))
+    assert planned["estimated_decode_tok_s"] == 20e9 / planned["bytes_per_token"]["total"]
+    assert "not known" in command("plan", pack, *hardware({"nodes": [{"cores": 1, "free_gb": 8}]}))
+
+
+def test_a_source_is_planned_from_its_config(command, checkpoint, pack, hardware):
+    source = checkpoint("glm4_moe")[0]
+    expected = command("plan", pack, *hardware())
+    for name in (source, source / "config.json"):
+        assert command("plan", name, "--to", "amxint8", *hardware()) == expected
+    assert command("plan", source, *hardware()) != expected
+
+
+@pytest.mark.parametrize("stray", ['{"layers": []}', "[1]", ""])
+def test_a_stray_manifest_makes_no_pack(command, checkpoint, hardware, ktconvert, tmp_path, stray):
+    source = shutil.copytree(checkpoint("glm4_moe")[0], tmp_path / "source")
+    expected = command("plan", source, "--to", "amxint8", *hardware())
+    (source / "manifest.json").write_text(stray)
+    assert command("plan", source, "--to", "amxint8", *hardware()) == expected
+    assert "is not a pack" in command("generate", source, "Hi", status=1)
+    for words in (["verify"], ["archive", "-o", tmp_path / "a"], ["export", "-o", tmp_path / "b"]):
+        assert "is not a pack" in ktconvert(*words, source, status=1).stderr
+
+
+def test_each_stage_can_start_from_the_files_listed_for_it(command, tiny_pack, hardware, tmp_path):
+    pack, machine = tiny_pack("glm4_moe", mtp=True), hardware()
+    planned = json.loads(command("plan", pack, "--json", "--pp", 2, "--tp", 2, *machine, *machine))
+    assert [rank["stage"] for rank in planned["ranks"]] == [0, 0, 1, 1]
+    first, second = (set(stage["files"]) for stage in planned["stages"])
+    assert first | second == {"manifest.json", *Pack(pack).manifest.files}
+    assert first & second == {"manifest.json", "config.json"}
+    group, options = [], EngineOptions(pipeline_parallel_size=2)
+    for index, names in enumerate((first, second)):
+        (folder := tmp_path / str(index)).mkdir()
+        for name in names:
+            shutil.copy(pack / name, folder)
+        stored = Pack(folder, whole=False).stored_parts()
+        group.append(members.Member(str(index), load_hardware(machine[1]), options, stored))
+    plans = plan_ranks(Footprint.of_pack(Pack(pack)), group)
+    assert [list(p.share.layers) for p in plans] == [stage["layers"] for stage in planned["stages"]]
+    assert plans[0].footprint.drafts
+
+    text = command("plan", folder, "--pp", 2, *machine)
+    patterns = [line.split(" and ")[0] for line in re.findall("Files +(.*)", text)]
+    for pattern, names in zip(patterns, (first, second), strict=True):
+        listed = subprocess.check_output(["bash", "-c", f"echo {pattern}"], cwd=pack, text=True)
+        weights = {name for name in names if name.endswith(".safetensors")}
+        assert weights <= set(listed.split()) <= names
+    assert "2 hardware files for 1 stage" in command("plan", pack, *machine, *machine, status=1)
+
+
+def test_planning_imports_neither_torch_nor_numba(pack, hardware, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script = (
+        "import sys; from ktruntime.cli import main; main(standalone_mode=False); "
+        "from ktruntime.planning import members, source; "
+        "footprint = source.read_footprint(sys.argv[2], None, None); "
+        "assert members.default_tensor_size(footprint, members.ModelOptions()) == 1; "
+        "assert not {'torch', 'numba'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", script, "plan", pack, *hardware()], check=True)
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--dense int4", "formats are fixed"),
+        ("--kt-method AMXINT4", "are amxint8, not amxint4"),
+        ("--kt-numa-nodes 0,2", "may use: 0,1"),
+        ("--kt-numa-nodes 0,0", "add --pools"),
+        ("--device cuda", "0 usable NVIDIA"),
+        ("--kt-num-gpu-experts 2", "no GPU, so leave out --gpu-experts."),
+        ("--kt-num-gpu-experts 9", "a layer has 8"),
+        ("--kt-gpu-experts-ratio 0.5", "leave out --gpu-experts-ratio"),
+        ("--kt-gpu-experts-ratio 0.5 --gpu-experts 1", "not both"),
+        ("--kt-expert-placement-strategy uniform", "leave out --expert-placement"),
+        ("--kt-gpu-prefill-token-threshold 400", "leave out --gpu-prefill-threshold"),
+        ("--kt-enable-dynamic-expert-update", "leave out --dynamic-experts"),
+        ("--kt-max-deferred-experts-per-token 3", "at most 2"),
+        ("--context 2000", "ends at 1,024"),
+        ("--context 200 --max-total-tokens 100", "at least that many"),
+        ("--tensor-parallel-size 64", "attention heads"),
+        ("--pipeline-parallel-size 4", "can be at most 3"),
+        ("--backend reference --threads 1", "takes no --threads"),
+    ],
+)
+def test_a_flag_that_cannot_be_honoured_is_refused(command, pack, hardware, flags, message):
+    assert message in command("plan", pack, *hardware(), *flags.split(), status=1)
+
+
+def test_bad_inputs_name_the_way_out(command, pack, hardware, tmp_path):
+    (tmp_path / "model.gguf").touch()
+    for name in (tmp_path, tmp_path / "model.gguf"):
+        assert "Hub id of the original" in command("plan", name, status=1)
+    assert "is not a pack" in command("plan", tmp_path / "absent", status=1)
+    assert "No such file" in command("plan", pack, "--hardware", tmp_path / "absent", status=1)
+    for values, message in [
+        ({"nodes": []}, "(nodes: "),
+        ({"nodes": [{"cores": 2, "free_gb": -1}]}, "nodes.0.free_gb"),
+        (TWO_NODES | {"gpu": []}, "(gpu: Extra"),
+        ({"nodes": 2 * [{"id": 1, "cores": 2, "free_gb": 1}]}, "same id"),
+    ]:
+        assert message in command("plan", pack, *hardware(values), status=1)
+
+
+def test_an_unusable_card_stops_loading_unless_the_cpu_is_asked_for(pack, monkeypatch):
+    def broken(_):
+        raise UnusableCardError("torch lacks CUDA.", "Install it.")
+
+    monkeypatch.setattr(members, "find_gpus", broken)
+    with pytest.raises(KtError, match="--device cpu"), opened(pack):
+        pass
+    with opened(pack, device="cpu") as model:
+        assert model.context == 1024
+
+
+def test_the_doctors_json_is_a_hardware_file(command, pack, hardware):
+    report = json.loads(command("doctor", pack, "--json"))
+    assert report["ok"] and report["checks"][-1]["name"] == "Self-check"
+    planned = json.loads(command("plan", pack, "--json", *hardware(report)))
+    assert planned["memory"]["host"]["free"] == int(report["hardware"]["available_gb"] * 10**9)
+    assert planned["estimated_decode_tok_s"] > 0
+
+
+def test_the_doctor_finds_one_flipped_byte(command, pack, tmp_path, monkeypatch):
+    monkeypatch.setattr("ktruntime.cli.doctor.examine.measure_bandwidth", lambda *_: 1e10)
+    file = shutil.copytree(pack, tmp_path / "pack") / "layer-002.experts-1.safetensors"
+    file.write_bytes((data := file.read_bytes())[:-1] + bytes([data[-1] ^ 1]))
+    table = command("doctor", file.parent, status=1)
+    assert re.search(f"error +Pack .*{file.name}.*\n +Fix: Copy or convert", table)
+
+
+@pytest.fixture
+def served(monkeypatch):
+    calls = []
+    monkeypatch.setattr(launch, "serve", lambda pack, engine, *_: calls.append((pack, engine)))
+    return calls
+
+
+def test_every_flag_of_ktransformers_reaches_a_setting(command, served):
+    line = """--kt-weight-path pack --kt-method AMXINT8 --kt-cpuinfer 60 --kt-threadpool-count 2
+        --kt-numa-nodes '0 1' --kt-num-gpu-experts 30 --kt-gpu-experts-ratio 0.1
+        --kt-expert-placement-strategy front-loading --kt-max-deferred-experts-per-token 2
+        --kt-gpu-prefill-token-threshold 400 --kt-enable-dynamic-expert-update
+        --chunked-prefill-size 4096 --max-total-tokens 9000 --context-length 8000
+        --disable-radix-cache"""
+    command("serve", *shlex.split(line))
+    cpu = {"expect_format": "amxint8", "threads": 60, "pools": 2, "numa_nodes": "0 1"}
+    gpu = {"gpu_experts": 30, "gpu_experts_ratio": 0.1, "expert_placement": "front-loading"}
+    gpu |= {"deferred_experts": 2, "gpu_prefill_threshold": 400, "dynamic_experts": True}
+    sizes = {"chunk_size": 4096, "kv_tokens": 9000, "context": 8000, "prefix_cache": False}
+    assert served == [(Path("pack"), EngineOptions(**cpu, **gpu, **sizes))]
+    page = (DOCS / "from-ktransformers.md").read_text()
+    assert all(f"`{flag}" in page for flag in re.findall(r"--[a-z-]+", line))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "",
+        "pack --kt-weight-path other",
+        "pack --kt-method FP8",
+        "pack --kt-numa-nodes 0 1",
+        "pack --kt-expert-placement-strategy random",
+        "pack --mem-fraction-static 0.9",
+    ],
+)
+def test_what_has_no_counterpart_is_a_usage_error(command, served, line):
+    command("serve", *line.split(), status=2)
+    assert not served
+
+
+def test_the_examples_in_the_docs_work(command, served):
+    page = (DOCS / "from-ktransformers.md").read_text().replace("\\\n", "")
+    lines = re.findall(r"(?m)^ktruntime (serve .*)", page)
+    for line in lines:
+        command(*shlex.split(line))
+    assert len(served) == len(lines) > 1
+
+
+def test_the_docs_show_what_plan_prints(command, shared_models, tmp_path, monkeypatch):
+    page = (DOCS / "hardware.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    for name, text in re.findall(r"(?s)`(\w+\.json)`:\n\n```json\n(.*?)```", page):
+        Path(name).write_text(text)
+    examples = re.findall(r"(?s)```console\n\$ ktruntime plan \S+/(\S+) (.*?)\n(.*?)```", page)
+    assert len(examples) == 2
+    for model, flags, shown in examples:
+        assert command("plan", shared_models / model, *flags.split()) == shown

@@ -1,0 +1,166 @@
+"""The scheduler and its pages, with a table of token prefixes in place of a model."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ktruntime.engine.cache.pages import PageCache
+from ktruntime.engine.scheduler import Scheduler, Sequence
+from ktruntime.model.step import PAGE
+
+
+class Simulation:
+    def __init__(self, pages=8, chunk=128, running=4, keep=True, stages=1):
+        self.scheduler = Scheduler(PageCache(pages, keep), chunk, running, stages)
+        self.open = []
+        self.slots = {}  # by page and offset: the prefix that it was computed from
+        self.lengths = {}
+        self.computed = 0
+
+    def add(self, prompt, answer=1):
+        sequence = Sequence(len(self.lengths), list(prompt), logits_from=len(prompt) - 1)
+        self.lengths[sequence] = len(prompt) + answer
+        self.scheduler.add(sequence)
+        return sequence
+
+    def live(self):
+        return [*self.scheduler.running, *self.scheduler.waiting]
+
+    def begin(self):
+        """Stages run their steps in order, so one table stands for them all."""
+        plan = self.scheduler.schedule()
+        assert sum(len(segment.tokens) for _, segment in plan) <= self.scheduler.chunk_size
+        for sequence, segment in plan:
+            for at in range(segment.start, segment.start + len(segment.tokens)):
+                self.slots[segment.pages[at // PAGE], at % PAGE] = bytes(sequence.tokens[: at + 1])
+                self.computed += 1
+        for sequence, segment in plan:
+            tokens = bytes(sequence.tokens)
+            for at in range(segment.start + len(segment.tokens)):
+                assert self.slots[segment.pages[at // PAGE], at % PAGE] == tokens[: at + 1]
+        return plan
+
+    def step(self):
+        while len(self.open) < self.scheduler.stages and (plan := self.begin()):
+            self.open.append(plan)
+        for sequence, segment in (plan := self.open.pop(0) if self.open else []):
+            if sequence not in self.live():
+                continue
+            end = segment.start + len(segment.tokens)
+            self.scheduler.record(sequence, end)
+            assert segment.logits == (end == len(sequence.tokens))
+            sequence.tokens += [end % 3] * segment.logits
+            if len(sequence.tokens) == self.lengths[sequence]:
+                self.scheduler.remove(sequence)
+        self.scheduler.audit()
+        return {sequence: len(segment.tokens) for sequence, segment in plan}
+
+    def run(self):
+        while self.live():
+            self.step()
+
+
+runs = st.tuples(st.integers(0, 1), st.sampled_from([1, 7, 31, 63, 64]))
+prompts = st.lists(runs, min_size=1, max_size=3).map(
+    lambda runs: [token for token, count in runs for _ in range(count)]
+)
+places = st.integers(0, 9)
+actions = st.tuples(prompts, st.integers(1, 64), st.integers(0, 40), st.none() | places, places)
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@settings(max_examples=100)
+@given(st.lists(actions, max_size=12), st.integers(4, 7), st.sampled_from([5, 100]), st.booleans())
+def test_every_step_reads_its_own_prefix_and_no_page_is_lost(stages, actions, pages, chunk, keep):
+    simulation = Simulation(pages, chunk, keep=keep, stages=stages)
+    for prompt, answer, steps, cancel, toggle in actions:
+        simulation.add(prompt, answer)
+        for sequence in simulation.live()[toggle : toggle + 1]:
+            sequence.paused = not sequence.paused
+        for _ in range(steps):
+            if simulation.live():
+                simulation.step()
+        if cancel is not None and cancel < len(simulation.live()):
+            simulation.scheduler.remove(simulation.live()[cancel])
+    for sequence in simulation.live():
+        sequence.paused = False
+    simulation.run()
+    assert simulation.scheduler.cache.available == pages
+
+
+def test_the_audit_finds_a_lost_page():
+    simulation = Simulation()
+    sequence = simulation.add([1] * 70, 5)
+    simulation.step()
+    sequence.table.pages.pop()
+    with pytest.raises(AssertionError, match="lost"):
+        simulation.scheduler.audit()
+
+
+def test_decodes_and_short_prompts_pass_a_long_prefill():
+    simulation = Simulation(pages=40)
+    decoding = simulation.add([1], 99)
+    simulation.step()
+    long, short = simulation.add([2] * 1000), simulation.add([3] * 20)
+    assert simulation.step() == {decoding: 1, short: 20, long: 107}
+
+
+def test_every_stage_gets_a_batch_of_decodes_or_a_chunk_of_one_prompt():
+    simulation = Simulation(pages=40, running=6, stages=3)
+    long = simulation.add([2] * 1000)
+    assert [len(simulation.begin()[0][1].tokens) for _ in range(3)] == [128] * 3
+    assert list(long.open_ends) == [128, 256, 384]
+
+    simulation = Simulation(pages=40, running=6, stages=3)
+    for token in range(6):
+        simulation.add([token] * 5, 50)
+    sizes = [len(simulation.step()) for _ in range(20)]
+    assert sizes[1:] == [2] * 19 and len(simulation.open) == 2
+
+
+def test_siblings_share_one_prefill():
+    simulation = Simulation(pages=40)
+    for _ in range(4):
+        simulation.add([1] * (4 * PAGE + 1))
+    simulation.run()
+    assert simulation.computed == 4 * PAGE + 4
+
+
+def test_the_youngest_is_preempted_and_finishes_later():
+    simulation = Simulation(pages=3)
+    old, young = simulation.add([1] * 60, 100), simulation.add([2] * 60, 100)
+    while not simulation.scheduler.preemptions:
+        simulation.step()
+    assert (simulation.scheduler.running, list(simulation.scheduler.waiting)) == ([old], [young])
+    simulation.run()
+    assert (len(young.tokens), young.cached) == (160, 0)
+
+
+def test_the_least_recently_used_prefix_goes_first():
+    simulation = Simulation(pages=4)
+
+    def cached(token):
+        sequence = simulation.add([token] * 100)
+        simulation.run()
+        return sequence.cached
+
+    assert [cached(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 99, 0, 99, 0]
+
+
+def test_freed_pages_are_used_before_untouched_ones():
+    simulation = Simulation(pages=100, keep=False)
+    for token in range(5):
+        simulation.add([token] * 100)
+        simulation.run()
+    assert {page for page, _ in simulation.slots} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("length", "scored", "step"),
+    [(299, False, 32), (300, False, 300), (900, False, 500), (900, True, 32)],
+)
+def test_a_step_is_long_only_where_streaming_pays(length, scored, step):
+    scheduler = Scheduler(PageCache(20), chunk_size=32, max_running=4)
+    scheduler.long_steps = range(300, 501)
+    scheduler.add(Sequence(0, [1] * length, 0 if scored else length - 1))
+    assert [len(segment.tokens) for _, segment in scheduler.schedule()] == [step]

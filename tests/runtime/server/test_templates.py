@@ -1,0 +1,185 @@
+"""The released chat templates, against transformers."""
+
+import json
+
+import pytest
+
+from ktformats.errors import KtError
+from ktformats.pack.reader import Pack
+from ktruntime.config.options import ChatOptions
+from ktruntime.server.openai.protocol import Function
+from ktruntime.text.chat import Chat, Conversation
+from ktruntime.text.parser import AnswerParser
+from ktruntime.text.reply import joined
+from ktruntime.text.template import Template
+from ktruntime.text.tokenizer import Tokenizer
+from runtime.server.dialects import CALLS, MARKERS, PARAMETERS
+from runtime.server.harness import byte_tokenizer
+
+# The dialect, and whether the model is thinking after the prompt: by default, when on, when off.
+# None means that the model decides.
+MODELS = {
+    "DeepSeek-V3": ("DeepSeek-V3", None, None, None),
+    "DeepSeek-V3-0324": ("DeepSeek-V3", None, None, None),
+    "DeepSeek-R1": ("DeepSeek-V3", True, True, False),
+    "DeepSeek-R1-0528": ("DeepSeek-V3", None, True, False),
+    "DeepSeek-V3.1": ("DeepSeek-V3.1", False, True, False),
+    "DeepSeek-V3.2-Exp": ("DeepSeek-V3.1", False, True, False),
+    "DeepSeek-V3.2": ("DeepSeek-V3.2", False, True, False),
+    "GLM-4.5": ("GLM-4.5", None, None, False),
+    "GLM-4.6": ("GLM-4.5", None, None, False),
+    "GLM-4.7": ("GLM-4.7", True, True, False),
+    "GLM-5": ("GLM-4.7", True, True, False),
+    "GLM-5.1": ("GLM-4.7", True, True, False),
+    "GLM-5.2": ("GLM-4.7", True, True, False),
+    "Kimi-K2-Instruct": ("Kimi-K2", None, None, None),
+    "Kimi-K2.5": ("Kimi-K2", True, True, False),
+    "MiniMax-M2": ("MiniMax-M2", True, True, False),
+    "MiniMax-M2.7": ("MiniMax-M2", True, True, False),
+    "Qwen3-30B-A3B": ("Qwen3", None, None, False),
+    "Qwen3-Coder-480B-A35B-Instruct": ("Qwen3-Coder", None, None, None),
+    "granite-3.1-1b-a400m-instruct": ("Granite", None, None, None),
+}
+TOOLS = [Function(name=name, description="<é>", parameters=PARAMETERS).tool() for name in "fg"]
+TALK = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "你好 <&>"},
+    {"role": "assistant", "content": "Hello.", "reasoning_content": "A greeting."},
+    {"role": "user", "content": "More?"},
+]
+TOOL_TURN = [
+    {"role": "user", "content": "Go."},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [
+            {
+                "id": f"functions.{name}:{at}",
+                "type": "function",
+                "function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)},
+            }
+            for at, (name, arguments) in enumerate(CALLS)
+        ],
+    },
+    *({"role": "tool", "tool_call_id": f"id{at}", "content": f"result {at}"} for at in range(3)),
+]
+
+
+@pytest.fixture
+def chat_with(pack, tmp_path):
+    def make(template):
+        (file := tmp_path / "template.jinja").write_text(template)
+        return Chat(Pack(pack), Tokenizer(Pack(pack)), ChatOptions(chat_template=str(file)))
+
+    return make
+
+
+@pytest.fixture
+def template(shared_models, model):
+    return (shared_models / model / "chat_template.jinja").read_text()
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_prompts_match_transformers(chat_with, template):
+    from transformers import PreTrainedTokenizerFast
+
+    oracle = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), bos_token="<s>")
+
+    def expected(messages, tools=None):
+        options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
+        return oracle.apply_chat_template(messages, tools, **options)
+
+    chat = chat_with(template)
+    assert chat.render(Conversation(TALK)) == expected(TALK) != expected(TALK[1:])
+    assert chat.render(Conversation(TALK[1:])) == expected(TALK[1:])
+    with_tools = expected(TALK, [tool.definition for tool in TOOLS])
+    ours = chat.render(Conversation(TALK, TOOLS))
+    if with_tools == expected(TALK):  # the template ignores tools
+        assert json.dumps(PARAMETERS) in ours and chat.dialect.triggers[0] in ours
+    else:
+        assert ours == with_tools
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_parser_reads_the_calls_that_the_template_writes(chat_with, template, model):
+    chat = chat_with(template)
+    assert chat.dialect.name == MODELS[model][0]
+    text = chat.render(Conversation(TOOL_TURN, TOOLS)).split("Go.")[1]
+    assert all(f"result {at}" in text for at in range(3))
+    pieces = joined(AnswerParser(False, chat.dialect, TOOLS).add(text, last=True))
+    names = [piece.text for piece in pieces if piece.kind == "call"]
+    arguments = [json.loads(piece.text) for piece in pieces if piece.kind == "arguments"]
+    assert list(zip(names, arguments)) == CALLS
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_thinking_switch(chat_with, template, model):
+    chat = chat_with(template)
+
+    def state(thinking):
+        text = chat.render(Conversation(TALK, thinking=thinking)).rstrip()
+        return True if text.endswith("<think>") else False if text.endswith("</think>") else None
+
+    assert (state(None), state(True), state(False)) == MODELS[model][1:]
+
+
+@pytest.mark.parametrize("model", ["DeepSeek-V3.2"])
+@pytest.mark.parametrize("thinking", [False, True])
+def test_deepseek_v32_needs_no_template(pack_with, chat_with, template, thinking):
+    files = {"chat_template.jinja": None, "tokenizer.json": byte_tokenizer(MARKERS).to_str()}
+    pack = Pack(pack_with(files))
+    chat = Chat(pack, Tokenizer(pack), ChatOptions())
+    for messages in (TALK, TALK[:3] + TOOL_TURN):
+        conversation = Conversation(messages, thinking=thinking)
+        # llama.cpp's template opens the empty think block; DeepSeek's encoder only closes it.
+        expected = chat_with(template).render(conversation)
+        expected = expected if thinking else expected.replace("<think></think>", "</think>")
+        assert chat.render(conversation) == expected
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ raise_exception('No <|im_end|> here') }}", r"No <\|im_end\|> here"),
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("\n{% for %}", "line 2"),
+        ("{{ messages }}", "no known format for tools"),
+    ],
+)
+def test_template_errors(chat_with, source, message):
+    with pytest.raises(KtError, match=message):
+        chat_with(source).render(Conversation(TALK, TOOLS if "tools" in message else []))
+
+
+@pytest.mark.parametrize("name", ["enable_thinking", "thinking"])
+def test_only_a_model_that_can_think_may_be_asked_to(chat_with, name):
+    def render(source, wish):
+        chat = chat_with("{{ messages[0].content }}" + source)
+        return chat.render(Conversation(TALK[:1], variables={name: wish})).removeprefix("Be brief.")
+
+    assert render("plain", False) == render("plain", None) == "plain"
+    assert render("{{ 'Reason first.' if thinking }}", True) == "Reason first."
+    with pytest.raises(KtError, match=f"does not reason, so {name} "):
+        render("plain", True)
+    with pytest.raises(KtError, match="true or false"):
+        render("</think>", "false")
+
+
+@pytest.mark.parametrize("source", [5, ["a"], [{"name": "default", "template": {}}]])
+def test_a_template_in_the_config_must_be_text(pack_with, source):
+    files = {"chat_template.jinja": None, "tokenizer_config.json": {"chat_template": source}}
+    pack = Pack(pack_with(files))
+    with pytest.raises(KtError, match="not text"):
+        Chat(pack, Tokenizer(pack), ChatOptions())
+
+
+def test_generation_blocks_render_as_in_transformers():
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source = """{% set end = '.' %}{% for message in messages %}
+    {% generation %}
+    {% set end = '!' %}{{ loop.index }}{{ message.content + end }}
+    {%- endgeneration %}{{ end }}{% endfor %}"""
+    (expected,), _ = render_jinja_template([TALK], chat_template=source)
+    assert Template(source, {}).render(TALK, [], {}) == expected and "More?!." in expected

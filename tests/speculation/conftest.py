@@ -1,1 +1,0 @@
-from gpu.conftest import one_thread  # noqa: F401
