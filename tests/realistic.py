@@ -2,15 +2,15 @@
 
 import torch
 
-from ktruntime.backends.cpu.memory import CacheShape
+from ktformats.blocks.state import Paged
 
-LATENT = CacheShape(1, 576, 512, latent=True)
+LATENT = Paged(1, 576, 512, latent=True)
 # Name: (cache, the channels of its keys and values that are larger, by how much)
 LARGE_CHANNELS = {
     "a rope key of 10 times the latent": (LATENT, slice(512, None), 10),
     "a rope key of 100 times the latent": (LATENT, slice(512, None), 100),
     "an outlier in the latent": (LATENT, slice(7, 8), 30),
-    "an outlier in keys and values": (CacheShape(2, 128, 128), slice(7, 8), 30),
+    "an outlier in keys and values": (Paged(2, 128, 128), slice(7, 8), 30),
 }
 
 

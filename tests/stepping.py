@@ -4,10 +4,11 @@ from contextlib import closing
 
 import torch
 
+from ktformats.blocks.state import PAGE
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import ModelOptions
 from ktruntime.loading import load_model
-from ktruntime.model.step import PAGE, Segment
+from ktruntime.model.step import Segment
 
 
 def opened(pack, **options):

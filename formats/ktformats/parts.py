@@ -5,23 +5,34 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from ktformats.architecture import Architecture, Gqa, Mla
+from ktformats.architecture import Architecture, LayerSpec
+from ktformats.blocks.block import Storage, Tensors
 from ktformats.codecs.tiles import BLOCK, blocks, deal
 from ktformats.families import FAMILIES
-from ktformats.families.family import GGUF_NAMES, NAMES, Stacked
+from ktformats.families.family import Stacked
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Kind = Literal["embedding", "layer", "head", "mtp"]
-# A vector is float32, an exact matrix is not quantized, and the other two are.
-Storage = Literal["vector", "exact", "dense", "expert"]
-Shapes = Iterator[tuple[str, Storage, tuple[int, ...]]]
 
-PROJECTIONS = ("gate", "up", "down")
 # An MTP layer may leave these out, and then uses the model's.
 MTP_FALLBACKS = {"mtp_embedding": "embedding", "mtp_head": "head"}
 ALL_ROWS = slice(None)
+# Those of the tensors outside blocks. Within a layer they follow its prefix.
+NAMES = {
+    "embedding": ("model.embed_tokens.weight", "token_embd.weight"),
+    "final_norm": ("model.norm.weight", "output_norm.weight"),
+    "head": ("lm_head.weight", "output.weight"),
+    "attention_norm": ("input_layernorm.weight", "attn_norm.weight"),
+    "ffn_norm": ("post_attention_layernorm.weight", "ffn_norm.weight"),
+    "mtp_embedding_norm": ("enorm.weight", "nextn.enorm.weight"),
+    "mtp_hidden_norm": ("hnorm.weight", "nextn.hnorm.weight"),
+    "mtp_merge": ("eh_proj.weight", "nextn.eh_proj.weight"),
+    "mtp_final_norm": ("shared_head.norm.weight", "nextn.shared_head_norm.weight"),
+    "mtp_embedding": ("embed_tokens.weight", "nextn.embed_tokens.weight"),
+    "mtp_head": ("shared_head.head.weight", "nextn.shared_head_head.weight"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,10 +44,9 @@ class TensorSpec:
     experts: int  # 0 unless the storage class is "expert"
     name: str | Stacked  # in safetensors; a string may hold `{expert}`
     gguf_name: str  # GGUF always stacks experts
-    # What one of several ranks holds. A dense tensor has a run on each axis, and an expert's
-    # blocks are dealt out to (this one, of so many).
+    # What one rank holds: a run on each axis of a dense tensor, or its turn of an expert's blocks.
     window: tuple[range, ...] = ()
-    taker: tuple[int, int] = (0, 1)
+    tensor_rank: tuple[int, int] = (0, 1)  # rank and size
 
     @property
     def held(self) -> tuple[range, ...]:
@@ -44,8 +54,8 @@ class TensorSpec:
 
     def held_blocks(self, expert: int) -> range:
         """Of an expert's intermediate dimension. It may be empty."""
-        index, takers = self.taker
-        return deal(blocks(self.shape[self.role == "down"]), takers, expert)[index]
+        rank, size = self.tensor_rank
+        return deal(blocks(self.shape[self.role == "down"]), size, expert)[rank]
 
     def held_of(self, expert: int) -> tuple[range, ...]:
         own, axis = self.held_blocks(expert), self.role == "down"
@@ -59,7 +69,7 @@ class TensorSpec:
     @property
     def most_held_blocks(self) -> int:
         """Of any expert, on any rank."""
-        return -(-blocks(self.shape[self.role == "down"]) // self.taker[1])
+        return -(-blocks(self.shape[self.role == "down"]) // self.tensor_rank[1])
 
     def from_block_edges(self) -> "TensorSpec":
         """With its window widened to begin where blocks do, as a matrix is loaded."""
@@ -78,6 +88,7 @@ class Part:
     kind: Kind
     index: int
     tensors: dict[str, TensorSpec]  # by role
+    layer: LayerSpec | None = None  # with the heads and widths that this rank holds
 
     @property
     def name(self) -> str:
@@ -104,107 +115,42 @@ def part_name(kind: Kind, index: int) -> str:
 
 def model_parts(model: Architecture) -> list[Part]:
     """The embedding, the layers, the head, then the MTP layers that the config declares."""
-    table = (model.vocab, model.hidden)
-    head: Shapes = iter([("final_norm", "vector", (model.hidden,)), ("head", "dense", table)])
+    table, hidden = (model.vocab, model.hidden), model.hidden
+    head: Tensors = iter([("final_norm", "vector", (hidden,)), ("head", "dense", table)])
     return [
         _part(model, "embedding", 0, iter([("embedding", "exact", table)])),
-        *(_part(model, "layer", i, _layer(model, i)) for i in range(model.layers)),
+        *(_part(model, "layer", i, s.tensors(hidden), s) for i, s in enumerate(model.layers)),
         _part(model, "head", 0, head),
-        *(_part(model, "mtp", i, _mtp(model, model.layers + i)) for i in range(model.mtp_layers)),
+        *(_part(model, "mtp", i, _mtp(model), model.mtp_layer) for i in range(model.mtp_layers)),
     ]
 
 
-def _part(model: Architecture, kind: Kind, index: int, shapes: Shapes) -> Part:
-    family = FAMILIES[model.family]
-    names, gguf_names = {**NAMES, **family.names}, {**GGUF_NAMES, **family.gguf_names}
-    if model.tied_head:
-        names["head"], gguf_names["head"] = names["embedding"], gguf_names["embedding"]
+def _part(
+    model: Architecture, kind: Kind, index: int, tensors: Tensors, layer: LayerSpec | None = None
+) -> Part:
+    family, usual = FAMILIES[model.family], dict(NAMES)
     prefix = gguf_prefix = ""
-    if kind in ("layer", "mtp"):
-        number = index if kind == "layer" else model.layers + index
+    if layer:
+        number = index if kind == "layer" else len(model.layers) + index
         prefix, gguf_prefix = f"model.layers.{number}.", f"blk.{number}."
+        usual |= {**layer.mixer.names, **layer.ffn.names}
 
-    def locate(name: str | Stacked) -> str | Stacked:
-        if isinstance(name, Stacked):
-            return Stacked(prefix + name.name, name.index, name.of)
-        return prefix + name
+    def spec(role: str, storage: Storage, shape: tuple[int, ...]) -> TensorSpec:
+        source = "embedding" if role == "head" and model.tied_head else role
+        name = family.names.get(source, usual[source][0])
+        name = prefix + name if isinstance(name, str) else replace(name, name=prefix + name.name)
+        gguf_name = gguf_prefix + family.gguf_names.get(source, usual[source][1])
+        experts = model.router.experts if storage == "expert" else 0
+        return TensorSpec(part_name(kind, index), role, storage, shape, experts, name, gguf_name)
 
-    tensors = {
-        role: TensorSpec(
-            part=part_name(kind, index),
-            role=role,
-            storage=storage,
-            shape=shape,
-            experts=model.router.experts if storage == "expert" else 0,
-            name=locate(names[role]),
-            gguf_name=gguf_prefix + gguf_names[role],
-        )
-        for role, storage, shape in shapes
-    }
-    return Part(kind, index, tensors)
+    return Part(kind, index, {each[0]: spec(*each) for each in tensors}, layer)
 
 
-def _layer(model: Architecture, number: int) -> Shapes:
-    yield "attention_norm", "vector", (model.hidden,)
-    if isinstance(model.attention, Gqa):
-        yield from _gqa(model.attention, model.hidden)
-    else:
-        yield from _mla(model.attention, model.hidden, number)
-    yield "ffn_norm", "vector", (model.hidden,)
-    if number in model.dense_layers:
-        yield from _mlp("mlp_", "dense", model.dense_width, model.hidden)
-        return
-    yield "router", "exact", (model.router.experts, model.hidden)
-    if model.router.scoring == "sigmoid":
-        yield "router_bias", "vector", (model.router.experts,)
-    if model.shared_width:
-        yield from _mlp("shared_", "dense", model.shared_width, model.hidden)
-    yield from _mlp("", "expert", model.expert_width, model.hidden)
-
-
-def _mlp(prefix: str, storage: Storage, width: int, hidden: int) -> Shapes:
-    yield f"{prefix}gate", storage, (width, hidden)
-    yield f"{prefix}up", storage, (width, hidden)
-    yield f"{prefix}down", storage, (hidden, width)
-
-
-def _gqa(attention: Gqa, hidden: int) -> Shapes:
-    q, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
-    for role, width in {"q": q, "k": kv, "v": kv}.items():
-        yield role, "dense", (width, hidden)
-        if attention.qkv_bias:
-            yield f"{role}_bias", "vector", (width,)
-        if attention.qk_norm != "none" and role != "v":
-            span = attention.head_dim if attention.qk_norm == "each head" else width
-            yield f"{role}_norm", "vector", (span,)
-    yield "o", "dense", (hidden, q)
-    if attention.output_bias:
-        yield "o_bias", "vector", (hidden,)
-
-
-def _mla(attention: Mla, hidden: int, number: int) -> Shapes:
-    heads, q_rank, kv_rank = attention.heads, attention.q_rank, attention.kv_rank
-    yield "q_a", "dense", (q_rank, hidden)
-    yield "q_a_norm", "vector", (q_rank,)
-    yield "q_b", "dense", (heads * (attention.nope_dim + attention.rope.dim), q_rank)
-    yield "kv_a", "dense", (kv_rank + attention.rope.dim, hidden)
-    yield "kv_a_norm", "vector", (kv_rank,)
-    # Absorbed attention contracts this one along either axis, so it cannot have row scales.
-    yield "kv_b", "exact", (heads * (attention.nope_dim + attention.value_dim), kv_rank)
-    yield "o", "dense", (hidden, heads * attention.value_dim)
-    if (indexer := attention.indexer) and number not in indexer.shared_layers:
-        yield "index_q", "dense", (indexer.heads * indexer.dim, q_rank)
-        yield "index_k", "dense", (indexer.dim, hidden)
-        yield "index_k_norm", "vector", (indexer.dim,)
-        yield "index_k_bias", "vector", (indexer.dim,)
-        yield "index_weights", "exact", (indexer.heads, hidden)
-
-
-def _mtp(model: Architecture, number: int) -> Shapes:
+def _mtp(model: Architecture) -> Tensors:
     yield "mtp_embedding", "exact", (model.vocab, model.hidden)
     yield "mtp_embedding_norm", "vector", (model.hidden,)
     yield "mtp_hidden_norm", "vector", (model.hidden,)
     yield "mtp_merge", "dense", (model.hidden, 2 * model.hidden)
-    yield from _layer(model, number)
+    yield from model.mtp_layer.tensors(model.hidden)
     yield "mtp_final_norm", "vector", (model.hidden,)
     yield "mtp_head", "dense", (model.vocab, model.hidden)

@@ -1,6 +1,6 @@
 """Carries the text through the source model, one part at a time, in step with the conversion."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ktconvert.calibration.experts import ExpertRounder, Store
 from ktconvert.mapping.keymap import MappedPart
-from ktconvert.sequence import whole_sequence
 from ktformats.architecture import Architecture
 from ktformats.errors import KtError
 from ktformats.parts import ALL_ROWS, Part, TensorSpec, Weights
 from ktruntime.backends.reference.backend import ReferenceBackend
-from ktruntime.model.backend import Routing
-from ktruntime.model.decoder import Layer, Mixture
+from ktruntime.model.backend import Batch, Experts, Routing, Wait
+from ktruntime.model.layers.layer import Layer, Residual
+from ktruntime.model.layers.weights import PartWeights
 from ktruntime.model.mtp import MtpInput
 
 
@@ -38,6 +38,17 @@ class Aligned:
     def read(self, spec: TensorSpec, expert: int | None = None, rows: slice = ALL_ROWS) -> Tensor:
         values = self.weights.read(spec, expert, rows)
         return values.clone() if values.data_ptr() % 64 else values
+
+
+class PendingExperts(ReferenceBackend):
+    """Holds a layer at its routed experts, so that each can be run once for the whole text."""
+
+    def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
+        return self
+
+    def submit(self, x: Tensor, routing: Routing) -> Wait:
+        self.values, self.routing = x, routing
+        return lambda: self.values  # the experts' input, until their output takes its place
 
 
 class Calibrator:
@@ -71,52 +82,51 @@ class Calibrator:
         else:
             if part.kind == "mtp":
                 windows = list(pool.map(partial(self._mtp_input, ops, part), windows))
-            yield from self._layer(ops, part, windows, roles, store, pool)
+            yield from self._layer(ops.weights, part, windows, roles, store, pool)
 
     def _mtp_input(self, ops: ReferenceBackend, part: Part, window: Window) -> Window:
         table = part.tensors.get("mtp_embedding")
         embedded = ops.table(table)(window.ids, 1.0) if table else window.embedded
-        merged = MtpInput(ops, self._model, part)(embedded[1:], window.hidden[:-1])
+        merged = MtpInput(PartWeights(ops, self._model, part))(embedded[1:], window.hidden[:-1])
         return Window(window.ids[1:], embedded[1:], merged)
 
     def _layer(
         self,
-        ops: ReferenceBackend,
+        weights: Weights,
         part: Part,
         windows: list[Window],
         roles: list[str],
         store: Store,
         pool: Executor,
     ) -> Iterator[None]:
-        inputs = torch.cat(list(pool.map(partial(self._all_but_experts, ops, part), windows)))
-        if not inputs.isfinite().all():
-            raise KtError(
-                f"The calibration text's activations are not finite in {part.name}. "
-                "Download the checkpoint again, or convert without --calibrate."
-            )
-        if "router" not in part.tensors:
-            return
-        routing: Routing = Mixture(ops, self._model, part).route(inputs)
-        rounder = ExpertRounder(ops.weights, part, roles, store, inputs, routing)
-        total, self.routing = torch.zeros_like(inputs), []
-        # Summed in the experts' order, so that the pack does not depend on the threads.
-        for result in pool.map(rounder, range(self._model.router.experts)):
-            total.index_add_(0, result.tokens, result.output)
-            self.routing.append(len(result.tokens))
-            yield
-        for window, output in zip(windows, total.split([len(each.ids) for each in windows])):
-            window.hidden.add_(output, alpha=self._model.residual_scale)
+        pending = [PendingExperts(weights) for _ in windows]
+        finishes = list(pool.map(partial(self._begin, part), pending, windows))
+        if "router" in part.tensors:
+            inputs = _finite(torch.cat([each.values for each in pending]), part)
+            total, self.routing = torch.zeros_like(inputs), []
+            for each, output in zip(pending, total.split([len(each.ids) for each in windows])):
+                each.values = output
+            ids, topk_weights = map(torch.cat, zip(*(each.routing for each in pending)))
+            rounder = ExpertRounder(weights, part, roles, store, inputs, Routing(ids, topk_weights))
+            # Summed in the experts' order, so that the pack does not depend on the threads.
+            for result in pool.map(rounder, range(self._model.router.experts)):
+                total.index_add_(0, result.tokens, result.output)
+                self.routing.append(len(result.tokens))
+                yield
+        for window, ops in zip(windows, pending):
+            window.hidden = _finite(finishes.pop(0)().total(ops), part)
 
-    def _all_but_experts(self, ops: ReferenceBackend, part: Part, window: Window) -> Tensor:
-        """Returns the experts' input."""
-        model, rows, x = self._model, len(window.ids), window.hidden
-        layer = Layer(ops, model, part)
-        batch = whole_sequence(ops, model, rows)
-        batch.selection = window.selection
-        attended = layer.attention(ops.norm(x, layer.attention_norm, model.eps), batch)
-        x = ops.add(x, attended, model.residual_scale)
-        inputs = ops.norm(x, layer.ffn_norm, model.eps)
-        dense = layer.ffn.shared if isinstance(layer.ffn, Mixture) else layer.ffn
-        window.hidden = ops.add(x, dense(inputs), model.residual_scale) if dense else x
-        window.selection = batch.selection
-        return inputs
+    def _begin(self, part: Part, ops: PendingExperts, window: Window) -> Callable[[], Residual]:
+        batch = Batch.of_sequence(len(window.ids), window.selection)
+        finish = Layer(PartWeights(ops, self._model, part)).begin(Residual(window.hidden), batch)
+        window.hidden, window.selection = torch.empty(0), batch.selection
+        return finish
+
+
+def _finite(values: Tensor, part: Part) -> Tensor:
+    if not values.isfinite().all():
+        raise KtError(
+            f"The calibration text's activations are not finite in {part.name}. "
+            "Download the checkpoint again, or convert without --calibrate."
+        )
+    return values

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from ktconvert.calibration.rounding import covariances, factor, round_with_feedback
-from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights
+from ktformats.blocks.dense import PROJECTIONS
+from ktformats.parts import Part, TensorSpec, Weights
 from ktkernels.codecs.quantize import Quantized
-from ktruntime.model.backend import Routing
+from ktruntime.model.backend import Routing, swiglu
 
 LAYER_SHARE = 0.25  # of the average expert's covariance, which steadies those that see few tokens
 
@@ -38,18 +38,21 @@ class ExpertRounder:
         self._weights, self._roles, self._store = weights, roles, store
         self._specs = [part.tensors[role] for role in PROJECTIONS]
         self._inputs, self._routing = inputs, routing
-        share = routing.shares.square().sum(1, keepdim=True) * LAYER_SHARE / self._specs[0].experts
+        share = (
+            routing.topk_weights.square().sum(1, keepdim=True)
+            * LAYER_SHARE
+            / self._specs[0].experts
+        )
         self._common = covariances(inputs * share.sqrt()) if "gate" in roles else []
 
     def __call__(self, expert: int) -> Contribution:
         tokens, slots = torch.where(self._routing.ids == expert)
-        x, shares = self._inputs[tokens], self._routing.shares[tokens, slots, None]
+        x, topk_weights = self._inputs[tokens], self._routing.topk_weights[tokens, slots, None]
         gate, up, down = self._specs
-        own = covariances(x * shares) if self._common else []
+        own = covariances(x * topk_weights) if self._common else []
         factors = [factor(a.add_(b), len(self._inputs)) for a, b in zip(own, self._common)]
-        inner = silu(self._project(gate, expert, x, factors))
-        inner *= self._project(up, expert, x, factors)
-        inner *= shares
+        inner = swiglu(*(self._project(spec, expert, x, factors) for spec in (gate, up)))
+        inner *= topk_weights
         own = covariances(inner) if "down" in self._roles else []
         factors = [factor(each, len(tokens)) for each in own]
         return Contribution(tokens, self._project(down, expert, inner, factors))

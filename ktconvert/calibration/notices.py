@@ -4,8 +4,8 @@ import logging
 
 from ktconvert.mapping.keymap import KeyMap
 from ktconvert.mapping.recipe import Target
+from ktformats.blocks.dense import PROJECTIONS
 from ktformats.pack.manifest import Manifest
-from ktformats.parts import PROJECTIONS
 
 RARE_TOKENS = 32  # an expert with fewer tokens is rounded with next to no knowledge of its own
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, hadamard
+from ktformats.codecs.int4 import INT4
+from ktformats.codecs.tiles import BLOCK, PANEL, hadamard
 from ktkernels.codecs.feedback import round_block
 from ktkernels.codecs.quantize import Quantized
 
@@ -44,7 +45,7 @@ def round_with_feedback(weights: Tensor, factors: list[Tensor]) -> Quantized:
     scales = torch.maximum(weights.amax(1), -weights.amin(1)) / 127
     energy = float(torch.linalg.vector_norm(weights, dim=1).double().square().sum())
     weights *= torch.where(scales > 1e-30, 1 / scales, 0)[:, None]
-    codes = torch.empty(rows // PANEL, width // BLOCK, UNIT_BYTES[4], dtype=torch.uint8)
+    codes = torch.empty(rows // PANEL, width // BLOCK, INT4.unit, dtype=torch.uint8)
     units, squares = iter(codes.unbind(1)), torch.zeros(rows)
     scratch, identity = torch.empty(BLOCK, PANEL), torch.eye(BLOCK)
     for upper, span in zip(factors, weights.split([len(each) for each in factors], 1)):

@@ -2,15 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-if TYPE_CHECKING:
-    from ktformats.pack.manifest import Format
-
-EXPERT_FORMATS: dict[str, "Format"] = {"amxint4": "int4", "amxint8": "int8"}
-DENSE_FORMATS: dict[str, "Format"] = {"bf16": "bf16", "int8": "int8", "int4": "int4"}
+EXPERT_FORMATS: dict[str, str] = {"amxint4": "int4", "amxint8": "int8"}
+DENSE_FORMATS: dict[str, str] = {"bf16": "bf16", "int8": "int8", "int4": "int4"}
 
 
 class Location(click.ParamType):

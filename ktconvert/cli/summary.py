@@ -50,7 +50,9 @@ def describe_pack(pack: Pack) -> Report:
     for name, record in pack.records.items():
         for role, spec in pack.parts[name].tensors.items():
             encoding = record.encodings[role]
-            kept = ", source levels kept" if encoding.quantized and not encoding.rotated else ""
+            kept = (
+                ", source levels kept" if encoding.codec.quantized and not encoding.rotated else ""
+            )
             key = (spec.storage, encoding.format + kept)
             errors[key].append((_weights(spec), record.errors.get(role, 0)))
     experts = sum(n for key, sized in errors.items() for n, _ in sized if key[0] == "expert")
@@ -79,7 +81,7 @@ def _model(model: Architecture, origin: Origin) -> Report:
     return {
         "family": FAMILIES[model.family].title,
         "model_type": model.family,
-        "layers": model.layers,
+        "layers": len(model.layers),
         "experts": model.router.experts,
         "mtp_layers": model.mtp_layers,
         "source": origin.model_dump(exclude_none=True),

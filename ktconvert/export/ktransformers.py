@@ -17,11 +17,12 @@ from ktconvert.sources.origin import open_origin
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.tensors import compare_part
 from ktconvert.workers import worker_threads
+from ktformats.blocks.dense import PROJECTIONS
 from ktformats.errors import KtError
 from ktformats.pack.layout import Declaration, matrices
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
-from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights, row_runs
+from ktformats.parts import Part, TensorSpec, Weights, row_runs
 from ktformats.tensorfile import lay_out
 
 JOB_WEIGHTS = 1 << 20
@@ -33,7 +34,7 @@ class Export:
         self.parts = [part for part in pack.parts.values() if "gate" in part.tensors]
         if not self.parts:
             raise KtError(f"{pack.folder} has no routed experts, so there is nothing to export.")
-        self.bits = int(to[-1]) if to else pack.encoding(self.parts[0].tensors["gate"]).bits
+        self.bits = int(to[-1]) if to else pack.encoding(self.parts[0].tensors["gate"]).codec.bits
         self.method = f"AMXINT{self.bits}"
         self._check_shape()
 
@@ -65,7 +66,7 @@ class Export:
 
     def _check_shape(self) -> None:
         model, edge = self.pack.architecture, amx.EDGE[self.bits]
-        hidden, width = model.hidden, model.expert_width
+        hidden, width = model.hidden, model.moe.width
         counts = [n for n in range(1, width + 1) if not width % (n * edge) and not hidden % edge]
         if not counts:
             raise KtError(
@@ -96,7 +97,7 @@ class Export:
         list(pool.map(self.pack.check_file, self.pack.files(part.name)))
 
     def _number(self, part: Part) -> int:
-        return part.index + (self.pack.architecture.layers if part.kind == "mtp" else 0)
+        return part.index + (len(self.pack.architecture.layers) if part.kind == "mtp" else 0)
 
     def _key(self, spec: TensorSpec, expert: int | None, shard: int) -> str:
         number = self._number(self.pack.parts[spec.part])
@@ -143,7 +144,7 @@ class Export:
         self, spec: TensorSpec, start: int, values: np.ndarray
     ) -> Iterator[tuple[int, int, np.ndarray]]:
         """Each shard's share of a run of rows, with the first row's number in that shard."""
-        width = self.pack.architecture.expert_width // self.shards
+        width = self.pack.architecture.moe.width // self.shards
         for shard in range(self.shards):
             low, high = shard * width, (shard + 1) * width
             if spec.role == "down":

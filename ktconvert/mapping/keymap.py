@@ -116,14 +116,14 @@ def _donated_parts(donor: Source, model: Architecture) -> tuple[list[Part], list
 
 def _outline(model: Architecture) -> str:
     return (
-        f"{FAMILIES[model.family].title} with {model.layers} layers of width {model.hidden} "
+        f"{FAMILIES[model.family].title} with {len(model.layers)} layers of width {model.hidden} "
         f"and {model.router.experts} experts"
     )
 
 
 def untied_parts(model: Architecture) -> list[Part]:
     """The embedding, and a head under its own name."""
-    return model_parts(replace(model, tied_head=False, layers=0, mtp_layers=0))
+    return model_parts(replace(model, tied_head=False, layers=(), mtp_layers=0))
 
 
 def _tied_head(model: Architecture) -> dict[str, list[Part]]:

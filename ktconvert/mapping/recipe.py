@@ -9,10 +9,10 @@ from ktconvert.sources.source import NIBBLE_TYPES, Source
 from ktformats.errors import KtError
 from ktformats.limits import MOST_SHARDS
 from ktformats.pack.layout import dense_file, part_files, shard_file
-from ktformats.pack.manifest import Encoding, Format
+from ktformats.pack.manifest import Encoding
 from ktformats.parts import TensorSpec
 
-PLAIN_FORMATS: dict[str, Format] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
+PLAIN_FORMATS: dict[str, str] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,17 @@ class Target:
         if not 1 <= self.numa <= MOST_SHARDS:
             raise KtError(f"--numa must be from 1 to {MOST_SHARDS}, not {self.numa}.")
 
-    def format(self, spec: TensorSpec, source: Source) -> Format:
+    def format(self, spec: TensorSpec, source: Source) -> str:
         if spec.storage == "expert":
             return EXPERT_FORMATS[self.to]
         if spec.storage == "dense":
             return DENSE_FORMATS[self.dense]
         if spec.storage == "vector":
             return "f32"
-        widened: Format = "f32" if spec.role == "router" else "bf16"
+        widened: str = "f32" if spec.role == "router" else "bf16"
         return PLAIN_FORMATS.get(source.stored_type(spec), widened)
 
-    def formats(self, mapped: MappedPart) -> dict[str, Format]:
+    def formats(self, mapped: MappedPart) -> dict[str, str]:
         tensors = mapped.part.tensors
         return {role: self.format(spec, mapped.source) for role, spec in tensors.items()}
 

@@ -19,7 +19,6 @@ from ktformats.errors import KtError
 from ktformats.families.family import Stacked
 from ktformats.pack.layout import dense_file, matrices, part_files, pieces
 from ktformats.pack.manifest import ERROR_DIGITS, PartRecord
-from ktformats.pack.weights import TORCH_TYPES
 from ktformats.parts import TensorSpec, row_runs
 from ktkernels.codecs.quantize import Quantized, quantize
 
@@ -94,7 +93,7 @@ class PartWriter:
         errors = {
             role: float(f"{math.sqrt(error / energy) if energy else 0:.{ERROR_DIGITS}g}")
             for role, (error, energy) in self._squares.items()
-            if error or self._encodings[role].quantized
+            if error or self._encodings[role].codec.quantized
         }
         part = self._part
         return PartRecord(
@@ -112,7 +111,7 @@ class PartWriter:
         if job.spec.role in self._rotate and not encoding.rotated:
             return 0, 0  # it will be written again
         values = self._source.read(job.spec, job.expert, job.rows).contiguous()
-        store = self._quantize if encoding.quantized else self._copy
+        store = self._quantize if encoding.codec.quantized else self._copy
         return self._checked(job, *store(job, values))
 
     def _checked(self, job: Job, error: float, energy: float) -> tuple[float, float]:
@@ -132,7 +131,7 @@ class PartWriter:
 
     def _copy(self, job: Job, values: Tensor) -> tuple[float, float]:
         role, file = job.spec.role, dense_file(self._part.name)
-        stored = values.to(TORCH_TYPES[self._encodings[role].format])
+        stored = values.to(self._encodings[role].codec.dtype)
         self._write_rows(file, role, job.rows.start, stored.view(torch.uint8).numpy())
         values, error = values.flatten(), (stored - values).flatten()
         return float(error @ error), float(values @ values)
@@ -140,7 +139,7 @@ class PartWriter:
     def _quantize(self, job: Job, values: Tensor) -> tuple[float, float]:
         encoding = self._encodings[job.spec.role]
         nibbles = None if encoding.rotated else self._source.nibbles(job.spec, job.expert, job.rows)
-        result = quantize(values.numpy(), encoding.bits, encoding.rotated, nibbles)
+        result = quantize(values.numpy(), encoding.codec.bits, encoding.rotated, nibbles)
         if not encoding.rotated and not _beats(result, quantize(values.numpy(), 4, rotated=True)):
             self._rotate.add(job.spec.role)  # all experts of a role read their input in one basis
         return self._place(job, result)

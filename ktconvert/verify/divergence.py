@@ -69,7 +69,7 @@ class Divergence:
 
 def _kld_bound(pack: Pack) -> float:
     specs = (spec for part in pack.parts.values() for spec in part.tensors.values())
-    narrow = {spec.storage for spec in specs if pack.encoding(spec).bits == 4}
+    narrow = {spec.storage for spec in specs if pack.codec(spec).bits == 4}
     return KLD_BOUNDS["dense" if "dense" in narrow else "experts" if narrow else "nothing"]
 
 

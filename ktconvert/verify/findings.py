@@ -3,10 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-# Relative RMS distances. Real models measure about half of the first and a sixth of the second.
-TENSOR_BOUNDS = {"int4": 0.15, "int8": 0.05}
-# A sketch only estimates a distance, and does not know how the pack rounds its exact tensors.
-SKETCH_BOUNDS = {"int4": 0.30, "int8": 0.10, "bf16": 0.01, "f16": 0.002, "f32": 0.00002}
+from ktformats.codecs import CODECS
+
 ROW_BOUND = 0.5  # for any single row
 KERNEL_BOUND = 0.10  # of a branch's output, which 8-bit activations alone put at 0.01 to 0.03
 LEAST_ROUTE_AGREEMENT = 0.95  # on equal input; only near-ties may differ
@@ -54,7 +52,8 @@ class Findings:
 
     @property
     def bounds(self) -> dict[str, float]:
-        return TENSOR_BOUNDS if self.compared_with == "source" else SKETCH_BOUNDS
+        exact = self.compared_with != "reference file"
+        return {name: c.error_bound if exact else c.sketch_bound for name, c in CODECS.items()}
 
     @property
     def route_agreement(self) -> float | None:

@@ -19,9 +19,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ktconvert.mapping.keymap import KeyMap
-from ktconvert.sequence import whole_sequence
 from ktconvert.verify.divergence import Divergence
 from ktconvert.verify.findings import KERNEL_BOUND, LEAST_ROUTE_AGREEMENT, Findings, LayerFinding
+from ktconvert.verify.forcing import Forceable
 from ktconvert.verify.parallel import ParallelReference
 from ktconvert.verify.reference import Reference
 from ktconvert.verify.streaming import StreamingBackend
@@ -30,10 +30,10 @@ from ktformats.pack.weights import PackWeights
 from ktformats.parts import Part
 from ktkernels.threads.thread_pool import ThreadPool
 from ktkernels.threads.topology import deal_threads, read_topology
-from ktruntime.backends.reference.backend import ReferenceBackend
-from ktruntime.model.backend import Backend, Batch, Routing
-from ktruntime.model.decoder import Layer, Mixture
-from ktruntime.model.layers.mla import LatentAttention
+from ktruntime.model.backend import Backend, Batch, Routing, Wait
+from ktruntime.model.layers.head import Head
+from ktruntime.model.layers.layer import Layer
+from ktruntime.model.layers.weights import PartWeights
 from ktruntime.model.mtp import MtpInput
 
 
@@ -92,9 +92,8 @@ class LayerCheck:
         if self.divergence:
             self.divergence.conclude(self.pack, found)
 
-    def _reference(self, part: Part) -> ReferenceBackend:
-        source = self.sources.get(part.name)
-        return ParallelReference(source, self.workers) if source else self.stored
+    def _reference(self, part: Part) -> Forceable:
+        return ParallelReference(self.sources.get(part.name) or self.stored.weights, self.workers)
 
     def _embed(self, part: Part, number: int, ids: Tensor) -> Window:
         spec, scale = part.tensors["embedding"], self.model.embedding_scale
@@ -102,68 +101,73 @@ class LayerCheck:
         return Window(number, ids, *(table(ids, scale) for table in tables))
 
     def _compare(
-        self, part: Part, branch: str, rows: int, compute: Callable[[Backend], Tensor], want: Tensor
+        self,
+        part: Part,
+        branch: str,
+        rows: int,
+        compute: Callable[[Forceable], Tensor],
+        want: Tensor,
     ) -> None:
         got = compute(StreamingBackend(self.pack, self.thread_pool, rows))
         exact = compute(self.stored) if part.name in self.sources else want
         self._errors[part.name, branch].append((distance(got, exact), distance(got, want)))
 
-    def _open(self, ops: Backend, part: Part, rows: int) -> tuple[Layer, Batch]:
-        layer = Layer(ops, self.model, part)
+    def _open(self, ops: Backend, part: Part) -> Layer:
+        layer = Layer(PartWeights(ops, self.model, part))
         ops.finish_loading()
-        return layer, whole_sequence(ops, self.model, rows)
+        return layer
 
     def _layer(self, part: Part, window: Window) -> None:
-        model, rows, x = self.model, len(window.reference), window.reference
-        reference, batch = self._open(self._reference(part), part, rows)
-        batch.selection = window.reference_selection
+        """Runs the reference's layer, with a comparison around each of its two blocks."""
+        rows, teacher = len(window.reference), self._reference(part)
+        layer, batch = (
+            self._open(teacher, part),
+            Batch.of_sequence(rows, window.reference_selection),
+        )
+        mixer, ffn = layer.mixer, layer.ffn
 
-        def attend(ops: Backend) -> Tensor:
-            layer, own = self._open(ops, part, rows)
-            if isinstance(layer.attention, LatentAttention) and batch.selection is not None:
-                layer.attention.indexer = None
-                own.selection = batch.selection if ops is self.stored else as_bits(batch.selection)
-            return layer.attention(ops.norm(x, layer.attention_norm, model.eps), own)
+        def attend(x: Tensor, batch: Batch) -> Tensor:
+            def again(ops: Forceable) -> Tensor:
+                ops.teacher, chosen = teacher, batch.selection
+                chosen = chosen if chosen is None or ops is self.stored else as_bits(chosen)
+                return self._open(ops, part).mixer(x, Batch.of_sequence(rows, chosen))
 
-        normed = self.stored.norm(x, reference.attention_norm, model.eps)
-        attended = reference.attention(normed, batch)
-        self._compare(part, "attention", rows, attend, attended)
-        x = x + model.residual_scale * attended
-        normed = self.stored.norm(x, reference.ffn_norm, model.eps)
-        routing = reference.ffn.route(normed) if isinstance(reference.ffn, Mixture) else None
+            self._compare(part, "attention", rows, again, want := mixer(x, batch))
+            return want
 
-        def feed(ops: Backend) -> Tensor:
-            layer, _ = self._open(ops, part, rows)
-            inputs = ops.norm(x, layer.ffn_norm, model.eps)
-            if routing is None or not isinstance(layer.ffn, Mixture):
-                return layer.ffn(inputs)
-            self._check_routes(part, layer.ffn.route(inputs), routing)
-            routed = layer.ffn.experts.submit(inputs, routing)()
-            return routed + layer.ffn.shared(inputs) if layer.ffn.shared else routed
+        def feed(x: Tensor, batch: Batch) -> Wait:
+            def again(ops: Forceable) -> Tensor:
+                ops.teacher = teacher
+                result = self._open(ops, part).ffn(x, batch)()
+                if teacher.routing and ops.routing:
+                    self._check_routes(part, ops.routing, teacher.routing)
+                return result
 
-        fed = reference.ffn(normed)
-        self._compare(part, "feed-forward", rows, feed, fed)
-        window.reference = x + model.residual_scale * fed
+            self._compare(part, "feed-forward", rows, again, want := ffn(x, batch)())
+            return lambda: want
+
+        layer.mixer, layer.ffn = attend, feed
+        window.reference = layer(window.reference, batch)
         window.reference_selection = batch.selection
         if self.divergence and part.kind == "layer":
             own = self._carry(part, window)
-            if own and routing:
-                expected = routing.ids if self.sources else None
+            if own and teacher.routing:
+                expected = teacher.routing.ids if self.sources else None
                 self.divergence.add_routes(part.name, window.number, own.ids, expected)
 
     def _carry(self, part: Part, window: Window) -> Routing | None:
         """The pack on its own: its hidden state, its routes and its attended positions."""
         ops = StreamingBackend(self.pack, self.thread_pool, len(window.own))
-        layer, batch = self._open(ops, part, len(window.own))
-        batch.selection = window.own_selection
-        window.own, window.own_selection = layer(window.own, batch), batch.selection
+        batch = Batch.of_sequence(len(window.own), window.own_selection)
+        window.own = self._open(ops, part)(window.own, batch)
+        window.own_selection = batch.selection
         return ops.routing
 
     def _check_routes(self, part: Part, got: Routing, expected: Routing) -> None:
         """A router widened from a quantized source is exact too, so both sides should agree."""
         ours, theirs = [
             torch.zeros(len(each.ids), self.model.router.experts).scatter(
-                1, each.ids.long(), each.shares
+                1, each.ids.long(), each.topk_weights
             )
             for each in (got, expected)
         ]
@@ -180,10 +184,10 @@ class LayerCheck:
         rows = len(window.ids) - half
 
         def logits(ops: Backend, x: Tensor = window.reference) -> Tensor:
-            weight = ops.vector(part.tensors["final_norm"])
-            head = ops.matrices(part.tensors["head"])
+            weights = PartWeights(ops, model, part)
+            norm, head = weights.vector("final_norm"), Head(weights, "head")
             ops.finish_loading()
-            return head(ops.norm(x[half:], weight, model.eps))[0].mul_(model.logit_scale)
+            return head(ops.norm(x[half:], norm, model.eps), torch.arange(rows).int())
 
         expected = logits(reference)
         self._compare(part, "output", rows, logits, expected)
@@ -199,7 +203,7 @@ class LayerCheck:
         embedded, hidden = self.stored.table(table)(window.ids[1:], 1.0), window.reference[:-1]
 
         def merge(ops: Backend) -> Tensor:
-            inputs = MtpInput(ops, self.model, part)
+            inputs = MtpInput(PartWeights(ops, self.model, part))
             ops.finish_loading()
             return inputs(embedded, hidden)
 

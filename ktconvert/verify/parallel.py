@@ -3,18 +3,20 @@
 Torch's own threads spend most of their time waiting for each other on matrices this small.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from ktconvert.verify.forcing import Forceable
 from ktformats.parts import Part, TensorSpec, Weights, row_runs
 from ktruntime.backends.reference.backend import WEIGHTS_AT_ONCE, ReferenceBackend
 from ktruntime.model.backend import Experts, Matrices, Routing, Wait
 
 
-class ParallelReference(ReferenceBackend):
+class ParallelReference(Forceable, ReferenceBackend):
     def __init__(self, weights: Weights, workers: Executor) -> None:
         super().__init__(weights)
         self.workers = workers
@@ -31,7 +33,7 @@ class ParallelReference(ReferenceBackend):
         list(self.workers.map(fill, row_runs(spec, WEIGHTS_AT_ONCE)))
         return out
 
-    def experts(self, part: Part) -> Experts:
+    def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
         return ParallelExperts(super().experts(part), self.workers)
 
 
@@ -43,7 +45,9 @@ class ParallelExperts:
     def submit(self, x: Tensor, routing: Routing) -> Wait:
         def run(expert: Tensor) -> tuple[Tensor, Tensor]:
             tokens, slots = torch.where(routing.ids == expert)
-            alone = Routing(routing.ids[tokens, slots, None], routing.shares[tokens, slots, None])
+            alone = Routing(
+                routing.ids[tokens, slots, None], routing.topk_weights[tokens, slots, None]
+            )
             return tokens, self.serial.submit(x[tokens], alone)()
 
         out = torch.zeros_like(x)

@@ -1,11 +1,14 @@
 """The CPU back end, running each operation at once on weights that it loads and drops again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ktconvert.verify.forcing import Forceable
+from ktformats.blocks.state import PAGE
 from ktformats.codecs.tiles import BLOCK, PANEL, blocks
 from ktformats.pack.reader import Pack
 from ktformats.parts import Part, TensorSpec, row_runs
@@ -18,8 +21,7 @@ from ktruntime.backends.cpu.experts import CpuExperts
 from ktruntime.backends.cpu.recorder import Recorder
 from ktruntime.backends.loader import PackReader
 from ktruntime.model.backend import Experts, Matrices, Routing, Wait
-from ktruntime.model.runner import Capacity
-from ktruntime.model.step import PAGE
+from ktruntime.model.inputs import Capacity
 
 WEIGHTS_AT_ONCE = 1 << 26
 
@@ -56,14 +58,13 @@ class ImmediateRecorder(Recorder):
     row_wise = stage
 
 
-class StreamingBackend(CpuBackend):
+class StreamingBackend(Forceable, CpuBackend):
     """For one sequence of `rows` tokens."""
 
     def __init__(self, pack: Pack, thread_pool: ThreadPool, rows: int) -> None:
         capacity = Capacity(rows, -(-rows // PAGE), rows)
         super().__init__(PackReader(pack, check=False), thread_pool, capacity, kv_bits=16)
         self.recorder = ImmediateRecorder(thread_pool, rows)
-        self.routing: Routing | None = None  # the last that its experts were given
         self.renew_memory()
 
     def renew_memory(self) -> None:
@@ -85,7 +86,7 @@ class StreamingBackend(CpuBackend):
         self.reader = whole
         return out
 
-    def experts(self, part: Part) -> Experts:
+    def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
         return StreamedExperts(self, part)
 
 
@@ -96,7 +97,7 @@ class StreamedExperts:
 
     def submit(self, x: Tensor, routing: Routing) -> Wait:
         hidden, width = self.part.tensors["down"].shape
-        total, self.ops.routing = torch.zeros(x.shape), routing
+        total = torch.zeros(x.shape)
         for some in routing.ids.unique().split(max(1, WEIGHTS_AT_ONCE // (3 * hidden * width))):
             self.ops.renew_memory()
             experts = CpuExperts(self.ops.recorder, self.ops.reader, self.part, some.tolist())

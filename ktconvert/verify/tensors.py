@@ -14,8 +14,6 @@ from ktconvert.mapping.copies import tied_head_fault, without_copies
 from ktconvert.mapping.keymap import KeyMap, MappedPart
 from ktconvert.verify.findings import (
     ROW_BOUND,
-    SKETCH_BOUNDS,
-    TENSOR_BOUNDS,
     WORST_EXPERTS,
     ExpertFinding,
     Findings,
@@ -25,7 +23,7 @@ from ktformats.errors import KtError
 from ktformats.pack.layout import dense_file, matrices
 from ktformats.pack.manifest import ERROR_DIGITS
 from ktformats.pack.reader import Pack
-from ktformats.pack.weights import TORCH_TYPES, PackWeights
+from ktformats.pack.weights import PackWeights
 from ktformats.parts import TensorSpec, row_runs
 
 NEGLIGIBLE = 1e-18  # a row this small is stored as zeros
@@ -83,7 +81,7 @@ def compare_part(
         return {}
     jobs = list(matrices(mapped.part, stored))
     distances, sketches = zip(*pool.map(partial(_distance, pack, mapped), *zip(*jobs)))
-    _judge_part(pack, jobs, list(distances), TENSOR_BOUNDS, found)
+    _judge_part(pack, jobs, list(distances), found)
     if len(found.faults) == earlier:
         _compare_with_record(pack, jobs, list(distances), found)
     return dict(zip((spec.label(expert) for spec, expert in jobs), sketches))
@@ -98,7 +96,7 @@ def _compare_with_record(
         sums[spec] += distance.error + distance.padding_error, distance.energy
     for spec, (error, energy) in sums.items():
         recorded = pack.records[spec.part].errors.get(spec.role)
-        if recorded is None or not pack.encoding(spec).quantized:
+        if recorded is None or not pack.codec(spec).quantized:
             continue
         measured = math.sqrt(error / energy) if energy else 0.0
         last_digit = 10.0 ** (math.floor(math.log10(max(recorded, 1e-3))) + 1 - ERROR_DIGITS)
@@ -127,7 +125,7 @@ def compare_sketches(pack: Pack, reference: Reference, pool: Executor, found: Fi
         elif odd := labels - unseen:
             raise KtError(f"The reference file lacks {min(odd)}. It is for another pack.")
         else:
-            _judge_part(pack, jobs, list(pool.map(estimate, *zip(*jobs))), SKETCH_BOUNDS, found)
+            _judge_part(pack, jobs, list(pool.map(estimate, *zip(*jobs))), found)
         unseen -= labels
     if unseen:
         found.faults.append(f"The pack lacks {min(unseen)}, which the reference file has.")
@@ -141,8 +139,8 @@ def _distance(
     for rows in row_runs(spec, WEIGHTS_AT_ONCE):
         expected = mapped.source.read(spec, expert, rows)
         outline += sketch(expected, rows, spec.shape).numpy()
-        if not encoding.quantized:
-            expected = expected.to(TORCH_TYPES[encoding.format]).float()
+        if not encoding.codec.quantized:
+            expected = expected.to(encoding.codec.dtype).float()
         stored, width = weights.read_padded(spec, expert, rows), expected.shape[-1]
         distance.padding_error += float(stored[..., width:].square().sum())
         errors = torch.linalg.vector_norm(stored[..., :width] - expected, dim=-1)
@@ -153,23 +151,17 @@ def _distance(
     return distance, np.append(outline, distance.energy**0.5).astype(np.float32)
 
 
-def _judge_part(
-    pack: Pack,
-    jobs: list[Job],
-    distances: list[Distance],
-    bounds: dict[str, float],
-    found: Findings,
-) -> None:
+def _judge_part(pack: Pack, jobs: list[Job], distances: list[Distance], found: Findings) -> None:
     worst: dict[int, float] = defaultdict(float)
     for (spec, expert), distance in zip(jobs, distances):
         format = pack.encoding(spec).format
         error = (distance.error / (distance.energy + NEGLIGIBLE**2)) ** 0.5
         error = error if error < 1e9 else 1e9  # JSON has no NaN
-        if format in TENSOR_BOUNDS:
+        if pack.codec(spec).quantized:
             found.tensor_errors[format] = max(error, found.tensor_errors.get(format, 0))
         if expert is not None:
             worst[expert] = max(worst[expert], error)
-        _judge(spec.label(expert), error, distance.worst_row, bounds.get(format, 0), found)
+        _judge(spec.label(expert), error, distance.worst_row, found.bounds[format], found)
     found.matrices = (found.matrices or 0) + len(jobs)
     found.worst_experts += [ExpertFinding(jobs[0][0].part, *item) for item in worst.items()]
     found.worst_experts.sort(key=lambda expert: -expert.error)

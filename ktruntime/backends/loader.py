@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks
+from ktformats.codecs.tiles import BLOCK, PANEL, blocks
 from ktformats.pack.layout import dense_file, pieces
 from ktformats.pack.reader import Pack
 from ktformats.parts import TensorSpec
@@ -66,13 +66,13 @@ class PackReader:
 
     def request_plain(self, spec: TensorSpec, sink: Sink, multiple: int = 1) -> None:
         """What is held of an unquantized tensor."""
-        (rows, *columns), size = spec.held, self.pack.encoding(spec).bits // 8
+        (rows, *columns), size = spec.held, self.pack.codec(spec).bits // 8
         own = slice(size * columns[0].start, size * columns[0].stop) if columns else slice(None)
         self.request(spec.part, dense_file(spec.part), spec.role, _crop(sink, rows, own), multiple)
 
     def request_packed(self, spec: TensorSpec, codes: Sink, scales: Sink) -> None:
         """The blocks that are held of a quantized dense matrix."""
-        (piece,), unit = pieces(spec, None, 1), UNIT_BYTES[self.pack.encoding(spec).bits]
+        (piece,), unit = pieces(spec, None, 1), self.pack.codec(spec).unit
         rows, columns = spec.held
         rows = range(rows.start, BLOCK * blocks(rows.stop))
         panels = range(rows.start // PANEL, rows.stop // PANEL)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ktformats.blocks.state import Paged
 from ktformats.codecs.tiles import BLOCK
-from ktruntime.backends.cpu.memory import CacheShape
 from ktruntime.model.backend import Batch, Cache
 
 LEAST_BLOCK = 16  # one vector of the CPU kernels
@@ -21,7 +21,7 @@ class RotatedCache:
     """The rotation keeps dot products, and is its own inverse."""
 
     inner: Cache
-    shape: CacheShape
+    shape: Paged
     hadamard: Hadamard
 
     def _rotated(self, x: Tensor, width: int) -> Tensor:

@@ -2,16 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ktruntime.common.console import user_errors
 from ktruntime.config.options import ModelOptions
 from ktruntime.config.settings import flags, take
-
-if TYPE_CHECKING:
-    from ktformats.pack.manifest import Format
 
 
 @click.command()
@@ -39,7 +36,7 @@ def plan(
     model: str,
     hardware: tuple[Path, ...],
     to: str | None,
-    dense: "Format | None",
+    dense: str | None,
     wants_json: bool,
     **values: Any,
 ) -> None:

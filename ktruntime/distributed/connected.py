@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional
 
+from ktformats.blocks.block import split_blocks
 from ktformats.errors import KtError
 from ktformats.partition import Partition
 from ktruntime.common.console import USER_ERRORS, explain
@@ -23,7 +23,7 @@ from ktruntime.distributed.launch import LocalRanks, joined, without_greetings
 from ktruntime.distributed.messages import decode_json, decode_order, encode_json, encode_order
 from ktruntime.distributed.rank import Rank
 from ktruntime.distributed.watchdog import DONE, Watchdog, end_process
-from ktruntime.model.communicator import Group, Order
+from ktruntime.model.communicator import Communicator, Order
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def _receive_order(fill: Callable[[Tensor], object]) -> Order:
     return decode_order(data)
 
 
-class Ranks(Group):
+class Ranks(Communicator):
     """Stages talk from host to host over gloo, so they need not have the same kind of device."""
 
     def __init__(
@@ -55,9 +55,12 @@ class Ranks(Group):
     ) -> None:
         stages = options.pipeline_parallel_size
         size = seat.world // stages
-        self.seat, self.share = seat, Partition(seat.rank % size, size, seat.rank // size, stages)
+        self.seat, self.partition = (
+            seat,
+            Partition(seat.rank % size, size, seat.rank // size, stages),
+        )
         self.serving = False  # until then every rank makes its own calls
-        self._first = seat.rank - self.share.rank
+        self._first = seat.rank - self.partition.rank
         self._before, self._after = ((self._first + step) % seat.world for step in (-size, size))
         self._local, self._on_failure, self._closed = local, on_failure, False
         self._uses_nccl = False
@@ -79,22 +82,22 @@ class Ranks(Group):
             undo.pop_all()
 
     def _form_groups(self) -> None:
-        stages = self.share.stages
+        stages = self.partition.stages
         with self.failing_together(), without_greetings():
             self._everyone = dist.new_group(timeout=FOREVER)
             groups = [dist.new_group(self._ranks_of(stage), FOREVER) for stage in range(stages)]
-            self._peers = self._devices = groups[self.share.stage]
+            self._peers = self._devices = groups[self.partition.stage]
             self._admit(self._everyone)
             self._admit(self._peers)
 
     def _ranks_of(self, stage: int) -> list[int]:
-        return list(range(stage * self.share.size, (stage + 1) * self.share.size))
+        return list(range(stage * self.partition.size, (stage + 1) * self.partition.size))
 
     def use_cards(self, stages: list[bool]) -> None:
         for stage, has_cards in enumerate(stages):
-            if has_cards and self.share.size > 1:
+            if has_cards and self.partition.size > 1:
                 group = dist.new_group(self._ranks_of(stage), backend="nccl")
-                if stage == self.share.stage:
+                if stage == self.partition.stage:
                     self._devices, self._uses_nccl = group, True
 
     def exchange(self, value: Any) -> list[Any]:
@@ -114,34 +117,35 @@ class Ranks(Group):
     # Between peers
 
     @contextmanager
-    def telling(self, order: Order) -> Iterator[None]:
+    def announcing(self, order: Order) -> Iterator[None]:
         with self.failing_together():
-            if self.serving and self.share.rank == 0 and self.share.size > 1:
+            if self.serving and self.partition.rank == 0 and self.partition.size > 1:
                 _send_order(order, self._broadcast)
             yield
 
     def _broadcast(self, x: Tensor) -> None:
         dist.broadcast(x, self._first, self._peers)
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         dist.all_reduce(x := x.contiguous(), group=self._devices)
         return x
 
-    def spread(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         dist.broadcast(x := x.contiguous(), self._first, self._devices)
         return x
 
     def gather(self, x: Tensor, width: int) -> Tensor:
-        sizes = [len(replace(self.share, rank=rank).run(width)) for rank in range(self.share.size)]
+        size = self.partition.size
+        sizes = [len(split_blocks(width, rank, size)) for rank in range(size)]
         own = functional.pad(x, (0, max(sizes) - x.shape[1])).contiguous()
-        if self.share.rank:
+        if self.partition.rank:
             dist.gather(own, None, self._first, self._devices)
             return x
         pieces = [torch.empty_like(own) for _ in sizes]
         dist.gather(own, pieces, self._first, self._devices)
         return torch.cat([piece[:, :size] for piece, size in zip(pieces, sizes)], 1)
 
-    def largest(self, value: int) -> int:
+    def all_max(self, value: int) -> int:
         dist.all_reduce(result := torch.tensor([int(value)]), dist.ReduceOp.MAX, self._peers)
         return int(result)
 
@@ -149,7 +153,7 @@ class Ranks(Group):
 
     def receive(self, width: int) -> tuple[Order, Tensor | None]:
         """The next order. For the first rank of a stage, it comes with the layers' input."""
-        if self.share.rank:
+        if self.partition.rank:
             return _receive_order(self._broadcast), None
         order = _receive_order(lambda data: dist.recv(data, self._before, self._everyone))
         if order.rows:
@@ -163,7 +167,7 @@ class Ranks(Group):
         if x is not None:
             dist.send(x.contiguous(), self._after, self._everyone)
 
-    def send_round(self, order: Order, x: Tensor) -> Callable[[], Tensor]:
+    def send_through_stages(self, order: Order, x: Tensor) -> Callable[[], Tensor]:
         with self.failing_together():
             # Posted first, or the last stage would wait for us while we wait for the second.
             back = torch.empty(x.shape)
@@ -214,7 +218,7 @@ class Ranks(Group):
         elif may_hang and not self._free.wait(GRACE_SECONDS):
             end_process(cause)
 
-    def before_leaving(self, release: Callable[[], None]) -> None:
+    def before_close(self, release: Callable[[], None]) -> None:
         self._leaving.callback(release)
 
     def close(self) -> None:
@@ -224,8 +228,8 @@ class Ranks(Group):
         atexit.unregister(self.close)
         try:
             if not self._watchdog.cause:
-                with self.telling(order := Order("close")):
-                    if self.share.rank == 0:
+                with self.announcing(order := Order("close")):
+                    if self.partition.rank == 0:
                         self.pass_on(order, None)
                     while self._returning:
                         self._returning.popleft().wait()

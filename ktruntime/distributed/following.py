@@ -23,14 +23,7 @@ def follow(pack: Pack, options: ModelOptions, seat: Rank) -> None:
             order, x = ranks.receive(model.architecture.hidden)
             if order.method == "close":
                 break
-            if order.method == "forward":
-                hidden = model.forward(order.segments, x)
-                if x is not None:
-                    ranks.pass_on(order, model.download(hidden))
-            elif order.method == "logits":
-                model.logits(model.blank(1), [0] * order.rows)
-            elif order.method == "predict":
-                model.predict(order.segments, [model.blank(order.rows)])
-            else:
-                model.draft_logits(model.blank(order.rows).split(1))
+            result = model.execute(order, None if x is None else model.backend.upload(x))
+            if x is not None:
+                ranks.pass_on(order, model.backend.download(result))
     model.close()

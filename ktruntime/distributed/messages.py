@@ -66,15 +66,15 @@ def from_plain(value: object, kind: Any) -> Any:
 
 
 def plan_as_plain(plan: Plan) -> dict[str, Any]:
-    layers = plan.share.layers
+    layers = plan.partition.layers
     bounds = None if layers is None else [layers.start, layers.stop]
     rest = {name: as_plain(getattr(plan, name), kind) for name, kind in PLAN_FIELDS.items()}
     return {"bounds": bounds, "drafts": plan.footprint.drafts, "rest": rest}
 
 
-def plan_from_plain(value: dict[str, Any], whole: Footprint, share: Partition) -> Plan:
+def plan_from_plain(value: dict[str, Any], whole: Footprint, partition: Partition) -> Plan:
     bounds: Sequence[int] | None = value["bounds"]
     served = whole.with_mtp() if value["drafts"] else whole
-    held = served.held_by(replace(share, layers=range(*bounds) if bounds else None))
+    held = served.held_by(replace(partition, layers=range(*bounds) if bounds else None))
     rest = {name: from_plain(value["rest"][name], kind) for name, kind in PLAN_FIELDS.items()}
     return Plan(held, **rest)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Container, Generator
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from ktformats.blocks.state import PAGE
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import EngineOptions
@@ -18,7 +19,7 @@ from ktruntime.engine.job import Job
 from ktruntime.engine.request import Request, Update
 from ktruntime.engine.scheduler import Scheduler
 from ktruntime.engine.speculation.speculator import Speculator
-from ktruntime.model.step import PAGE, Draw, Segment, StepCancelled
+from ktruntime.model.step import Draw, Segment, StepCancelled
 from ktruntime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -48,8 +49,8 @@ class Engine:
         cache = PageCache(model.pages, options.prefix_cache)
         usual = min(model.chunk_size, options.chunk_size)
         self.scheduler = Scheduler(cache, usual, options.max_running_requests, model.stages)
-        if model.threshold:
-            self.scheduler.long_steps = range(model.threshold, model.chunk_size + 1)
+        if model.backend.stream_threshold:
+            self.scheduler.long_steps = range(model.backend.stream_threshold, model.chunk_size + 1)
         self.speculator = Speculator(model, self.scheduler, options)
         # Asked during a card's long steps: the requests that are about to be cancelled.
         self.abandoned: Callable[[], Container[int]] = tuple
@@ -182,7 +183,7 @@ class Engine:
 
     def _draws(self, plan: dict[Job, Segment]) -> list[Draw]:
         """A card samples by itself, unless some request needs its logits."""
-        if not self.model.samples:
+        if not self.model.backend.samples:
             return []
         draws = [draw for job, segment in plan.items() for draw in job.draws(segment)]
         return list(filter(None, draws)) if all(draws) else []

@@ -3,9 +3,10 @@
 from collections import deque
 from dataclasses import dataclass, field
 
+from ktformats.blocks.state import PAGE, pages_for
 from ktruntime.engine.cache.pages import PageCache, Table
 from ktruntime.engine.pacing import Pace
-from ktruntime.model.step import PAGE, Segment, pages_for
+from ktruntime.model.step import Segment
 
 
 @dataclass(eq=False)

@@ -1,14 +1,30 @@
-"""The operations that the decoder is written against. Activations are `[tokens, ...]` tensors."""
+"""The operations that the model is written against. Activations are `[tokens, ...]` tensors.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+Each is defined here in plain torch, or by smaller ones. A back end replaces those that it has
+kernels for.
+"""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ktformats.architecture import Mla, Router
+from ktformats.blocks.gqa import Gqa
+from ktformats.blocks.mla import Mla
+from ktformats.blocks.moe import Router
+from ktformats.blocks.rope import Rope
+from ktformats.blocks.state import Paged, pages_for
 from ktformats.parts import Part, TensorSpec
-from ktruntime.backends.cpu.memory import CacheShape
+
+Matrices = Callable[[Tensor], list[Tensor]]  # one input, and an output for each matrix
+HeadMatrices = Callable[[Tensor], Tensor]  # [tokens, heads, width], with a matrix for each head
+Absorbed = tuple[HeadMatrices, HeadMatrices]  # kv_b: queries to latents, and latents to values
+Lookup = Callable[[Tensor, float], Tensor]  # rows by index, times a scale
+Wait = Callable[[], Tensor]
 
 
 @dataclass
@@ -18,21 +34,21 @@ class Batch:
     positions: Tensor
     tables: Tensor  # equal for the tokens of one sequence, which are adjacent
     pages: Tensor
-    angles: Tensor | None = None  # for rope; the decoder fills it in
+    # What layers leave for later ones:
+    angles: dict[Rope, Tensor] = field(default_factory=dict)
     selection: Tensor | None = None  # the latest indexer's choice, in the back end's own form
-    late: "Wait | None" = None  # the experts that the layer before has deferred
+    deferred: Wait | None = None  # the experts that the layer before has deferred
+
+    @classmethod
+    def of_sequence(cls, tokens: int, selection: Tensor | None = None) -> "Batch":
+        """A whole sequence in one step, on the host."""
+        positions, pages = torch.arange(tokens).int(), torch.arange(pages_for(tokens)).int()
+        return cls(positions, positions * 0, pages, selection=selection)
 
 
-@dataclass(frozen=True)
-class Routing:
+class Routing(NamedTuple):
     ids: Tensor  # [tokens, top_k]; -1 stands for no expert and costs nothing
-    shares: Tensor
-
-
-Matrices = Callable[[Tensor], list[Tensor]]  # one input, and an output for each matrix
-HeadMatrices = Callable[[Tensor], Tensor]  # [tokens, heads, width], with a matrix for each head
-Lookup = Callable[[Tensor, float], Tensor]  # rows by index, times a scale
-Wait = Callable[[], Tensor]
+    topk_weights: Tensor
 
 
 class Experts(Protocol):
@@ -53,57 +69,161 @@ class Cache(Protocol):
         ...
 
 
-class Backend(Protocol):
-    # Weights, as far as their specs are `held`, and caches.
+class Backend(ABC):
+    samples = False  # whether it takes draws, and then gives tokens in place of their logits
+    stream_threshold: int | None = None  # the fewest tokens for which experts go to the GPU
+
+    # Weights, as far as their specs are `held`, and state.
     # Their contents may arrive only with `finish_loading`.
+
+    @abstractmethod
     def vector(self, spec: TensorSpec) -> Tensor: ...
+
+    @abstractmethod
     def table(self, spec: TensorSpec) -> Lookup: ...
+
+    @abstractmethod
     def matrices(self, *specs: TensorSpec) -> Matrices: ...
-    def absorbed(self, spec: TensorSpec, attention: Mla) -> tuple[HeadMatrices, HeadMatrices]:
-        """Splits kv_b into queries to latents, and latents to values."""
-        ...
 
-    def experts(self, part: Part) -> Experts: ...
-    def cache(self, shape: CacheShape) -> Cache: ...
-    def finish_loading(self) -> None: ...
+    @abstractmethod
+    def absorbed(self, spec: TensorSpec, attention: Mla) -> Absorbed: ...
 
-    def constant(self, values: Tensor) -> Tensor:
-        """A copy on the device that lives as long as the back end."""
-        ...
+    @abstractmethod
+    def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
+        """With `only`, no token may be routed to another expert."""
+
+    @abstractmethod
+    def cache(self, state: Paged) -> Cache: ...
+
+    def finish_loading(self) -> None:
+        return
+
+    def close(self) -> None:
+        return
+
+    # Running
+
+    def upload(self, values: Tensor) -> Tensor:
+        return values
+
+    def download(self, x: Tensor) -> Tensor:
+        return x
 
     def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
         """Prepares `function(rows)` to be run often. It may read only tensors that stay in place.
 
         A result is valid until the next call.
         """
-        ...
+        return function
 
-    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
-        """Torch code, which may talk to other ranks. `width` is its result's, if not that of x."""
-        ...
+    def collective(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
+        """Torch code that talks to other ranks. `width` is its result's, if not that of x."""
+        return function(x)
 
-    def close(self) -> None: ...
+    # Fused operations
 
-    def take(self, x: Tensor, rows: Tensor, scale: float) -> Tensor: ...
+    def add_norm(
+        self, x: Tensor, y: Tensor, scale: float, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """x + scale * y, and its norm."""
+        total = self.add(x, y, scale)
+        return total, self.norm(total, weight, eps)
+
+    def attend(
+        self, cache: Cache, q: Tensor, k: Tensor, v: Tensor, spec: Gqa, batch: Batch
+    ) -> Tensor:
+        """Rope, the cache write and attention."""
+        q, k = (self.rope(x, batch.angles[spec.rope], spec.rope.interleaved) for x in (q, k))
+        return cache.attend(q, k, v, spec.scale, batch)
+
+    def attend_latent(
+        self,
+        cache: Cache,
+        q: Tensor,
+        latent: Tensor,
+        k_rope: Tensor,
+        kv_b: Absorbed,
+        spec: Mla,
+        batch: Batch,
+    ) -> Tensor:
+        """The same in the absorbed form: queries move into the latent space, and keys stay."""
+        (to_latent, to_value), angles, nope = kv_b, batch.angles[spec.rope], spec.nope_dim
+        q_rope, k_rope = (
+            self.rope(x, angles, spec.rope.interleaved) for x in (q[..., nope:], k_rope)
+        )
+        q, k = self.concat(to_latent(q[..., :nope]), q_rope), self.concat(latent, k_rope)
+        return to_value(cache.attend(q, k, None, spec.scale, batch))
+
+    def moe(
+        self,
+        experts: Experts,
+        x: Tensor,
+        logits: Tensor,
+        router: Router,
+        bias: Tensor | None,
+        deferred: int,
+    ) -> tuple[Wait, Wait | None]:
+        """Routes, and starts the experts. The second sum is of each token's `deferred` lightest."""
+        routing = self.route(logits, router, bias)
+        if not deferred:
+            return experts.submit(x, routing), None
+        now, later = self.split_lightest(routing, deferred)
+        return experts.submit(x, now), experts.submit(x, later)
+
+    # Elementary operations
+
+    def take(self, x: Tensor, rows: Tensor, scale: float) -> Tensor:
+        return x[rows] * scale
+
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
         """x + scale * y, where y may be one vector for all tokens."""
-        ...
+        return torch.add(x, y, alpha=scale)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
         """RMSNorm over the last axis, or with a bias, LayerNorm."""
-        ...
+        if bias is None:
+            return functional.rms_norm(x, weight.shape, weight, eps)
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
-    def silu_product(self, gate: Tensor, up: Tensor) -> Tensor: ...
-    def join(self, *pieces: Tensor) -> Tensor: ...
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return swiglu(gate, up)
+
+    def concat(self, *pieces: Tensor) -> Tensor:
+        return torch.cat(pieces, -1)
+
     def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
         """`[tokens, 2 * frequencies]`: the cosines, then the sines."""
-        ...
+        turns = positions[:, None] * frequencies
+        return torch.cat([turns.cos(), turns.sin()], -1) * amplitude
 
     def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
         """Turns each head's first channels. Pairs come out split, which no dot product notices."""
-        ...
+        dim, (cos, sin) = angles.shape[1], angles[:, None].chunk(2, -1)
+        a, b = (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else x[..., :dim].chunk(2, -1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, x[..., dim:]], -1)
 
-    def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing: ...
+    def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
+        scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(-1)
+        ranks = scores if bias is None else scores + bias
+        if router.top_groups < router.groups:
+            grouped = ranks.unflatten(1, (router.groups, -1))
+            worth = grouped.topk(2).values.sum(-1)
+            losers = worth.topk(router.groups - router.top_groups, largest=False).indices
+            penalty = torch.zeros_like(worth).scatter(1, losers, -torch.inf)
+            ranks = (grouped + penalty[..., None]).flatten(1)
+        ids = ranks.topk(router.top_k).indices
+        weights = scores.gather(1, ids)
+        if router.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return Routing(ids.int(), weights * router.scale)
+
     def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
         """Each token's experts without its `count` lightest, and then only those."""
-        ...
+        ids, weights = routing.ids, routing.topk_weights
+        late = weights.argsort(stable=True).argsort() < count
+        now, later = (Routing(ids.masked_fill(gone, -1), weights) for gone in (late, ~late))
+        return now, later
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate) * up

@@ -1,4 +1,4 @@
-"""What a model needs of the other ranks. `ranks/` provides it where there are any."""
+"""What a model needs of the other ranks. `ktruntime.distributed` provides it if there are any."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,50 +11,47 @@ from ktruntime.model.step import Segment
 
 
 class Order(NamedTuple):
-    """Has other ranks join a call of the model's method of that name."""
+    """Has other ranks make the same call of their model runner."""
 
     method: Literal["forward", "logits", "predict", "draft_logits", "close"]
     rows: int = 0
     segments: Sequence[Segment] = ()
 
 
-class Group:
-    """A rank that is alone. Its peers would be those that split the same layers."""
+class Communicator:
+    """Of a single rank. Collectives span the tensor ranks of a stage, and may overwrite `x`."""
 
-    share = Partition()
+    partition = Partition()
 
-    def telling(self, order: Order) -> AbstractContextManager[None]:
-        """Around a call that the peers must make too. Only the first of them gives orders."""
+    def announcing(self, order: Order) -> AbstractContextManager[None]:
+        """Around a call that all tensor ranks must make. The first of them sends the order."""
         return nullcontext()
 
-    def sum(self, x: Tensor) -> Tensor:
-        """Over the peers. This and the next may overwrite `x`."""
+    def all_reduce(self, x: Tensor) -> Tensor:
         return x
 
-    def spread(self, x: Tensor) -> Tensor:
-        """The first peer's."""
+    def broadcast(self, x: Tensor) -> Tensor:
         return x
 
     def gather(self, x: Tensor, width: int) -> Tensor:
-        """For the first peer, all peers' runs of `width` columns. The others get their own back."""
+        """For the first rank, all ranks' runs of `width` columns. The others get their own back."""
         return x
 
-    def largest(self, value: int) -> int:
-        """Over the peers, so that they all decide alike."""
+    def all_max(self, value: int) -> int:
         return value
 
     def any_problem(self, own: str | None) -> str | None:
-        return (own or "another rank's check failed") if self.largest(own is not None) else None
+        return (own or "another rank's check failed") if self.all_max(own is not None) else None
 
-    def send_round(self, order: Order, x: Tensor) -> Callable[[], Tensor]:
+    def send_through_stages(self, order: Order, x: Tensor) -> Callable[[], Tensor]:
         """Passes host states on to the later stages. The result waits until they are back."""
         return lambda: x
 
-    def before_leaving(self, release: Callable[[], None]) -> None:
+    def before_close(self, release: Callable[[], None]) -> None:
         """Has `close` call that before it ends the collectives."""
 
     def close(self) -> None:
         """Ends the other ranks."""
 
 
-ALONE = Group()
+SINGLE_RANK = Communicator()

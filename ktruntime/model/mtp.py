@@ -1,40 +1,44 @@
 """The multi-token-prediction layer: an input of its own, and then a layer like any other."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from ktformats.architecture import Architecture
 from ktformats.parts import Part
-from ktruntime.model.backend import Backend
-from ktruntime.model.decoder import Decoder, Head, Layer
+from ktruntime.model.decoder import Decoder
+from ktruntime.model.layers.head import Head
+from ktruntime.model.layers.layer import Layer
+from ktruntime.model.layers.weights import PartWeights
 
 
 class MtpInput:
-    def __init__(self, ops: Backend, model: Architecture, part: Part) -> None:
-        self.ops, self.eps = ops, model.eps
-        self.embedding_norm = ops.vector(part.tensors["mtp_embedding_norm"])
-        self.hidden_norm = ops.vector(part.tensors["mtp_hidden_norm"])
-        self.merge = ops.matrices(part.tensors["mtp_merge"])
+    def __init__(self, weights: PartWeights) -> None:
+        self.ops, self.eps, self.merge = weights.ops, weights.model.eps, weights.linear("mtp_merge")
+        self.embedding_norm = weights.vector("mtp_embedding_norm")
+        self.hidden_norm = weights.vector("mtp_hidden_norm")
 
     def __call__(self, next_embedding: Tensor, hidden: Tensor) -> Tensor:
         """`hidden` is a token's state after the final norm; the embedding is the next token's."""
         embedding = self.ops.norm(next_embedding, self.embedding_norm, self.eps)
         hidden = self.ops.norm(hidden, self.hidden_norm, self.eps)
-        return self.merge(self.ops.join(embedding, hidden))[0]
+        return self.merge(self.ops.concat(embedding, hidden))[0]
 
 
 class MtpDecoder(Decoder):
     """A decoder of that one layer. It borrows the tables that it lacks from the model's."""
 
-    def __init__(self, main: Decoder, part: Part) -> None:
-        ops, model, group, own = main.ops, main.model, main.group, part.tensors
-        self.ops, self.model, self.group, self.positions = ops, model, group, main.positions
-        if group.share.leads:
-            table = own.get("mtp_embedding")
-            self.embedding = ops.table(table) if table else main.embedding
-            self.input = MtpInput(ops, model, part)
-        self.layers, self.has_all_layers = [Layer(ops, model, part, 0, group)], True
-        self.final_norm = ops.vector(own["mtp_final_norm"])
-        self.logits = Head(ops, model, own["mtp_head"], group) if "mtp_head" in own else main.logits
+    name = "MTP layer"
 
-    def merge(self, next_ids: Tensor, states: Tensor) -> Tensor:
-        return self.input(self.embed(next_ids), states)
+    def __init__(self, main: Decoder, part: Part) -> None:
+        self.ops, self.model, self.comm = main.ops, main.model, main.comm
+        weights = PartWeights(main.ops, main.model, part, main.comm)
+        if main.comm.partition.leads:
+            table = part.tensors.get("mtp_embedding")
+            self.embedding = main.ops.table(table) if table else main.embedding
+            self.input = MtpInput(weights)
+        self.layers, self.has_all_layers = [Layer(weights)], True
+        self.final_norm = weights.vector("mtp_final_norm")
+        self.logits = Head(weights, "mtp_head") if "mtp_head" in part.tensors else main.logits
+
+    def embed(self, ids: Tensor, states: Callable[[], Tensor]) -> Tensor:
+        return self.input(super().embed(ids, states), states())

@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-PAGE = 64  # tokens in one page of the KV cache
 NOISE_FACTORS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)  # of the hash behind sampling
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ktformats.pack.manifest import Format
+from ktformats.blocks.state import PAGE, pages_for
 from ktruntime.config.options import ModelOptions
 from ktruntime.hardware.machine import GB
-from ktruntime.model.step import PAGE, pages_for
 from ktruntime.planning.demand import USABLE_TOKENS
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.members import Member
@@ -22,7 +21,7 @@ Group = list[Member]
 @dataclass(frozen=True)
 class Change:
     options: dict[str, Any] = field(default_factory=dict)  # None leaves a flag out
-    formats: dict[str, Format] = field(default_factory=dict)  # by storage class
+    formats: dict[str, str] = field(default_factory=dict)  # by storage class
     hardware: str = ""  # in words
     regroup: Callable[[Group], Group] = list
 
@@ -129,7 +128,7 @@ def more_ranks(footprint: Footprint, members: Group) -> Iterator[Lever]:
     if first.options.pipeline_parallel_size > 1 or any(m.host != first.host for m in members):
         return
     if first.card is not None:
-        most = min(MOST_CARDS, model.attention.heads, first.hardware.topology.threads)
+        most = min(MOST_CARDS, model.most_tensor_ranks, first.hardware.topology.threads)
         yield Lever(range(2, most + 1), partial(_cards_like, first))
     yield Lever(range(2, min(MOST_HOSTS, len(stage_starts(model, 1))) + 1), _hosts_like)
 

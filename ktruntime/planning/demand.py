@@ -1,8 +1,8 @@
 """How much KV cache a run must have, and how much it can use."""
 
 from ktformats.architecture import Architecture
+from ktformats.blocks.state import PAGE, pages_for
 from ktruntime.config.options import ModelOptions
-from ktruntime.model.step import PAGE, pages_for
 
 AMPLE_TOKENS = 1 << 16  # so that a model with a short context still serves many requests
 USABLE_TOKENS = 4096  # a smaller cache on the card has to be asked for

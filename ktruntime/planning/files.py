@@ -26,4 +26,4 @@ def stage_files(held: Footprint) -> list[str] | None:
     prefixes = tuple(f"{part.name}." for part in held.parts)
     weights = [name for name in held.files if name.startswith(prefixes)]
     small = [name for name in held.files if not name.endswith(".safetensors")]
-    return [MANIFEST, *([CONFIG] if held.share.stage else small), *weights]
+    return [MANIFEST, *([CONFIG] if held.partition.stage else small), *weights]

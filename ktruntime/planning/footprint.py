@@ -4,27 +4,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import prod
 
-from ktformats.architecture import Architecture, Gqa
-from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
-from ktformats.pack.manifest import Encoding, Format
+from ktformats.architecture import Architecture
+from ktformats.blocks.block import split_blocks
+from ktformats.blocks.dense import PROJECTIONS
+from ktformats.blocks.state import Paged
+from ktformats.codecs.tiles import BLOCK, blocks, deal
+from ktformats.pack.manifest import Encoding
 from ktformats.pack.reader import Pack
 from ktformats.partition import Partition
-from ktformats.parts import MTP_FALLBACKS, PROJECTIONS, Part, TensorSpec, model_parts
-from ktruntime.backends.cpu.memory import CacheShape, cache_shapes, page_bytes
+from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts
+from ktruntime.backends.cpu.memory import page_bytes
 
 ATTENTION_SPAN = 256  # positions in one partial result of the CPU's attention
 MOST_PARTIAL_BYTES = 256 << 20
 WORKER_SCRATCH = 2 << 20
 ON_HOST = "embedding", "mtp_embedding"  # even with a card
-
-
-def tensor_bytes(shape: tuple[int, ...], encoding: Encoding) -> int:
-    if not encoding.quantized:
-        return prod(shape) * encoding.bits // 8
-    rows = blocks(shape[0]) * BLOCK
-    return rows // PANEL * blocks(shape[1]) * UNIT_BYTES[encoding.bits] + 4 * rows
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,7 @@ class Footprint:
     parts: list[Part]  # those that are served
     mtp: Part | None  # what drafting would add
     encodings: Mapping[tuple[str, str], Encoding]  # by part and role
-    share: Partition = field(default_factory=Partition)
+    partition: Partition = field(default_factory=Partition)
     files: tuple[str, ...] = ()  # the pack's; none if only a config is known
 
     @classmethod
@@ -52,7 +47,7 @@ class Footprint:
         return replace(whole, files=tuple(pack.manifest.files))
 
     @classmethod
-    def of_config(cls, model: Architecture, experts: Format, dense: Format) -> "Footprint":
+    def of_config(cls, model: Architecture, experts: str, dense: str) -> "Footprint":
         """A config does not say how wide the exact matrices are; releases have them in BF16."""
         parts, bf16 = model_parts(model), Encoding(format="bf16")
         for part in parts:
@@ -65,18 +60,18 @@ class Footprint:
         """The MTP layer is one more layer, with its cache, and a second set of buffers."""
         return replace(self, parts=[*self.parts, self.mtp], mtp=None) if self.mtp else self
 
-    def held_by(self, share: Partition) -> "Footprint":
-        if share not in self._held:
-            parts = share.parts(self.model, self.parts)
-            self._held[share] = replace(self, parts=parts, mtp=None, share=share)
-        return self._held[share]
+    def held_by(self, partition: Partition) -> "Footprint":
+        if partition not in self._held:
+            parts = partition.parts(self.parts)
+            self._held[partition] = replace(self, parts=parts, mtp=None, partition=partition)
+        return self._held[partition]
 
     @cached_property
     def _held(self) -> dict[Partition, "Footprint"]:
         """Checking advice plans the same shares many times over."""
         return {}
 
-    def recoded(self, **formats: Format) -> "Footprint":
+    def recoded(self, **formats: str) -> "Footprint":
         """The same model with other formats, by storage class."""
         new = {storage: Encoding(format=format) for storage, format in formats.items()}
         specs = _specs(self.with_mtp().parts)
@@ -132,8 +127,8 @@ class Footprint:
         )
 
     @cached_property
-    def caches(self) -> list[CacheShape]:
-        return [shape for part in self.layers for shape in cache_shapes(self.model, part)]
+    def caches(self) -> list[Paged]:
+        return [state for part in self.parts if part.layer for state in part.layer.mixer.state()]
 
     def page(self, bits: int) -> int:
         """One page of the CPU's KV cache, over all layers."""
@@ -142,46 +137,52 @@ class Footprint:
     def expert_buffers(self, tokens: int, pools: int, threads: int) -> int:
         """A generous estimate, as is the next."""
         model = self.model
-        width = min(model.expert_width, BLOCK * self._widest)
+        width = min(model.moe.width, BLOCK * self._widest)
         inner = 3 * model.router.top_k * (width + 2 * BLOCK * pools)
         each = 4 * tokens * (inner + (8 + pools) * model.hidden)
         return (1 + self.drafts) * each + threads * WORKER_SCRATCH
 
     def dense_buffers(self, tokens: int, context: int, threads: int) -> int:
-        model, attention, share = self.model, self.model.attention, self.share
-        heads = len(share.heads(model)[0])
-        width = attention.head_dim if isinstance(attention, Gqa) else attention.kv_rank
-        mlps = len(share.run(model.dense_width)) + len(share.run(model.shared_width))
-        logits = 0 if share.stage else len(share.run(model.vocab))
-        logits += model.vocab if share.leads and share.size > 1 else 0  # where they are gathered
+        model, partition = self.model, self.partition
+        layers = [layer.split(partition.rank, partition.size)[0] for layer in set(model.layers)]
+        heads = max(layer.mixer.heads for layer in layers)
+        width = max(layer.mixer.state()[0].value_dim for layer in layers)
+        mlps = sum({layer.ffn.dense_width for layer in layers})
+        vocab = split_blocks(model.vocab, partition.rank, partition.size)
+        logits = 0 if partition.stage else len(vocab)
+        logits += (
+            model.vocab if partition.leads and partition.size > 1 else 0
+        )  # where they are gathered
         spans = min(tokens, 4 * threads) * heads * -(-context // ATTENTION_SPAN)
         partials = min(4 * spans * (width + 32), MOST_PARTIAL_BYTES)
         tables = tokens * (context // 16)
-        if not isinstance(attention, Gqa) and attention.indexer:
+        if any(layer.mixer.selected for layer in layers):
             tables += context * (tokens // 4 + 4 * threads)
         activations = 4 * tokens * (logits + 8 * heads * width + 3 * mlps)
         return (1 + self.drafts) * (activations + partials + tables)
 
     def _bytes(self, spec: TensorSpec) -> int:
         held = (spec.from_block_edges() if spec.window and spec.storage != "vector" else spec).held
-        return tensor_bytes(tuple(map(len, held)), self.encodings[spec.part, spec.role])
+        return self.encodings[spec.part, spec.role].codec.size(tuple(map(len, held)))
 
     @property
     def _widest(self) -> int:
-        return -(-blocks(self.model.expert_width) // self.share.size)
+        return -(-blocks(self.model.moe.width) // self.partition.size)
 
     @cached_property
     def _slices(self) -> Counter[int]:
         """How many of a layer's experts have a slice of each width here, in blocks."""
-        count, share = blocks(self.model.expert_width), self.share
+        count, partition = blocks(self.model.moe.width), self.partition
         experts = range(self.model.router.experts)
-        return Counter(len(deal(count, share.size, expert)[share.rank]) for expert in experts)
+        return Counter(
+            len(deal(count, partition.size, expert)[partition.rank]) for expert in experts
+        )
 
     def _slice_sizes(self, width: int) -> list[int]:
         up = BLOCK * width, self.model.hidden
         shapes = dict(zip(PROJECTIONS, (up, up, up[::-1])))
         return [
-            sum(tensor_bytes(shapes[role], self.encodings[part.name, role]) for role in shapes)
+            sum(self.encodings[part.name, role].codec.size(shapes[role]) for role in shapes)
             for part in self.parts
             if "down" in part.tensors
         ]

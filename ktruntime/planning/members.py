@@ -80,7 +80,7 @@ def choose_tensor_size(
     if buffers + whole / options.pipeline_parallel_size <= min(free[:stages_here]):
         return 1, "More cards would not help: one holds all of its layers' experts and cache."
 
-    heads, cores = footprint.model.attention.heads, hardware.topology.threads
+    heads, cores = footprint.model.most_tensor_ranks, hardware.topology.threads
     # Ranks take the cards in order, and the one with the least memory limits the others.
     sizes = range(1, max(1, min(most, heads, cores // stages_here)) + 1)
     size = max(sizes, key=lambda n: n * max(0, min(free[: n * stages_here]) - buffers))

@@ -2,12 +2,12 @@
 
 from bisect import bisect_right
 
-from ktruntime.backends.cuda.memory import gpu_buffer_bytes, gpu_cache_bytes_per_token
+from ktformats.blocks.state import PAGE
 from ktruntime.config.options import ModelOptions
 from ktruntime.hardware.machine import Gpu
-from ktruntime.model.step import PAGE
 from ktruntime.planning.demand import ample_pages, context_with, least_pages
 from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.gpu_memory import gpu_buffer_bytes, gpu_cache_bytes_per_token
 from ktruntime.planning.plan import Budget, Card
 
 
@@ -17,7 +17,7 @@ def card_page(footprint: Footprint, options: ModelOptions) -> int:
 
 def card_buffers(footprint: Footprint, options: ModelOptions, pages: int) -> int:
     """Beside a cache of that many pages, which bounds the context."""
-    model, size = footprint.model, footprint.share.size
+    model, size = footprint.model, footprint.partition.size
     context = context_with(model, options, pages)
     return gpu_buffer_bytes(model, options.chunk_size, context, options, size)
 

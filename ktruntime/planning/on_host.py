@@ -3,13 +3,13 @@
 from dataclasses import replace
 from math import inf
 
+from ktformats.blocks.state import pages_for
 from ktkernels.threads.topology import Pool
-from ktruntime.backends.cuda.memory import ring_bytes
 from ktruntime.config.options import ModelOptions
 from ktruntime.hardware.machine import Hardware
-from ktruntime.model.step import pages_for
 from ktruntime.planning.demand import AMPLE_TOKENS, ample_pages, least_pages, wanted_context
 from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.gpu_memory import ring_bytes
 from ktruntime.planning.nodes import choose_pools, pools_by_node, room
 from ktruntime.planning.plan import Budget
 
@@ -23,7 +23,7 @@ def host_buffers(
     buffers = footprint.expert_buffers(tokens, pools, threads)
     buffers += footprint.dense_buffers(tokens, min(context, options.kv_tokens or context), threads)
     if with_card and options.gpu_prefill_threshold != 0:
-        buffers += ring_bytes(footprint.model, footprint.share.size)
+        buffers += ring_bytes(footprint.model, footprint.partition.size)
     return buffers
 
 
@@ -57,7 +57,7 @@ def fill_host(
         budget(options.pools or len(topology.nodes), topology.threads),
         pages_for(min(wanted_context(model, options), AMPLE_TOKENS)),
     )
-    spare_cores = 1 + footprint.share.leads if with_card else 0
+    spare_cores = 1 + footprint.partition.leads if with_card else 0
     pools = choose_pools(hardware, options, modest.total, spare_cores, notes)
     shape = len(pools), sum(len(pool.cpus) for pool in pools)
     limits = (room(hardware, node) * len(pools) // n for node, n in pools_by_node(pools).items())

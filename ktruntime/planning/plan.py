@@ -69,10 +69,10 @@ class Plan:
     notes: list[str]  # why it is not what one might expect
 
     @property
-    def share(self) -> Partition:
-        return self.footprint.share
+    def partition(self) -> Partition:
+        return self.footprint.partition
 
 
 def by_stage(plans: list[Plan]) -> list[list[Plan]]:
-    size = plans[0].share.size
+    size = plans[0].partition.size
     return [plans[start : start + size] for start in range(0, len(plans), size)]

@@ -16,7 +16,7 @@ def make_plan(footprint: Footprint, member: Member, most_pages: int = sys.maxsiz
     if index is not None:
         card, pages = fill_card(footprint, index, hardware.gpus[index], options, most_pages, notes)
     pools, host, host_pages = fill_host(footprint, hardware, options, bool(card), most_pages, notes)
-    several = footprint.share.size * footprint.share.stages > 1
+    several = footprint.partition.size * footprint.partition.stages > 1
     budgets = {"in its part of the host" if several else "on the host": host}
     if card:
         budgets[f"on {card.device} ({card.gpu.name})"] = card.budget

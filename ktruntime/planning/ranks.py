@@ -134,7 +134,7 @@ def _fitted(
     ]
     for rank, (member, own) in enumerate(zip(members, held)):
         if absent := _absent(member, own.parts):
-            whose = f"Stage {own.share.stage} (rank {rank})" if len(members) > 1 else "The pack"
+            whose = f"Stage {own.partition.stage} (rank {rank})" if len(members) > 1 else "The pack"
             raise KtError(
                 f"{whose} lacks some of the files {file_patterns(absent)}. Copy them to its "
                 "folder; `ktruntime plan` lists the files that each stage needs."

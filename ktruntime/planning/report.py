@@ -6,11 +6,11 @@ from functools import reduce
 from operator import add
 from typing import Any
 
+from ktformats.blocks.state import PAGE
 from ktformats.families import FAMILIES
 from ktformats.pack.manifest import MANIFEST
 from ktformats.pack.reader import CONFIG
 from ktruntime.hardware.machine import GB, gigabytes
-from ktruntime.model.step import PAGE
 from ktruntime.planning.files import file_patterns, stage_files
 from ktruntime.planning.nodes import pools_by_node
 from ktruntime.planning.plan import Budget, Plan, by_stage
@@ -35,7 +35,7 @@ def decisions(plan: Plan) -> Lines:
     if card := plan.card:
         lines.append((card.device, f"{card.gpu.name}, {_usage([card.budget])}"))
         lines.append(("GPU experts", f"{card.experts:,} of {plan.footprint.expert_count:,}"))
-    holds = [("Layers", _layers(plan))] if plan.share.stages > 1 else []
+    holds = [("Layers", _layers(plan))] if plan.partition.stages > 1 else []
     return [*holds, *lines, _context(plan), *(("Note", note) for note in plan.notes)]
 
 
@@ -69,8 +69,8 @@ def as_json(plans: list[Plan], bandwidths: Bandwidths) -> dict[str, Any]:
         "bytes_per_token_with_dense_int4": lighter.total if lighter else None,
         "estimated_decode_tok_s": tokens_per_second(plans, bandwidths),
         "notes": _notes(plans),
-        "tensor_parallel_size": leader.share.size,
-        "pipeline_parallel_size": leader.share.stages,
+        "tensor_parallel_size": leader.partition.size,
+        "pipeline_parallel_size": leader.partition.stages,
         "stages": [
             {
                 "layers": [part.index for part in plan.footprint.parts if part.kind == "layer"],
@@ -79,7 +79,7 @@ def as_json(plans: list[Plan], bandwidths: Bandwidths) -> dict[str, Any]:
             }
             for plan in firsts
         ],
-        "ranks": [{"stage": plan.share.stage} | _resources([plan]) for plan in plans],
+        "ranks": [{"stage": plan.partition.stage} | _resources([plan]) for plan in plans],
     }
 
 
@@ -111,20 +111,22 @@ def _title(plans: list[Plan]) -> str:
         "/".join(sorted({name for plan in plans for name in plan.footprint.formats(kind)}))
         for kind in ("expert", "dense")
     )
-    shape = f"{model.layers + plans[0].footprint.drafts} layers of {model.router.experts} experts"
+    shape = (
+        f"{len(model.layers) + plans[0].footprint.drafts} layers of {model.router.experts} experts"
+    )
     return f"{FAMILIES[model.family].title}: {shape}, {experts} experts, {dense} dense layers"
 
 
 def _group(plans: list[Plan]) -> Lines:
-    size, stages = plans[0].share.size, plans[0].share.stages
+    size, stages = plans[0].partition.size, plans[0].partition.stages
     lines = [("Ranks", f"--tensor-parallel-size {size} --pipeline-parallel-size {stages}")]
     for stage in by_stage(plans):
         held, cards = stage[0].footprint, [plan.card for plan in stage if plan.card]
         if stages > 1:
-            lines.append((f"Stage {held.share.stage}", f"layers {_layers(stage[0])}"))
+            lines.append((f"Stage {held.partition.stage}", f"layers {_layers(stage[0])}"))
             small = (
                 f"{MANIFEST} {CONFIG}"
-                if held.share.stage
+                if held.partition.stage
                 else "and every file that is not *.safetensors"
             )
             lines.append(("Files", f"{file_patterns(held.parts)} {small}"))
@@ -140,13 +142,13 @@ def _rank(plan: Plan) -> tuple[str, str]:
     text = f"host {gigabytes(plan.host.total)}; threads {_threads(plan)}"
     if card := plan.card:
         text = f"{card.device} ({card.gpu.name}) {gigabytes(card.budget.total)}; {text}"
-    return f"Rank {plan.share.stage * plan.share.size + plan.share.rank}", text
+    return f"Rank {plan.partition.stage * plan.partition.size + plan.partition.rank}", text
 
 
 def _layers(plan: Plan) -> str:
-    layers = plan.share.layers or range(plan.footprint.model.layers)
+    layers = plan.partition.layers or range(len(plan.footprint.model.layers))
     ends = ", embedding, head and MTP" if plan.footprint.drafts else ", embedding and head"
-    return f"{layers[0]} to {layers[-1]}{'' if plan.share.stage else ends}"
+    return f"{layers[0]} to {layers[-1]}{'' if plan.partition.stage else ends}"
 
 
 def _threads(plan: Plan) -> str:

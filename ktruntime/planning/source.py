@@ -6,7 +6,6 @@ from pathlib import Path
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
 from ktformats.pack.folder import is_pack
-from ktformats.pack.manifest import Format
 from ktformats.pack.reader import CONFIG, Pack
 from ktformats.text import read_json
 from ktruntime.common.hub import HUB_ID, UnreachableError, download, fetch_manifest
@@ -14,7 +13,7 @@ from ktruntime.planning.footprint import Footprint
 
 
 def read_footprint(
-    location: str, to: str | None, dense: Format | None, whole: bool = True
+    location: str, to: str | None, dense: str | None, whole: bool = True
 ) -> Footprint:
     path = Path(location)
     if not path.exists() and path.suffix != ".gguf" and (hub_id := HUB_ID.fullmatch(location)):

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from ktformats.architecture import Architecture, Mla
+from ktformats.architecture import Architecture
 from ktformats.errors import KtError
 from ktformats.partition import Partition
 from ktformats.parts import part_name
@@ -33,9 +33,9 @@ class Device:
 def divide_layers(footprint: Footprint, stages: list[list[Member]]) -> list[list[range]]:
     """The division to prefer, then one that follows the memory more closely, if that differs."""
     starts = stage_starts(footprint.model, len(stages))
-    share = footprint.held_by(Partition(0, len(stages[0])))
-    layers = [replace(share, parts=[part]) for part in share.parts if part.kind == "layer"]
-    ends = replace(share, parts=[part for part in share.parts if part.kind != "layer"])
+    partition = footprint.held_by(Partition(0, len(stages[0])))
+    layers = [replace(partition, parts=[part]) for part in partition.parts if part.kind == "layer"]
+    ends = replace(partition, parts=[part for part in partition.parts if part.kind != "layer"])
     neighbours = Counter(member.host for stage in stages for member in stage)
     exact = [
         _devices(stage, neighbours, replace(ends, parts=[]) if index else ends, layers)
@@ -50,13 +50,12 @@ def divide_layers(footprint: Footprint, stages: list[list[Member]]) -> list[list
 
 def stage_starts(model: Architecture, stages: int) -> list[int]:
     """A layer that reuses the selection of the one before it cannot begin a stage."""
-    indexer = model.attention.indexer if isinstance(model.attention, Mla) else None
-    starts = [i for i in range(model.layers) if not (indexer and i in indexer.shared_layers)]
+    starts = [i for i, layer in enumerate(model.layers) if not layer.mixer.reuses_selection]
     if stages > len(starts):
-        why = ", some of which share an indexer" if len(starts) < model.layers else ""
+        why = ", some of which share an indexer" if len(starts) < len(model.layers) else ""
         raise KtError(
-            f"This model has {model.layers} layers{why}, so --pipeline-parallel-size can be at "
-            f"most {len(starts)}."
+            f"This model has {len(model.layers)} layers{why}, so --pipeline-parallel-size can be "
+            f"at most {len(starts)}."
         )
     return starts
 

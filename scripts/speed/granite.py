@@ -14,7 +14,7 @@ from ktkernels.threads.bandwidth import BandwidthProbe
 from ktruntime.cli.bench.speed import Workload, decode_rate, prefill_rate, weight_bytes_per_token
 from ktruntime.config.options import ModelOptions
 from ktruntime.loading import load_model
-from ktruntime.model.runner import Model
+from ktruntime.model.runner import ModelRunner
 from speed.common import Peer, Row, in_turns
 from speed.stages import StageProfile
 
@@ -60,13 +60,13 @@ class Comparison:
             yield from self._compare(model, "Prefill 512, amxint4, dense int4", PREFILL, "Q4_K_M")
             yield from self._compare(model, "Decode 128, amxint4, dense int4", DECODE, "Q4_K_M")
 
-    def _load(self, to: str, dense: str = "int8") -> Model:
+    def _load(self, to: str, dense: str = "int8") -> ModelRunner:
         self.pack = Pack(granite_pack(self.folder, to, dense))
         return load_model(self.pack, ModelOptions(threads=self.threads, device="cpu"))
 
     def _compare(
         self,
-        model: Model,
+        model: ModelRunner,
         label: str,
         work: Workload,
         kind: str,
@@ -104,7 +104,7 @@ class Comparison:
         self.versions.add(f"ik_llama.cpp (commit {result['build_commit']}, -rtr 1)")
         return max(result["samples_ts"])
 
-    def _bandwidth(self, model: Model) -> Row:
+    def _bandwidth(self, model: ModelRunner) -> Row:
         decode = partial(decode_rate, model, DECODE, DECODE.texts(self.pack))
         rate, limit = in_turns(
             self.rounds, decode, BandwidthProbe(model.backend.thread_pool).measure

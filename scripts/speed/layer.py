@@ -49,8 +49,8 @@ class TimedLayer:
         self.expert_bytes = Footprint.of_pack(reader.pack).expert_sizes[0]
         self.experts = CpuExperts(recorder, reader, reader.pack.parts["layer-000"])
         reader.read()
-        self.x, shares = torch.randn(tokens, shape.hidden), torch.rand(tokens, TOP_K)
-        self.routing = Routing(torch.zeros(tokens, TOP_K, dtype=torch.int32), shares)
+        self.x, topk_weights = torch.randn(tokens, shape.hidden), torch.rand(tokens, TOP_K)
+        self.routing = Routing(torch.zeros(tokens, TOP_K, dtype=torch.int32), topk_weights)
         self.replay = recorder.record(lambda _: self.experts.submit(self.x, self.routing)(), tokens)
 
     def seconds(self, tokens: int) -> float:

@@ -12,7 +12,7 @@ from ktkernels.compiler.native import Kernel
 from ktkernels.compiler.pointers import Longs
 from ktkernels.threads.program import ARGUMENTS, FUNCTION, WAITS, Program
 from ktkernels.threads.worker import RANK
-from ktruntime.model.runner import Model
+from ktruntime.model.runner import ModelRunner
 
 
 @emit.operation(types.int64)
@@ -33,9 +33,9 @@ charge = Kernel(_charge, str(zlib.crc32(Path(__file__).read_bytes())))
 class StageProfile:
     """Changes the model's recorded steps for good. What is outside both is charged to Python."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelRunner) -> None:
         self._accounts = {"clock": np.zeros(1, np.int64)}
-        for replay in (model._run_layers, model._run_head):
+        for replay in (model.main._layers, model.main._head):
             self._instrument(*replay.steps)
 
     def _instrument(self, program: Program) -> None:

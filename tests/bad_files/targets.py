@@ -35,7 +35,7 @@ from ktformats.parts import model_parts
 from ktformats.tensorfile import ITEM_BYTES
 from ktformats.text import decode_json
 from ktformats.tokenizer import parse_tokenizer
-from ktruntime.model.layers.mla import rope_frequencies
+from ktruntime.model.layers.rope import rope_frequencies
 from paths import ROOT
 
 PACK = ROOT / "tests" / "formats" / "version-1" / "pack"
@@ -131,8 +131,8 @@ def config(folder):
         model = read_architecture(decode_json(data, "config.json"))
         shapes = [spec.shape for part in model_parts(model) for spec in part.tensors.values()]
         assert all(min(shape) > 0 and shape[-1] * 128 * 127 < 2**31 for shape in shapes)
-        assert not rope_frequencies(model.attention.rope).isnan().any()
-        scales = model.attention.scale, model.logit_scale, model.router.scale
+        assert not rope_frequencies(model.layers[0].mixer.rope).isnan().any()
+        scales = model.layers[0].mixer.scale, model.logit_scale, model.router.scale
         assert all(0 < scale < 1e38 for scale in scales)
 
     configs = [tiny.config(family) for family in tiny.FAMILIES]

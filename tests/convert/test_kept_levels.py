@@ -11,9 +11,9 @@ from ktconvert.convert import Conversion
 from ktconvert.mapping.keymap import open_keymap
 from ktconvert.mapping.recipe import Target
 from ktconvert.sources.open import open_source
+from ktformats.blocks.dense import PROJECTIONS
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
-from ktformats.parts import PROJECTIONS
 from ktruntime.backends.cpu.backend import CpuBackend
 from ktruntime.backends.loader import PackReader
 from ktruntime.backends.reference.backend import ReferenceExperts

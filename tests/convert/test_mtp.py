@@ -24,8 +24,8 @@ def mtp_roles(folder, model):
     """The roles that the pack's MTP layer has, once each matches the checkpoint's."""
     pack = Pack(folder)
     part = pack.parts["mtp-000"]
-    assert (pack.architecture.layers, pack.architecture.mtp_layers) == (3, 1)
-    assert pack.encoding(part.tensors["gate"]).quantized
+    assert (len(pack.architecture.layers), pack.architecture.mtp_layers) == (3, 1)
+    assert pack.encoding(part.tensors["gate"]).codec.quantized
     unread = {name for name in model.saved if name.startswith(MTP)}
     for spec, expert in matrices(part, part.tensors):
         unread.remove(name := spec.name.format(expert=expert))

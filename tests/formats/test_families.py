@@ -29,8 +29,9 @@ RELEASES = {
 @pytest.mark.parametrize("release", RELEASES)
 def test_released_configs(shared_models, release):
     model = read_architecture(json.loads((shared_models / release / "config.json").read_text()))
-    sizes = (model.layers, len(model.dense_layers), model.router.experts, model.expert_width)
-    assert (*sizes, model.attention.scale) == pytest.approx(RELEASES[release], abs=1e-7)
+    dense = [layer for layer in model.layers if layer.ffn != model.moe]
+    sizes = (len(model.layers), len(dense), model.router.experts, model.moe.width)
+    assert (*sizes, model.layers[0].mixer.scale) == pytest.approx(RELEASES[release], abs=1e-7)
 
 
 def test_every_model_type_has_a_tiny_model():
@@ -80,7 +81,7 @@ def test_what_the_kernels_cannot_take_is_refused(family, changes, message):
 
 def test_two_rope_sections_must_agree():
     def rope(**sections):
-        return read_architecture(tiny.config("qwen3_moe", **sections)).attention.rope
+        return read_architecture(tiny.config("qwen3_moe", **sections)).layers[0].mixer.rope
 
     old, new = {"type": "yarn", "factor": 4.0}, {"rope_type": "yarn", "factor": 4}
     assert rope(rope_scaling=old).yarn.factor == 4

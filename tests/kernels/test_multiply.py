@@ -10,8 +10,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from codes import BY_UNIT, decoded
 from instruction_sets import emulated_products, runnable
-from ktformats.codecs.tiles import UNIT_BYTES, unpack
+from ktformats.codecs import CODECS
 from ktkernels import isa
 from ktkernels.codecs.tiles import SPARE_ROWS
 from ktkernels.compiler.native import cpu_has
@@ -26,7 +27,7 @@ x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x
 
 def operands(bits, panels, units, tokens, extreme, seed):
     rng = np.random.default_rng(seed)
-    codes = rng.integers(0, 256, (panels, units, UNIT_BYTES[bits]), np.uint8)
+    codes = rng.integers(0, 256, (panels, units, CODECS[f"int{bits}"].unit), np.uint8)
     x = rng.integers(-127, 128, (tokens, units * 128), np.int8)
     if extreme:  # whole rows at the limits: where a narrow sum would saturate
         codes[:] = np.where((np.arange(panels) + seed) % 2, 0, 255)[:, None, None]
@@ -48,7 +49,7 @@ def multiply(kernel, codes, scales, x, x_scales):
     rows.view(np.float32)[:tokens, -16], rows.view(np.int32)[:tokens, -15] = x_scales, x.sum(1)
     out = np.full((tokens + 1, 16 * panels + 3), GUARD)
     scratch = np.full(scratch_bytes(columns) + 64, 99, np.uint8)
-    bits = 4 if unit == UNIT_BYTES[4] else 8
+    bits = BY_UNIT[unit].bits
     inputs = rows, rows.shape[1], tokens
     kernel(codes, scales, bits, panels, units, *inputs, out, out.shape[1], scratch, codes)
     assert (out[-1] == GUARD).all() and (out[:, -3:] == GUARD).all() and (scratch[-64:] == 99).all()
@@ -68,7 +69,7 @@ cases = given(
 @cases
 def test_the_portable_kernel_is_the_exact_product(**case):
     codes, scales, x, x_scales = operands(**case)
-    exact = x.astype(np.int64) @ (unpack(codes).astype(np.int64) - 128).T
+    exact = x.astype(np.int64) @ decoded(codes).astype(np.int64).T
     expected = exact.astype(np.float32) * scales * x_scales[:, None]
     assert np.array_equal(multiply(PORTABLE.multiply, codes, scales, x, x_scales), expected)
 

@@ -4,14 +4,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ktformats.codecs.tiles import hadamard, unpack
+from codes import decoded
+from ktformats.codecs.tiles import hadamard
 from ktkernels.codecs.quantize import quantize, widen_fp8
 
 BOUNDS = {4: 0.08, 8: 0.012}  # on Gaussian weights
 
 
 def decode(result, rotated, shape):
-    values = (unpack(result.codes).astype(np.float64) - 128) * result.scales[:, None]
+    values = decoded(result.codes).astype(np.float64) * result.scales[:, None]
     if rotated:
         values = (values.reshape(-1, 128) @ hadamard()).reshape(values.shape)
     return values[: shape[0], : shape[1]]

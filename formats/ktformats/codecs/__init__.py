@@ -1,1 +1,5 @@
-""""""
+"""The formats that a pack can store a tensor in. The manifest names one for each."""
+
+from ktformats.codecs import floats, int4, int8
+
+CODECS = {codec.name: codec for codec in (int4.INT4, int8.INT8, *floats.FLOATS)}

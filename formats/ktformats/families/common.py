@@ -1,10 +1,16 @@
 """The settings that many families spell alike."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ktformats.architecture import Architecture, Gqa, Mla, Rope, Router, Yarn
+from ktformats.architecture import Architecture, LayerSpec
+from ktformats.blocks.dense import Dense
+from ktformats.blocks.gqa import Gqa
+from ktformats.blocks.mla import Mla
+from ktformats.blocks.moe import Moe, Router
+from ktformats.blocks.rope import Rope, Yarn
 from ktformats.errors import KtError
 from ktformats.families.config import Config, require, require_width
 from ktformats.limits import (
@@ -105,7 +111,7 @@ def read_router(config: Config) -> Router:
     """A softmax over the chosen experts; families replace what differs."""
     keys = ("n_routed_experts", "num_local_experts", "num_experts")
     experts = config.count(*keys, most=MOST_EXPERTS)
-    return Router(experts, config.count("num_experts_per_tok", most=experts), "softmax")
+    return Router(experts, config.count("num_experts_per_tok", most=experts))
 
 
 def read_grouped_router(config: Config) -> Router:
@@ -119,6 +125,7 @@ def read_grouped_router(config: Config) -> Router:
     return replace(
         router,
         scoring="sigmoid",
+        bias=True,
         normalize=config.flag("norm_topk_prob", default=True),
         scale=config.number("routed_scaling_factor"),
         groups=groups,
@@ -126,45 +133,51 @@ def read_grouped_router(config: Config) -> Router:
     )
 
 
-def read_decoder(config: Config, attention: Gqa | Mla, router: Router) -> Architecture:
-    """Routed experts in every layer, and nothing else."""
+def read_decoder(
+    config: Config,
+    attention: Gqa | Mla,
+    router: Router,
+    *,
+    shared_experts: int = 0,
+    is_dense: Callable[[int], bool] = lambda layer: False,
+    residual_scale: float = 1.0,
+) -> Architecture:
+    """The same attention in every layer, and routed experts in all but the dense ones."""
     config.expect("hidden_act", "silu")
-    layers = config.count("num_hidden_layers", most=MOST_LAYERS)
+    count = config.count("num_hidden_layers", most=MOST_LAYERS)
     require(
-        layers * router.experts <= MOST_EXPERTS_IN_ALL,
-        f"{layers} layers of {router.experts} experts exceed {MOST_EXPERTS_IN_ALL} experts in all",
+        count * router.experts <= MOST_EXPERTS_IN_ALL,
+        f"{count} layers of {router.experts} experts exceed {MOST_EXPERTS_IN_ALL} experts in all",
     )
     context = config.count("max_position_embeddings", most=LONGEST_CONTEXT)
     if yarn := attention.rope.yarn:
         context = min(max(context, int(yarn.factor * yarn.original_context)), LONGEST_CONTEXT)
+    width = config.count("moe_intermediate_size", "intermediate_size")
+    require_width(shared_experts * width, "n_shared_experts * moe_intermediate_size")
+    moe = Moe(router, width, Dense(shared_experts * width, "shared_") if shared_experts else None)
+    ffns = (Dense(config.count("intermediate_size")) if is_dense(i) else moe for i in range(count))
     return Architecture(
         family=config.values["model_type"],
-        layers=layers,
         hidden=config.count("hidden_size"),
         vocab=config.count("vocab_size", most=LARGEST_VOCAB),
         context=context,
         eps=config.number("rms_norm_eps"),
         tied_head=config.flag("tie_word_embeddings"),
-        attention=attention,
-        router=router,
-        expert_width=config.count("moe_intermediate_size", "intermediate_size"),
+        layers=tuple(LayerSpec(attention, ffn, residual_scale) for ffn in ffns),
+        moe=moe,
+        mtp_layer=LayerSpec(attention, moe, residual_scale),
     )
 
 
 def read_shared_expert_decoder(config: Config, attention: Gqa | Mla) -> Architecture:
     """DeepSeek's plan: dense first layers, a shared expert, grouped routing and MTP."""
     config.expect("moe_layer_freq", 1)
-    model = read_decoder(config, attention, read_grouped_router(config))
     dense = [i for i, kind in enumerate(config.items("mlp_layer_types")) if kind == "dense"]
     if "mlp_layer_types" not in config.values:
-        dense = list(range(min(config.count("first_k_dense_replace", least=0), model.layers)))
-    shared_width = model.expert_width * config.count("n_shared_experts", least=0)
-    require_width(shared_width, "n_shared_experts * moe_intermediate_size")
-    mtp_keys = ("num_nextn_predict_layers", "num_mtp_layers")
-    return replace(
-        model,
-        dense_layers=frozenset(layer for layer in dense if layer < model.layers),
-        dense_width=config.count("intermediate_size"),
-        shared_width=shared_width,
-        mtp_layers=config.count(*mtp_keys, default=0, least=0, most=MOST_MTP_LAYERS),
+        dense = list(range(config.count("first_k_dense_replace", least=0)))
+    router, shared = read_grouped_router(config), config.count("n_shared_experts", least=0)
+    model = read_decoder(
+        config, attention, router, shared_experts=shared, is_dense=lambda layer: layer in dense
     )
+    keys = ("num_nextn_predict_layers", "num_mtp_layers")
+    return replace(model, mtp_layers=config.count(*keys, default=0, least=0, most=MOST_MTP_LAYERS))

@@ -1,8 +1,10 @@
 """DeepSeek-V3, R1 and V3.2, and Kimi-K2, which shares their design."""
 
+from collections.abc import Container
 from dataclasses import replace
 
-from ktformats.architecture import Architecture, Indexer
+from ktformats.architecture import Architecture
+from ktformats.blocks.mla import Indexer
 from ktformats.families.common import read_mla, read_shared_expert_decoder
 from ktformats.families.config import Config, require, require_width
 from ktformats.families.family import Family
@@ -14,7 +16,7 @@ def read_v3(config: Config) -> Architecture:
 
 
 def read_sparse(
-    config: Config, interleaved: bool = False, shared_layers: frozenset[int] = frozenset()
+    config: Config, interleaved: bool = False, shared_layers: Container[int] = ()
 ) -> Architecture:
     attention = read_mla(config)
     indexer = Indexer(
@@ -22,11 +24,16 @@ def read_sparse(
         dim=config.count("index_head_dim"),
         top_k=config.count("index_topk", most=LONGEST_CONTEXT),
         interleaved=interleaved,
-        shared_layers=shared_layers,
     )
     require_width(indexer.heads * indexer.dim, "index_n_heads * index_head_dim")
     require(attention.rope.dim <= indexer.dim, "qk_rope_head_dim exceeds index_head_dim")
-    return read_shared_expert_decoder(config, replace(attention, indexer=indexer))
+    model = read_shared_expert_decoder(config, replace(attention, indexer=indexer))
+    reusing = replace(attention, indexer=replace(indexer, shared=True))
+    layers = (
+        replace(layer, mixer=reusing) if i in shared_layers else layer
+        for i, layer in enumerate(model.layers)
+    )
+    return replace(model, layers=tuple(layers))
 
 
 V3 = Family("DeepSeek-V3, R1 and Kimi-K2", ("deepseek_v3", "kimi_k2"), read_v3)

@@ -10,10 +10,10 @@ from ktformats.families.family import Family, Stacked
 
 def read(config: Config) -> Architecture:
     attention = replace(read_gqa(config), scale=config.number("attention_multiplier"))
+    scale = config.number("residual_multiplier")
     return replace(
-        read_decoder(config, attention, read_router(config)),
+        read_decoder(config, attention, read_router(config), residual_scale=scale),
         embedding_scale=config.number("embedding_multiplier"),
-        residual_scale=config.number("residual_multiplier"),
         logit_scale=1 / config.number("logits_scaling"),
     )
 

@@ -15,7 +15,8 @@ def read(config: Config) -> Architecture:
     config.expect("qk_norm_type", "per_layer")
     config.expect("shared_intermediate_size", 0)
     attention = replace(read_gqa(config), qk_norm="all heads")
-    model = read_decoder(config, attention, replace(read_router(config), scoring="sigmoid"))
+    router = replace(read_router(config), scoring="sigmoid", bias=True)
+    model = read_decoder(config, attention, router)
     declared = config.count("num_mtp_modules", default=0, least=0, most=MOST_MTP_LAYERS)
     return replace(model, mtp_layers=declared if config.flag("use_mtp") else 0)
 

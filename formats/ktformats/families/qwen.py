@@ -12,11 +12,10 @@ def read(config: Config) -> Architecture:
     config.expect("use_sliding_window", False)
     attention = replace(read_gqa(config), qk_norm="each head")
     router = replace(read_router(config), normalize=config.flag("norm_topk_prob"))
-    model = read_decoder(config, attention, router)
     listed, every = config.items("mlp_only_layers"), config.count("decoder_sparse_step", default=1)
-    dense = frozenset(i for i in range(model.layers) if i in listed or (i + 1) % every)
-    width = config.count("intermediate_size") if dense else 0
-    return replace(model, dense_layers=dense, dense_width=width)
+    return read_decoder(
+        config, attention, router, is_dense=lambda i: i in listed or (i + 1) % every != 0
+    )
 
 
 QWEN3 = Family("Qwen3-MoE", ("qwen3_moe",), read)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
+from ktformats.codecs.tiles import BLOCK, blocks, deal
 from ktformats.pack.manifest import Encoding
 from ktformats.parts import Part, TensorSpec
 from ktformats.tensorfile import FileLayout, lay_out
@@ -65,13 +65,13 @@ def declarations(
     """The name, type and shape of every tensor, by file."""
     files: dict[str, list[Declaration]] = {dense_file(part.name): []}
     for spec, expert in matrices(part, encodings):
-        encoding = encodings[spec.role]
-        if not encoding.quantized:
-            files[dense_file(part.name)].append((spec.role, encoding.format.upper(), spec.shape))
+        codec = encodings[spec.role].codec
+        if not codec.quantized:
+            files[dense_file(part.name)].append((spec.role, codec.name.upper(), spec.shape))
             continue
         for piece in pieces(spec, expert, shards):
             rows = len(piece.rows) * BLOCK
-            shape = (rows // PANEL, len(piece.columns), UNIT_BYTES[encoding.bits])
+            shape = codec.codes_shape(rows, len(piece.columns) * BLOCK)
             listed = files.setdefault(piece.file, [])
             listed += [(piece.codes, "U8", shape), (piece.scales, "F32", (rows,))]
     return files

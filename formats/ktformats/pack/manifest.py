@@ -15,6 +15,8 @@ from pydantic import (
     ValidationError,
 )
 
+from ktformats.codecs import CODECS
+from ktformats.codecs.codec import Codec
 from ktformats.errors import DamagedPackError, KtError
 from ktformats.limits import MOST_LAYERS, MOST_MTP_LAYERS, MOST_SHARDS
 from ktformats.parts import Kind
@@ -27,7 +29,6 @@ ERROR_DIGITS = 4  # significant ones, of a recorded error
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 Error = Annotated[float, Field(ge=0, le=1e9)]
-Format = Literal["int4", "int8", "bf16", "f16", "f32"]
 
 
 class Record(BaseModel):
@@ -35,16 +36,12 @@ class Record(BaseModel):
 
 
 class Encoding(Record):
-    format: Format
+    format: Annotated[str, StringConstraints(pattern=f"^({'|'.join(CODECS)})$")]
     rotated: bool = False
 
     @property
-    def bits(self) -> int:
-        return {"int4": 4, "int8": 8, "bf16": 16, "f16": 16, "f32": 32}[self.format]
-
-    @property
-    def quantized(self) -> bool:
-        return self.bits <= 8
+    def codec(self) -> Codec:
+        return CODECS[self.format]
 
 
 class PartRecord(Record):

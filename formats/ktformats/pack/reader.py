@@ -8,6 +8,8 @@ from copy import copy
 from dataclasses import replace
 from pathlib import Path
 
+from ktformats.codecs import CODECS
+from ktformats.codecs.codec import Codec
 from ktformats.errors import DamagedPackError, KtError
 from ktformats.families import read_architecture
 from ktformats.pack.folder import is_pack
@@ -23,12 +25,12 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 
-FLOATS = ("bf16", "f16", "f32")
-ALLOWED_FORMATS = {
-    "vector": ("f32",),
+FLOATS = {name for name, codec in CODECS.items() if not codec.quantized}
+ALLOWED_CODECS = {
+    "vector": {"f32"},
     "exact": FLOATS,
-    "dense": ("int4", "int8", *FLOATS),
-    "expert": ("int4", "int8"),
+    "dense": set(CODECS),
+    "expert": CODECS.keys() - FLOATS,
 }
 
 
@@ -74,6 +76,9 @@ class Pack:
 
     def encoding(self, spec: TensorSpec) -> Encoding:
         return self.records[spec.part].encodings[spec.role]
+
+    def codec(self, spec: TensorSpec) -> Codec:
+        return self.encoding(spec).codec
 
     def files(self, part: str) -> list[str]:
         return self._files.get(part, [])
@@ -147,7 +152,7 @@ class Pack:
             encoding = record.encodings.get(role)
             if encoding is None and role in MTP_FALLBACKS:
                 continue
-            if encoding is None or encoding.format not in ALLOWED_FORMATS[spec.storage]:
+            if encoding is None or encoding.format not in ALLOWED_CODECS[spec.storage]:
                 raise self.damaged(f"{MANIFEST} has no valid encoding for {spec.label()}")
         if odd := {*record.encodings, *record.errors} - part.tensors.keys():
             raise self.damaged(f"{MANIFEST} gives {part.name} the unknown role {min(odd)!r:.60}")
@@ -155,7 +160,8 @@ class Pack:
             raise self.damaged(f"gate and up are encoded differently in {part.name}")
         tensors = {role: spec for role, spec in part.tensors.items() if role in record.encodings}
         weights = sum(math.prod(spec.shape) * (spec.experts or 1) for spec in tensors.values())
-        if weights > 2 * sum(self.manifest.files[name].size for name in self.files(part.name)):
+        size = sum(self.manifest.files[name].size for name in self.files(part.name))
+        if weights * min(codec.bits for codec in CODECS.values()) > 8 * size:
             raise self.damaged(f"the files of {part.name} cannot hold what {CONFIG} implies")
         return replace(part, tensors=tensors)
 

@@ -4,13 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, hadamard, unpack
+from ktformats.codecs.tiles import BLOCK, PANEL, blocks, hadamard
 from ktformats.pack.layout import dense_file, pieces
 from ktformats.pack.reader import Pack
 from ktformats.parts import ALL_ROWS, TensorSpec
 from ktformats.tensorfile import read_bytes
-
-TORCH_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 
 
 class PackWeights:
@@ -24,13 +22,13 @@ class PackWeights:
         """With the columns that fill a quantized matrix's last block."""
         start, stop, _ = rows.indices(spec.shape[0])
         encoding = self.pack.encoding(spec)
-        if not encoding.quantized:
+        if not encoding.codec.quantized:
             data = self._rows(spec, dense_file(spec.part), spec.role, start, stop)
-            values = torch.from_numpy(data).view(TORCH_TYPES[encoding.format])
+            values = torch.from_numpy(data).view(encoding.codec.dtype)
             return values.view(stop - start, *spec.shape[1:]).float()
         first, last = start // PANEL, -(-stop // PANEL)
         codes, scales = self._panels(spec, expert, first, last)
-        values = torch.from_numpy(unpack(codes)).float().sub_(128)
+        values = encoding.codec.decode(torch.from_numpy(codes))
         if encoding.rotated:
             values = (values.view(-1, BLOCK) @ torch.from_numpy(hadamard())).view(values.shape)
         values.unflatten(1, (-1, BLOCK)).mul_(torch.from_numpy(scales)[:, :, None])
@@ -40,7 +38,7 @@ class PackWeights:
         self, spec: TensorSpec, expert: int | None, first: int, last: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Joins the shards' codes. Scales are by block, since every shard has its own copy."""
-        unit, count = UNIT_BYTES[self.pack.encoding(spec).bits], blocks(spec.shape[1])
+        unit, count = self.pack.codec(spec).unit, blocks(spec.shape[1])
         codes = np.empty((last - first, count, unit), np.uint8)
         scales = np.empty((last - first, PANEL, count), np.float32)
         for piece in pieces(spec, expert, self.pack.manifest.shards):

@@ -10,7 +10,7 @@ def split_lightest(
     worker: Longs,
     rows: int,
     ids: Ints,
-    shares: Floats,
+    topk_weights: Floats,
     top_k: int,
     count: int,
     now: Ints,
@@ -22,6 +22,8 @@ def split_lightest(
         for slot in range(first, first + top_k):
             lighter = 0
             for other in range(first, first + top_k):
-                if shares[other] < shares[slot] or (shares[other] == shares[slot] and other < slot):
+                if topk_weights[other] < topk_weights[slot] or (
+                    topk_weights[other] == topk_weights[slot] and other < slot
+                ):
                     lighter += 1
             now[slot], late[slot] = (-1, ids[slot]) if lighter < count else (ids[slot], -1)

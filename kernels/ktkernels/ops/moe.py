@@ -76,7 +76,7 @@ def routed_experts(
     rows: int,
     x: Bytes,
     ids: Ints,
-    shares: Floats,
+    topk_weights: Floats,
     top_k: int,
     table: Longs,
     experts: int,
@@ -142,7 +142,7 @@ def routed_experts(
         for k in range(0, width, 16):
             store(values + k, gated(load(gate + k), load(gate + (width + k))))
         row = inner + place * inner_stride
-        quantize_in_place(values, width, down_rotated, shares[slot], row, inner_stride)
+        quantize_in_place(values, width, down_rotated, topk_weights[slot], row, inner_stride)
     barrier(worker, OWN_POOL)
 
     # Down. An item is a run of output panels for all batches, so one worker owns each sum.

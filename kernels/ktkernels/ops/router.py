@@ -70,15 +70,16 @@ def route(
     stride: int,
     experts: int,
     top_k: int,
-    bias: Floats,
     groups: int,
     top_groups: int,
+    sigmoid: int,
+    bias: Floats,
     normalize: int,
     scale: float,
     ids: Ints,
-    shares: Floats,
+    topk_weights: Floats,
 ) -> None:
-    """With a bias the scores are sigmoids, and without one a softmax."""
+    """The scores are sigmoids or a softmax. A bias, if any, counts only for the choice."""
     padded = round_up(experts, 16)
     scores = as_floats(scratch(worker))
     ranks, worth = scores + padded, scores + 2 * padded
@@ -87,21 +88,26 @@ def route(
         top = _largest(source, experts)
         for k in range(0, experts, 16):
             value = load(source + k, experts - k)
-            if address(bias):
+            if sigmoid:
                 score = 1.0 / (1.0 + exp(0.0 - value))
-                value = score + load(bias + k, experts - k)
             else:
                 score = where(_present(experts - k), exp(value - top), 0.0)
             store(scores + k, score)
             store(ranks + k, value)
             total += score
+        whole = 1.0 if sigmoid else lane_sum(total)
+        # Without a bias or groups the logits decide, since they have no ties from rounding.
+        for k in range(0, experts if address(bias) or top_groups < groups else 0, 16):
+            store(ranks + k, load(scores + k) / whole)
+            if address(bias):
+                store(ranks + k, load(ranks + k) + load(bias + k, experts - k))
         if top_groups < groups:
             _keep_best_groups(ranks, experts, groups, top_groups, worth)
-        chosen, weights, kept = ids + row * top_k, shares + row * top_k, 1e-20
+        chosen, weights, kept = ids + row * top_k, topk_weights + row * top_k, 1e-20
         for slot in range(top_k):
             expert = _best(ranks, experts)
             chosen[slot], ranks[expert] = expert, -np.inf
             kept += scores[expert]
-        divisor = kept if normalize else 1.0 if address(bias) else lane_sum(total)
+        divisor = kept if normalize else whole
         for slot in range(top_k):
             weights[slot] = scores[chosen[slot]] / divisor * scale

@@ -77,7 +77,7 @@ def add(
 
 
 @Kernel
-def silu_product(
+def swiglu(
     worker: Longs,
     rows: int,
     gate: Floats,

@@ -13,7 +13,6 @@ from ktconvert.sources.gguf.header import Header, StoredTensor
 from ktconvert.sources.gguf.metadata import Metadata
 from ktconvert.sources.gguf.tokenizer import Vocabulary, to_json
 from ktconvert.sources.source import Shapes
-from ktformats.architecture import Gqa, Mla
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
 from ktformats.pack.manifest import Origin
@@ -43,7 +42,7 @@ class GgufSource:
         self.vocabulary = Vocabulary(metadata)
         self.config["eos_token_id"] = self.vocabulary.stop_ids()
         try:
-            self.attention = read_architecture(self.config).attention
+            self.layers = read_architecture(self.config).layers
         except KtError as error:
             raise KtError(
                 f"{self.paths[0]} describes a model that cannot run. As {error}"
@@ -60,8 +59,8 @@ class GgufSource:
         layer, rest = int(match[1]), match[2]
         if rest in ("attn_k_b.weight", "attn_v_b.weight"):
             return "repeats attn_kv_b" if f"blk.{layer}.attn_kv_b.weight" in self.found else None
-        indexer = self.attention.indexer if isinstance(self.attention, Mla) else None
-        if indexer and layer in indexer.shared_layers and rest.startswith("indexer."):
+        reuses = layer < len(self.layers) and self.layers[layer].mixer.reuses_selection
+        if reuses and rest.startswith("indexer."):
             return "the layer reuses an earlier indexer's selection"
         return None
 
@@ -110,7 +109,7 @@ class GgufSource:
         def renamed(stem: str) -> str:
             return re.sub(r"\w+(?=\.\w+$)", stem, spec.gguf_name)
 
-        attention, (rows, *columns) = self.attention, spec.shape
+        config, (rows, *columns) = self.config, spec.shape
         if spec.experts:
             # Early Mixtral files have a tensor for each expert.
             name = renamed(f"ffn_{spec.role}.{{}}")
@@ -120,13 +119,14 @@ class GgufSource:
                 return [apart]
             shape, first = (spec.experts, 2 * rows, *columns), rows * (spec.role == "up")
             return [[Place(renamed("ffn_gate_up_exps"), shape, first)], apart]
-        if isinstance(attention, Mla) and spec.role == "kv_b":
-            keys = (attention.heads, attention.kv_rank, attention.nope_dim)
-            values = (attention.heads, attention.value_dim, attention.kv_rank)
+        heads = config["num_attention_heads"]
+        if spec.role == "kv_b":
+            keys = heads, *columns, config["qk_nope_head_dim"]
+            values = heads, config["v_head_dim"], *columns
             return [[Place(renamed("attn_k_b"), keys), Place(renamed("attn_v_b"), values)]]
         role = spec.role.removesuffix("_bias")
-        if isinstance(attention, Gqa) and role in ("q", "k", "v"):
-            q, kv = attention.heads * attention.head_dim, attention.kv_heads * attention.head_dim
+        if role in ("q", "k", "v"):
+            q, kv = heads * config["head_dim"], config["num_key_value_heads"] * config["head_dim"]
             first = {"q": 0, "k": q, "v": q + kv}[role]
             return [[Place(renamed("attn_qkv"), (q + 2 * kv, *columns), first)]]
         return []
@@ -148,8 +148,7 @@ class GgufSource:
         start, stop, _ = rows.indices(spec.shape[0])
         if not (self.permuted and spec.role in ("q", "k", "q_bias", "k_bias")):
             return _read_rows(tensor, first + start, first + stop)
-        assert isinstance(self.attention, Gqa)
-        size = self.attention.head_dim
+        size = self.config["head_dim"]
         low, high = _covering_heads(start, stop, size)
         stored = _read_rows(tensor, first + low * size, first + high * size)
         halves = stored.reshape(high - low, size // 2, 2, tensor.row_bytes).swapaxes(1, 2)

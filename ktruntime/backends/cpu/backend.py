@@ -1,13 +1,15 @@
 """The decoder's operations on the CPU kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ktformats.architecture import Mla, Router
+from ktformats.blocks.mla import Mla
+from ktformats.blocks.moe import Router
+from ktformats.blocks.state import Paged
 from ktformats.parts import Part, TensorSpec
 from ktkernels.ops import floatmul, rowwise
 from ktkernels.ops.deferral import split_lightest
@@ -21,15 +23,22 @@ from ktruntime.backends.cpu.matrices import (
     absorbed_matrices,
     exact_matrix,
 )
-from ktruntime.backends.cpu.memory import CacheShape
 from ktruntime.backends.cpu.recorder import Recorder, by_head, strided
 from ktruntime.backends.loader import PackReader, copy_rows
 from ktruntime.backends.rotated_cache import RotatedCache
-from ktruntime.model.backend import Cache, Experts, HeadMatrices, Lookup, Matrices, Routing
-from ktruntime.model.runner import Capacity
+from ktruntime.model.backend import (
+    Absorbed,
+    Backend,
+    Cache,
+    Experts,
+    Lookup,
+    Matrices,
+    Routing,
+)
+from ktruntime.model.inputs import Capacity
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     def __init__(
         self, reader: PackReader, thread_pool: ThreadPool, capacity: Capacity, kv_bits: int
     ) -> None:
@@ -37,7 +46,7 @@ class CpuBackend:
         self.capacity, self.kv_bits = capacity, kv_bits
 
     def _plain(self, spec: TensorSpec) -> np.ndarray:
-        size = self.reader.pack.encoding(spec).bits // 8
+        size = self.reader.pack.codec(spec).bits // 8
         array = self.thread_pool.shared.array((*map(len, spec.held), size))
         self.reader.request_plain(spec, copy_rows(array))
         return array
@@ -53,21 +62,21 @@ class CpuBackend:
     def matrices(self, *specs: TensorSpec) -> Matrices:
         products: list[Matrices] = []
         for encoding, alike in groupby(specs, self.reader.pack.encoding):
-            if encoding.quantized:
+            if encoding.codec.quantized:
                 products.append(QuantizedMatrices(self.recorder, self.reader, list(alike)))
             else:
                 products += [exact_matrix(self.recorder, self.reader, spec) for spec in alike]
         return lambda x: [out for product in products for out in product(x)]
 
-    def absorbed(self, spec: TensorSpec, attention: Mla) -> tuple[HeadMatrices, HeadMatrices]:
+    def absorbed(self, spec: TensorSpec, attention: Mla) -> Absorbed:
         keys, values = absorbed_matrices(self.recorder, self.reader, spec, attention)
         # torch would close the gaps between padded heads with a copy that is not recorded.
-        return keys, values if attention.value_dim % 16 == 0 else lambda x: self.join(values(x))
+        return keys, values if attention.value_dim % 16 == 0 else lambda x: self.concat(values(x))
 
-    def experts(self, part: Part) -> Experts:
-        return CpuExperts(self.recorder, self.reader, part)
+    def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
+        return CpuExperts(self.recorder, self.reader, part, only)
 
-    def cache(self, shape: CacheShape) -> Cache:
+    def cache(self, shape: Paged) -> Cache:
         cache = CpuCache(self.recorder, shape, self.capacity, self.kv_bits)
         return cache if self.kv_bits == 16 else RotatedCache(cache, shape, self._hadamard)
 
@@ -79,14 +88,11 @@ class CpuBackend:
     def finish_loading(self) -> None:
         self.reader.read()
 
-    def constant(self, values: Tensor) -> Tensor:
-        return values.clone()
-
     def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
         return self.recorder.record(function, most_rows)
 
-    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
-        return self.recorder.outside(function, x, width or x.shape[1])
+    def collective(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
+        return self.recorder.call_python(function, x, width or x.shape[1])
 
     def close(self) -> None:
         self.thread_pool.close()
@@ -116,13 +122,13 @@ class CpuBackend:
         self.recorder.row_wise(rowwise.norm, *by_head(x), weight, bias, eps, *strided(out))
         return out
 
-    def silu_product(self, gate: Tensor, up: Tensor) -> Tensor:
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         out = self.recorder.floats(*gate.shape)
         arguments = *strided(gate), *strided(up), gate.shape[1], *strided(out)
-        self.recorder.row_wise(rowwise.silu_product, *arguments)
+        self.recorder.row_wise(rowwise.swiglu, *arguments)
         return out
 
-    def join(self, *pieces: Tensor) -> Tensor:
+    def concat(self, *pieces: Tensor) -> Tensor:
         widths = [piece.shape[-1] for piece in pieces]
         out = self.recorder.floats(*pieces[0].shape[:-1], sum(widths))
         for piece, target in zip(pieces, out.split(widths, -1)):
@@ -146,23 +152,14 @@ class CpuBackend:
         routing = Routing(
             self.recorder.buffer(*shape, dtype=torch.int32), self.recorder.buffer(*shape)
         )
-        self.recorder.row_wise(
-            route,
-            *(
-                *strided(logits),
-                router.experts,
-                router.top_k,
-                bias,
-                router.groups,
-                router.top_groups,
-            ),
-            *(router.normalize, router.scale, routing.ids, routing.shares),
-            scratch=12 * (router.experts + 16),
-        )
+        scoring = router.scoring == "sigmoid", bias, router.normalize, router.scale
+        choice = router.experts, router.top_k, router.groups, router.top_groups
+        arguments = *strided(logits), *choice, *scoring, routing.ids, routing.topk_weights
+        self.recorder.row_wise(route, *arguments, scratch=12 * (router.experts + 16))
         return routing
 
     def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
-        ids, shares = routing.ids, routing.shares
+        ids, topk_weights = routing.ids, routing.topk_weights
         now, late = (self.recorder.buffer(*ids.shape, dtype=torch.int32) for _ in range(2))
-        self.recorder.row_wise(split_lightest, ids, shares, ids.shape[1], count, now, late)
-        return Routing(now, shares), Routing(late, shares)
+        self.recorder.row_wise(split_lightest, ids, topk_weights, ids.shape[1], count, now, late)
+        return Routing(now, topk_weights), Routing(late, topk_weights)

@@ -3,21 +3,20 @@
 import torch
 from torch import Tensor
 
+from ktformats.blocks.state import Paged
 from ktkernels.ops import attention, floatmul
 from ktkernels.ops.cache import write_cache
 from ktkernels.ops.indexer import select_positions
-from ktruntime.backends.cpu.memory import CacheShape, page_bytes
+from ktruntime.backends.cpu.memory import page_bytes
 from ktruntime.backends.cpu.recorder import Recorder, by_head, strided
 from ktruntime.model.backend import Batch
-from ktruntime.model.runner import Capacity
+from ktruntime.model.inputs import Capacity
 
 MOST_SHARED_BYTES = 256 << 20  # for the partial results of a context that is split over workers
 
 
 class CpuCache:
-    def __init__(
-        self, recorder: Recorder, shape: CacheShape, capacity: Capacity, bits: int
-    ) -> None:
+    def __init__(self, recorder: Recorder, shape: Paged, capacity: Capacity, bits: int) -> None:
         self.recorder, self.shape, self.context = recorder, shape, capacity.context
         self.kind = floatmul.FLOAT16 if bits == 16 else floatmul.INT8
         self.rope_dim = shape.rope_dim if bits == 8 else 0  # 16-bit keys include it

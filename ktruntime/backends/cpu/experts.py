@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
-from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
+from ktformats.blocks.dense import PROJECTIONS
+from ktformats.codecs.tiles import BLOCK, PANEL, blocks, deal
 from ktformats.pack.layout import pieces
-from ktformats.parts import PROJECTIONS, Part, TensorSpec
+from ktformats.parts import Part, TensorSpec
 from ktkernels.codecs.tiles import LINE
 from ktkernels.ops import moe, rowwise
 from ktkernels.threads.memory import Arena
@@ -47,7 +48,7 @@ class CpuExperts:
                     self._memory += arrays
 
     def _gate_up(self, arena: Arena, expert: int, run: range) -> tuple[np.ndarray, np.ndarray]:
-        unit = UNIT_BYTES[self.up_encoding.bits]
+        unit = self.up_encoding.codec.unit
         codes = arena.array((2, len(run) * BLOCK_PANELS, blocks(self.hidden), unit))
         scales = arena.array((2, len(run) * BLOCK), np.float32)
         for spec, own_codes, own_scales in zip((self._gate, self._up), codes, scales):
@@ -62,7 +63,7 @@ class CpuExperts:
 
     def _down_slice(self, arena: Arena, expert: int, run: range) -> tuple[np.ndarray, np.ndarray]:
         spec: TensorSpec = self._down
-        unit, rows = UNIT_BYTES[self.down_encoding.bits], blocks(self.hidden) * BLOCK
+        unit, rows = self.down_encoding.codec.unit, blocks(self.hidden) * BLOCK
         codes = arena.array((rows // PANEL, len(run) * unit))
         scales = arena.array((rows,), np.float32)
         for piece in pieces(spec, expert, self._reader.pack.manifest.shards):
@@ -86,8 +87,12 @@ class CpuExperts:
         sums = PerPool(recorder.floats(rows, units * BLOCK, pool=pool) for pool in pools)
         recorder.stage(
             moe.routed_experts,
-            *(inputs, routing.ids, routing.shares, top_k, self.tables, self.count, units),
-            *(self.up_encoding.bits, self.down_encoding.bits, self.down_encoding.rotated),
+            *(inputs, routing.ids, routing.topk_weights, top_k, self.tables, self.count, units),
+            *(
+                self.up_encoding.codec.bits,
+                self.down_encoding.codec.bits,
+                self.down_encoding.rotated,
+            ),
             *(
                 projected,
                 projected[0].stride(0),

@@ -6,8 +6,8 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from ktformats.architecture import Mla
-from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks, deal
+from ktformats.blocks.mla import Mla
+from ktformats.codecs.tiles import BLOCK, PANEL, blocks, deal
 from ktformats.parts import TensorSpec
 from ktkernels.codecs.tiles import LINE
 from ktkernels.isa.instruction_set import scratch_bytes
@@ -35,7 +35,7 @@ class QuantizedMatrices:
         self.recorder, self.specs = recorder, specs
         self.encoding, self.units = reader.pack.encoding(specs[0]), blocks(len(specs[0].held[1]))
         self.starts = [0, *accumulate(blocks(len(spec.held[0])) * BLOCK for spec in specs)]
-        arenas, unit = recorder.thread_pool.arenas, UNIT_BYTES[self.encoding.bits]
+        arenas, unit = recorder.thread_pool.arenas, self.encoding.codec.unit
         # Runs of 64 rows, which the kernels for many tokens take at once.
         runs = [range(64 * r.start, 64 * r.stop) for r in deal(self.starts[-1] // 64, len(arenas))]
         self.runs, self.codes, self.scales = runs, PerPool(), PerPool()
@@ -51,7 +51,7 @@ class QuantizedMatrices:
         inputs = quantize_input(self.recorder, x, self.encoding.rotated)
         out = self.recorder.floats(len(x), self.starts[-1])
         panels = PerPool(len(run) // PANEL for run in self.runs)
-        matrix = self.codes, self.scales, self.encoding.bits, panels, self.units
+        matrix = self.codes, self.scales, self.encoding.codec.bits, panels, self.units
         targets = PerPool(out.data_ptr() + 4 * run.start for run in self.runs)
         scratch = scratch_bytes(self.units * BLOCK)
         self.recorder.stage(
@@ -101,7 +101,7 @@ def exact_matrix(
     recorder: Recorder, reader: PackReader, spec: TensorSpec
 ) -> Callable[[Tensor], list[Tensor]]:
     encoding = reader.pack.encoding(spec)
-    matrix = ExactMatrix(recorder, encoding.format, encoding.bits, 1, *map(len, spec.held))
+    matrix = ExactMatrix(recorder, encoding.format, encoding.codec.bits, 1, *map(len, spec.held))
 
     def sink(first: int, rows: np.ndarray) -> None:
         matrix.fill(first // PANEL, rows.view(matrix.dtype)[None])
@@ -114,7 +114,7 @@ def absorbed_matrices(
     recorder: Recorder, reader: PackReader, spec: TensorSpec, attention: Mla
 ) -> tuple[ExactMatrix, ExactMatrix]:
     encoding, nope, rank = reader.pack.encoding(spec), attention.nope_dim, attention.kv_rank
-    shared = recorder, encoding.format, encoding.bits, attention.heads
+    shared = recorder, encoding.format, encoding.codec.bits, attention.heads
     keys, values = ExactMatrix(*shared, rank, nope), ExactMatrix(*shared, attention.value_dim, rank)
     size = nope + attention.value_dim
 

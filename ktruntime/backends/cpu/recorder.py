@@ -1,16 +1,17 @@
-"""Records kernel calls, and lends them their buffers."""
+"""Records kernel calls, and allocates their buffers."""
 
 import ctypes
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ktkernels.codecs.tiles import SPARE_ROWS
 from ktkernels.compiler.native import Kernel
@@ -62,8 +63,38 @@ class Replay:
         return self.views[rows]
 
 
+class OnlyViews(TorchFunctionMode):
+    """A torch operation would run once, while recording, and be missing from every replay."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        given = _tensors([*args, *(kwargs or {}).values()])
+        versions = [x._version for x in given]
+        result = func(*args, **(kwargs or {}))
+        storages = {x.untyped_storage().data_ptr() for x in given}
+        new = given and any(
+            x.untyped_storage().data_ptr() not in storages for x in _tensors([result])
+        )
+        written = versions != [x._version for x in given]
+        if (
+            new
+            or written
+            or func.__name__ in ("item", "tolist", "__bool__", "__int__", "__float__")
+        ):
+            raise RuntimeError(
+                f"torch's {func.__name__} cannot be recorded. Use a Backend operation."
+            )
+        return result
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    flat = (x for value in values for x in (value if isinstance(value, list | tuple) else [value]))
+    return [x for x in flat if isinstance(x, Tensor)]
+
+
 class Recorder:
-    """A buffer is lent again once its tensor is gone and a barrier has been recorded since."""
+    """A buffer is reused once its tensor is gone and a barrier has been recorded since."""
 
     def __init__(self, thread_pool: ThreadPool) -> None:
         self.thread_pool = thread_pool
@@ -74,12 +105,13 @@ class Recorder:
         self._free: dict[tuple[int, int | None], list[np.ndarray]] = defaultdict(list)
         self._returned: list[tuple[tuple[int, int | None], np.ndarray]] = []
         self._memory: list[np.ndarray] = []
-        return Replay(self.thread_pool, self._steps, self._memory, function(most_rows))
+        with OnlyViews():
+            return Replay(self.thread_pool, self._steps, self._memory, function(most_rows))
 
-    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
+    def call_python(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
         """Ends the program, and begins another after a call of Python."""
         out, self._program = self.floats(len(x), width), self.thread_pool.program()
-        source, target = _unowned(x), _unowned(out)  # so that both can be lent again
+        source, target = _unowned(x), _unowned(out)  # so that both can be reused
         self._steps += [lambda rows: target[:rows].copy_(function(source[:rows])), self._program]
         return out
 
@@ -92,9 +124,9 @@ class Recorder:
             self._memory.append(arena.array((key[0],)))
             self._free[key].append(self._memory[-1])
         memory = self._free[key].pop()
-        loan = memory[:]
-        weakref.finalize(loan, self._returned.append, (key, memory)).atexit = False
-        return torch.from_numpy(loan).view(dtype).view(shape)
+        handle = memory[:]
+        weakref.finalize(handle, self._returned.append, (key, memory)).atexit = False
+        return torch.from_numpy(handle).view(dtype).view(shape)
 
     def floats(self, rows: int, *shape: int, pool: int | None = None) -> Tensor:
         width = math.prod(shape)

@@ -1,28 +1,32 @@
-"""The decoder's operations on a card. Activations are float32."""
+"""The decoder's operations on a GPU. Activations are float32."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from itertools import accumulate, groupby
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ktformats.architecture import Mla
+from ktformats.blocks.mla import Mla
+from ktformats.blocks.state import Paged
 from ktformats.codecs.tiles import BLOCK, PANEL, blocks
-from ktformats.pack.weights import TORCH_TYPES
 from ktformats.parts import Part, TensorSpec
-from ktruntime.backends.cpu.memory import CacheShape
+from ktruntime.backends.cuda.balancer import ExpertBalancer
 from ktruntime.backends.cuda.cache import gpu_cache
-from ktruntime.backends.cuda.context import Card
 from ktruntime.backends.cuda.experts import HybridExperts
 from ktruntime.backends.cuda.host import Host, HostExperts
 from ktruntime.backends.cuda.operands import PackedShape, prepare
 from ktruntime.backends.cuda.streaming import Ring
 from ktruntime.backends.loader import PackReader, Sink
-from ktruntime.backends.reference.backend import TorchOps
-from ktruntime.common.torch_threads import one_torch_thread
-from ktruntime.model.backend import Cache, Experts, HeadMatrices, Lookup, Matrices
+from ktruntime.model.backend import (
+    Absorbed,
+    Backend,
+    Cache,
+    Experts,
+    HeadMatrices,
+    Lookup,
+    Matrices,
+)
 
 
 def _copy_to(target: Tensor) -> Sink:
@@ -42,30 +46,26 @@ def _product(x: Tensor, weights: Tensor) -> Tensor:
     return ((x / peak).half() @ weights) * peak
 
 
-class GpuBackend(TorchOps):
+class GpuBackend(Backend):
+    samples = True
+
     def __init__(
         self,
-        card: Card,
         host: Host,
         reader: PackReader,
         pages: int,
         kv_bits: int,
         residents: Mapping[str, Sequence[int]],
     ) -> None:
-        self.card, self.device, self.host, self.reader = card, card.device, host, reader
+        self.gpu, self.device, self.host, self.reader = host.gpu, host.device, host, reader
         self.pages, self.kv_bits, self._residents = pages, kv_bits, residents
-        self.ring = Ring(card)
+        self.ring = Ring(host.gpu)
         self.layers: dict[str, HybridExperts] = {}  # by part
-        self.products: dict[TensorSpec, Matrices] = {}  # by their first matrix
+        self.balancer: ExpertBalancer | None = None
         self.rehearsing = False  # then no other rank takes part, and results mean nothing
-        self._undo = ExitStack()
-        self._undo.enter_context(one_torch_thread())  # every step runs some torch on the host
-        self._undo.callback(host.thread_pool.close)
-        self._undo.callback(host.queue.close)
-        self._undo.callback(self.device.close)
 
     def _plain(self, spec: TensorSpec, empty: Callable[..., Tensor]) -> Tensor:
-        dtype = TORCH_TYPES[self.reader.pack.encoding(spec).format]
+        dtype = self.reader.pack.codec(spec).dtype
         target = empty(tuple(map(len, spec.held)), dtype=dtype)
         self.reader.request_plain(spec, _copy_to(target))
         return target
@@ -82,22 +82,23 @@ class GpuBackend(TorchOps):
         products: list[Matrices] = []
         for encoding, group in groupby(specs, self.reader.pack.encoding):
             alike = list(group)
-            products += [self._quantized(alike)] if encoding.quantized else map(self._exact, alike)
-        self.products[specs[0]] = lambda x: [out for product in products for out in product(x)]
-        return self.products[specs[0]]
+            products += (
+                [self._quantized(alike)] if encoding.codec.quantized else map(self._exact, alike)
+            )
+        return lambda x: [out for product in products for out in product(x)]
 
     def _quantized(self, specs: list[TensorSpec]) -> Matrices:
         """Matrices that share their input, stacked into one product."""
-        card, sizes = self.card, [len(spec.held[0]) for spec in specs]
+        gpu, sizes = self.gpu, [len(spec.held[0]) for spec in specs]
         starts = [0, *accumulate(BLOCK * blocks(size) for size in sizes)]
         shape = PackedShape(starts[-1], len(specs[0].held[1]), self.reader.pack.encoding(specs[0]))
-        matrix = shape.view(self.device.empty((shape.size,), torch.uint8), 1, card.hadamard)
+        matrix = shape.view(self.device.empty((shape.size,), torch.uint8), 1, gpu.hadamard)
         for spec, start in zip(specs, starts):
             codes, scales = matrix.codes[0, start // PANEL :], matrix.scales[0, start:]
             self.reader.request_packed(spec, _copy_to(codes), _copy_to(scales))
 
         def product(x: Tensor) -> list[Tensor]:
-            out = card.kernels.linear(prepare(x, matrix.rotation), matrix)
+            out = gpu.kernels.linear(prepare(x, matrix.rotation), matrix)
             return [out[:, start : start + size] for start, size in zip(starts, sizes)]
 
         return product
@@ -108,7 +109,7 @@ class GpuBackend(TorchOps):
             return lambda x: [x @ weights.float().T]
         return lambda x: [_product(x, weights.T)]
 
-    def absorbed(self, spec: TensorSpec, attention: Mla) -> tuple[HeadMatrices, HeadMatrices]:
+    def absorbed(self, spec: TensorSpec, attention: Mla) -> Absorbed:
         heads = self._plain(spec, self.device.empty).unflatten(0, (attention.heads, -1))
 
         def by_head(weights: Tensor) -> HeadMatrices:
@@ -117,13 +118,16 @@ class GpuBackend(TorchOps):
         nope = attention.nope_dim
         return by_head(heads[:, :nope]), by_head(heads[:, nope:].transpose(1, 2))
 
-    def experts(self, part: Part) -> Experts:
-        host, slots = HostExperts(self.host, self.reader, part), len(self._residents[part.name])
-        self.layers[part.name] = HybridExperts(self.card, host, self.ring, slots)
+    def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
+        host, slots = (
+            HostExperts(self.host, self.reader, part, only),
+            len(self._residents[part.name]),
+        )
+        self.layers[part.name] = HybridExperts(self.gpu, host, self.ring.submit, slots)
         return self.layers[part.name]
 
-    def cache(self, shape: CacheShape) -> Cache:
-        return gpu_cache(self.card, shape, self.pages + 1, self.kv_bits)  # the last is for padding
+    def cache(self, shape: Paged) -> Cache:
+        return gpu_cache(self.gpu, shape, self.pages + 1, self.kv_bits)  # the last is for padding
 
     def finish_loading(self) -> None:
         self.reader.read()
@@ -131,15 +135,16 @@ class GpuBackend(TorchOps):
             layer.place(self._residents[name])
         self.device.finish()
 
-    def constant(self, values: Tensor) -> Tensor:
-        return self.device.upload(values)
+    def upload(self, values: Tensor) -> Tensor:
+        with self.device.active():
+            return self.device.upload(values)
 
-    def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
-        """A graph has a fixed size, so `Graphs` records instead."""
-        return function
+    def download(self, x: Tensor) -> Tensor:
+        with self.device.active():
+            return self.device.download(x)
 
-    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
+    def collective(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
         return x if self.rehearsing else function(x)
 
     def close(self) -> None:
-        self._undo.close()
+        self.host.closing.close()

@@ -1,26 +1,25 @@
-"""A layer's paged cache on the card. A selection is a list of positions for each token."""
+"""A layer's paged cache on the GPU. A selection is a list of positions for each token."""
 
 import torch
 from torch import Tensor
 
-from ktruntime.backends.cpu.memory import CacheShape
-from ktruntime.backends.cuda.context import Card
-from ktruntime.backends.cuda.operands import Paged
+from ktformats.blocks.state import PAGE, Paged
+from ktruntime.backends.cuda.context import GpuContext
+from ktruntime.backends.cuda.operands import CacheTensors
 from ktruntime.backends.cuda.plain import cache_slots
 from ktruntime.backends.rotated_cache import RotatedCache
 from ktruntime.model.backend import Batch, Cache
-from ktruntime.model.step import PAGE
 
 LARGEST_HALF = torch.finfo(torch.float16).max
 
 
-def gpu_cache(card: Card, shape: CacheShape, pages: int, bits: int) -> Cache:
+def gpu_cache(gpu: GpuContext, shape: Paged, pages: int, bits: int) -> Cache:
     def hadamard(x: Tensor, width: int, block: int) -> Tensor:
-        matrix = card.hadamard[:block, :block] * (len(card.hadamard) / block) ** 0.5
+        matrix = gpu.hadamard[:block, :block] * (len(gpu.hadamard) / block) ** 0.5
         rotated = x[..., :width].unflatten(-1, (-1, block)) @ matrix
         return torch.cat([rotated.flatten(-2), x[..., width:]], -1)
 
-    cache = GpuCache(card, shape, pages, bits)
+    cache = GpuCache(gpu, shape, pages, bits)
     return cache if bits == 16 else RotatedCache(cache, shape, hadamard)
 
 
@@ -29,14 +28,14 @@ def _halves(x: Tensor) -> Tensor:
 
 
 class GpuCache:
-    def __init__(self, card: Card, shape: CacheShape, pages: int, bits: int) -> None:
-        def paged(width: int, rope_dim: int = 0) -> Paged:
-            zeros, size = card.device.zeros, (pages * PAGE, shape.heads)
+    def __init__(self, gpu: GpuContext, shape: Paged, pages: int, bits: int) -> None:
+        def paged(width: int, rope_dim: int = 0) -> CacheTensors:
+            zeros, size = gpu.device.zeros, (pages * PAGE, shape.heads)
             entries = zeros((*size, width), torch.float16 if bits == 16 else torch.int8)
             rope = zeros((*size, rope_dim), torch.float16) if rope_dim else None
-            return Paged(entries, None if bits == 16 else zeros(size), rope)
+            return CacheTensors(entries, None if bits == 16 else zeros(size), rope)
 
-        self.card, self.shape = card, shape
+        self.gpu, self.shape = gpu, shape
         self.keys = paged(shape.key_dim - shape.rope_dim, shape.rope_dim)
         self.values = self.keys if shape.latent else paged(shape.value_dim)
 
@@ -57,10 +56,10 @@ class GpuCache:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor | None, scale: float, batch: Batch) -> Tensor:
         self._store(k, v, batch)
-        card, dim = self.card, self.shape.value_dim
-        return card.kernels.attend(q * scale, self.keys, self.values, dim, batch, card.span)
+        gpu, dim = self.gpu, self.shape.value_dim
+        return gpu.kernels.attend(q * scale, self.keys, self.values, dim, batch, gpu.span)
 
     def select(self, q: Tensor, k: Tensor, weights: Tensor, top_k: int, batch: Batch) -> Tensor:
         self._store(k, None, batch)
-        scores = self.card.kernels.index(q, weights, self.keys, batch, self.card.span)
-        return scores.topk(min(top_k, self.card.span)).indices.int()
+        scores = self.gpu.kernels.index(q, weights, self.keys, batch, self.gpu.span)
+        return scores.topk(min(top_k, self.gpu.span)).indices.int()

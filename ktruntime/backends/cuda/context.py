@@ -8,7 +8,7 @@ from ktruntime.backends.cuda.device import Device
 from ktruntime.backends.cuda.operands import Kernels
 
 
-class Card:
+class GpuContext:
     def __init__(self, device: Device, kernels: Kernels) -> None:
         self.device, self.kernels = device, kernels
         self.hadamard = device.upload(torch.from_numpy(hadamard()))

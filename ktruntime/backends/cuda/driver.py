@@ -1,4 +1,4 @@
-"""An NVIDIA card. Apart from the Triton kernels, this is all the code that needs one."""
+"""An NVIDIA GPU. Apart from the Triton kernels, this is all the code that needs one."""
 
 import ctypes
 import logging
@@ -32,12 +32,12 @@ def driver_library() -> ctypes.CDLL:
 class CudaDevice(Device):
     def __init__(self, name: str) -> None:
         index = torch.device(name).index or 0
-        if index >= (cards := torch.cuda.device_count()):
-            raise KtError(f"There is no {name}: torch sees {cards} cards. See `ktruntime doctor`.")
+        if index >= (count := torch.cuda.device_count()):
+            raise KtError(f"There is no {name}: torch sees {count} GPUs. See `ktruntime doctor`.")
         self._device = torch.device("cuda", index)
         if torch.cuda.get_device_capability(index) < AMPERE:
-            card = torch.cuda.get_device_name(index)
-            raise KtError(f"{card} is older than Ampere, which is not supported. Use --device cpu.")
+            name = torch.cuda.get_device_name(index)
+            raise KtError(f"{name} is older than Ampere, which is not supported. Use --device cpu.")
         self._driver, self._registered = driver_library(), list[int]()
         self._copies = torch.cuda.Stream(self._device)
         self._graph_memory = torch.cuda.graph_pool_handle()  # one graph runs at a time
@@ -80,7 +80,7 @@ class CudaDevice(Device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._graphs.add(graph)
         try:
-            # torch's own capture stream belongs to the first card that used it.
+            # torch's own capture stream belongs to the first GPU that used it.
             with torch.cuda.graph(graph, self._graph_memory, self._copies, "thread_local"):
                 result = function()
         finally:  # a capture that fails as it ends does not switch back

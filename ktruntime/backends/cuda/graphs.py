@@ -10,14 +10,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ktformats.architecture import Mla
+from ktformats.blocks.state import pages_for
 from ktruntime.backends.cuda.backend import GpuBackend
-from ktruntime.backends.cuda.memory import GRAPH_TOKENS
 from ktruntime.backends.cuda.operands import KernelError
+from ktruntime.backends.cuda.settings import GRAPH_TOKENS
 from ktruntime.model.backend import Batch
 from ktruntime.model.decoder import Decoder
-from ktruntime.model.mtp import MtpDecoder
-from ktruntime.model.step import pages_for
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +36,15 @@ class Graphs:
     def takes(self, tokens: int) -> bool:
         return bool(self.sizes) and tokens <= self.sizes[-1]
 
-    def run(self, x: Tensor, where: Tensor, pages: Tensor) -> Tensor:
-        """`where` holds positions and tables. It and `pages` are on the host."""
+    def run(self, x: Tensor, positions: Tensor, tables: Tensor, pages: Tensor) -> Tensor:
+        """All but `x` are on the host."""
         device, tokens = self.ops.device, len(x)
         padded = torch.zeros(self._where.shape, dtype=torch.int32)
-        padded[0, :tokens], padded[1, :tokens] = where[0], where[1] + 1
+        padded[0, :tokens], padded[1, :tokens] = positions, tables + 1
         device.write(self._where, padded)
         device.write(self._pages[1 : 1 + len(pages)], pages)
         self._x[:tokens].copy_(x)
-        key = min(size for size in self.sizes if size >= tokens), self._span(int(where[0].max()))
+        key = min(size for size in self.sizes if size >= tokens), self._span(int(positions.max()))
         if key not in self.captured:
             return self._capture(*key, tokens)
         replay, result = self.captured[key]
@@ -54,23 +52,22 @@ class Graphs:
         return result[:tokens]
 
     def _span(self, last_position: int) -> int:
-        attention, span = self.decoder.model.attention, LEAST_SPAN
-        indexed = isinstance(attention, Mla) and attention.indexer
-        if not (indexed or self.ops.card.kernels.attention_reads_span):
+        span, indexed = LEAST_SPAN, any(layer.mixer.selected for layer in self.decoder.model.layers)
+        if not (indexed or self.ops.gpu.kernels.attention_reads_span):
             return self.context
         while span <= last_position:
             span *= SPAN_GROWTH
         return min(span, self.context)
 
     def _step(self, rows: int, span: int) -> Tensor:
-        card, (positions, tables) = self.ops.card, self._where[:, :rows]
-        card.span, card.padding = span, tables == 0
+        gpu, (positions, tables) = self.ops.gpu, self._where[:, :rows]
+        gpu.span, gpu.padding = span, tables == 0
         try:
             return self.decoder.transform(
                 [self._x[:rows]], [Batch(positions, tables, self._pages)]
             )[0]
         finally:
-            card.padding = None
+            gpu.padding = None
 
     def _capture(self, rows: int, span: int, tokens: int) -> Tensor:
         """Runs the step eagerly, which also compiles its kernels, and holds the replay to that."""
@@ -84,7 +81,7 @@ class Graphs:
         for lane in ops.host.lanes:  # the eager step's results must not stand in for the graph's
             lane.out[:rows] = torch.nan
         if problem := self._record(rows, span, expected):
-            layers = "MTP layer" if isinstance(self.decoder, MtpDecoder) else "main layers"
+            layers = self.decoder.name
             log.warning("CUDA graphs are off for the %s, which is slower: %s", layers, problem)
             self.sizes, self.captured = [], {}
             eager = self._step(rows, span)[:tokens]  # the replay may have spoilt the cache
@@ -93,13 +90,13 @@ class Graphs:
         return eager
 
     def _record(self, rows: int, span: int, expected: Tensor) -> str | None:
-        """Returns what went wrong. Peers wait for each other's replays, so they fail together."""
-        device, group, problem = self.ops.device, self.decoder.group, None
+        """Returns what went wrong. Ranks wait for each other's replays, so they fail together."""
+        device, comm, problem = self.ops.device, self.decoder.comm, None
         try:
             replay, result = device.capture(lambda: self._step(rows, span))
         except (RuntimeError, KernelError) as failure:
             problem = str(failure)
-        if problem := group.any_problem(problem):
+        if problem := comm.any_problem(problem):
             return problem
         self.captured[rows, span] = replay, result
         try:
@@ -108,4 +105,4 @@ class Graphs:
             problem = None if error <= TOLERANCE else f"a replay is off by {error:.2g}"
         except RuntimeError as failure:
             problem = str(failure)
-        return group.any_problem(problem)
+        return comm.any_problem(problem)

@@ -1,9 +1,9 @@
-"""The routed experts in host memory: run by the CPU pool beside the card, or copied to it."""
+"""The routed experts in host memory: run by the CPU pool beside the GPU, or copied to it."""
 
 import math
 import mmap
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import cycle
 from typing import Any
 
@@ -21,9 +21,11 @@ from ktkernels.threads.program import Program
 from ktkernels.threads.thread_pool import ThreadPool
 from ktruntime.backends.cpu.experts import CpuExperts
 from ktruntime.backends.cpu.recorder import Recorder, by_head, bytes_at
+from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.device import Device
 from ktruntime.backends.cuda.operands import Bank, PackedShape
 from ktruntime.backends.loader import PackReader
+from ktruntime.common.torch_threads import one_torch_thread
 from ktruntime.model.backend import Routing, Wait
 
 LANES = 4  # a layer's two tasks are submitted while the deferred one before them is still out
@@ -37,14 +39,14 @@ class TaskRecorder(Recorder):
         self._buffers: dict[tuple[Any, ...], Tensor] = {}
 
     def begin(self) -> Program:
-        self._program, self._lent = self.thread_pool.program(), 0
+        self._program, self._used = self.thread_pool.program(), 0
         return self._program
 
     def buffer(
         self, *shape: int, dtype: torch.dtype = torch.float32, pool: int | None = None
     ) -> Tensor:
-        self._lent += 1
-        if (key := (self._lent, shape, dtype, pool)) not in self._buffers:
+        self._used += 1
+        if (key := (self._used, shape, dtype, pool)) not in self._buffers:
             arena = self.thread_pool.shared if pool is None else self.thread_pool.arenas[pool]
             memory = arena.array((math.prod(shape) * dtype.itemsize,))
             self._buffers[key] = torch.from_numpy(memory).view(dtype).view(shape)
@@ -65,17 +67,19 @@ class Lane:
 
 
 class Host:
+    """The CPU's side of the engine. It owns the thread pool and the device."""
+
     def __init__(
-        self, device: Device, thread_pool: ThreadPool, model: Architecture, rows: int
+        self, gpu: GpuContext, thread_pool: ThreadPool, model: Architecture, rows: int
     ) -> None:
-        self.device, self.thread_pool, self.recorder = (
-            device,
-            thread_pool,
-            TaskRecorder(thread_pool),
-        )
-        self.lanes = [Lane(device, model, rows) for _ in range(LANES)]
+        self.gpu, self.device, self.rows = gpu, gpu.device, rows
+        self.thread_pool, self.recorder = thread_pool, TaskRecorder(thread_pool)
+        self.lanes = [Lane(gpu.device, model, rows) for _ in range(LANES)]
         self.turns, self.scratch = cycle(range(LANES)), 0
-        self.queue = tasks.TaskQueue(thread_pool)
+        self.queue, self.closing = tasks.TaskQueue(thread_pool), ExitStack()
+        self.closing.enter_context(one_torch_thread())  # every step runs some torch on the host
+        for close in (thread_pool.close, self.queue.close, gpu.device.close):
+            self.closing.callback(close)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -91,12 +95,14 @@ class Host:
 
 
 class HostExperts:
-    """This rank's slice of all experts of one layer. A slot on the card fits the widest."""
+    """This rank's slice of all experts of one layer. A slot on the GPU fits the widest."""
 
-    def __init__(self, host: Host, reader: PackReader, part: Part) -> None:
+    def __init__(
+        self, host: Host, reader: PackReader, part: Part, only: Sequence[int] | None = None
+    ) -> None:
         self.host = host
-        self._experts = experts = CpuExperts(host.recorder, reader, part)
-        self.count = experts.count
+        self._experts = experts = CpuExperts(host.recorder, reader, part, only)
+        self.count, self.held = experts.count, only or range(experts.count)
         hidden, width = (
             BLOCK * blocks(experts.hidden),
             BLOCK * part.tensors["down"].most_held_blocks,
@@ -116,7 +122,7 @@ class HostExperts:
         return program
 
     def submit(self, x: Tensor, routing: Routing) -> Wait:
-        """Takes and gives tensors on the card. Nothing here holds the calling thread."""
+        """Takes and gives tensors on the GPU. Nothing here holds the calling thread."""
         host, rows, turn = self.host, len(x), next(self.host.turns)
         lane = host.lanes[turn]
         if (turn, rows) not in self._tasks:
@@ -124,7 +130,7 @@ class HostExperts:
         task = lane.latest = self._tasks[turn, rows]
         lane.x[:rows].copy_(x, non_blocking=True)
         lane.routing.ids[:rows].copy_(routing.ids, non_blocking=True)
-        lane.routing.shares[:rows].copy_(routing.shares, non_blocking=True)
+        lane.routing.topk_weights[:rows].copy_(routing.topk_weights, non_blocking=True)
         host.device.call(tasks.submit, task)
 
         def wait() -> Tensor:
@@ -138,7 +144,7 @@ class HostExperts:
         return Bank(self.gate_up.view(memory, count, hadamard), down)
 
     def _slices(self, expert: int) -> Iterator[tuple[int, Tensor, Tensor, Tensor, Tensor]]:
-        """Each pool's share: its blocks, then codes and scales of gate and up, and of down."""
+        """Each pool's slice: its blocks, then codes and scales of gate and up, and of down."""
         (panels, _, unit), up_panel = self.down.codes, self.gate_up.codes[1:]
         for table in self._experts.tables:
             row = table[expert].tolist()

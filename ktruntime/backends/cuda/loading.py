@@ -1,54 +1,38 @@
-"""Puts a pack on a card and its host, and checks the result."""
+"""Puts a pack on a GPU and its host, and checks the result."""
 
 import logging
 from dataclasses import replace
+from functools import partial
 from itertools import chain
+from typing import cast
 
 import numpy as np
-import torch
 
 from ktformats.errors import KtError
-from ktformats.parts import Part, part_name
+from ktformats.pack.reader import Pack
+from ktformats.parts import Part
 from ktkernels.threads.thread_pool import ThreadPool
 from ktruntime.backends.cuda.backend import GpuBackend
-from ktruntime.backends.cuda.context import Card
+from ktruntime.backends.cuda.balancer import ExpertBalancer
+from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.device import Device
-from ktruntime.backends.cuda.driver import CudaDevice
+from ktruntime.backends.cuda.executor import GpuExecutor
 from ktruntime.backends.cuda.host import Host, whole_pages
-from ktruntime.backends.cuda.memory import ring_bytes
-from ktruntime.backends.cuda.model import FIRST_STEP, HybridModel
 from ktruntime.backends.cuda.operands import Kernels
-from ktruntime.backends.cuda.placement import place, read_counts
+from ktruntime.backends.cuda.placement import place, read_counts, writable
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.backends.cuda.self_check import check_kernels
+from ktruntime.backends.cuda.settings import GpuSettings
 from ktruntime.backends.cuda.streaming import measure_rates
 from ktruntime.backends.loader import PackReader
-from ktruntime.config.options import ModelOptions
-from ktruntime.model.communicator import ALONE, Group
-from ktruntime.model.runner import Capacity
+from ktruntime.model.communicator import SINGLE_RANK, Communicator, Order
+from ktruntime.model.inputs import Capacity
+from ktruntime.model.runner import ModelRunner
+from ktruntime.model.step import Segment
 
 log = logging.getLogger(__name__)
 
-
-def load_hybrid(
-    options: ModelOptions,
-    capacity: Capacity,
-    thread_pool: ThreadPool,
-    reader: PackReader,
-    device: str,
-    gpu_experts: int,
-    mtp: Part | None = None,
-    group: Group = ALONE,
-) -> HybridModel:
-    """`gpu_experts` counts all layers' slots. The model closes the pool."""
-    try:
-        card = CudaDevice(device), best_kernels()
-        return load_on(*card, options, capacity, thread_pool, reader, gpu_experts, mtp, group)
-    except torch.OutOfMemoryError:
-        raise KtError(
-            f"{reader.pack.folder} ran out of memory on {device}. Lower --gpu-experts, "
-            "--kv-tokens or --chunk-size, or give --gpu-prefill-threshold 0."
-        ) from None
+FIRST_STEP = [Segment([0], 0, [0], 1)]
 
 
 def best_kernels() -> Kernels:
@@ -60,100 +44,117 @@ def best_kernels() -> Kernels:
     return TritonKernels()
 
 
-def load_on(
+def load_on_gpu(
     device: Device,
     kernels: Kernels,
-    options: ModelOptions,
+    settings: GpuSettings,
     capacity: Capacity,
     thread_pool: ThreadPool,
     reader: PackReader,
-    gpu_experts: int,
     mtp: Part | None = None,
-    group: Group = ALONE,
-) -> HybridModel:
-    pack, share = reader.pack, group.share
-    if options.routing_counts and share.stages > 1:
-        options = replace(options, routing_counts=f"{options.routing_counts}.stage-{share.stage}")
+    comm: Communicator = SINGLE_RANK,
+) -> ModelRunner:
+    """The runner closes the thread pool."""
+    pack, partition, file = reader.pack, comm.partition, settings.counts_file
+    file = f"{file}.stage-{partition.stage}" if file and partition.stages > 1 else file
+    # Without the MTP layer, so that one file of counts serves with and without it.
     names = [p.name for p in pack.parts.values() if p.kind == "layer" and "router" in p.tensors]
-    counts = read_counts(options.routing_counts, names, pack.architecture.router.experts)
-    records = {part_name(part.kind, part.index): part for part in pack.manifest.parts}
-    seeds = [records[name].routing or [] for name in names]
-    if names and not counts.any() and [len(row) for row in seeds] == [len(row) for row in counts]:
-        counts = np.array(seeds, np.int64)  # from calibration
-    strategy = options.expert_placement or ("frequency" if counts.any() else "uniform")
+    counts = _earlier_counts(pack, names, file)
+    strategy = settings.placement or ("frequency" if counts.any() else "uniform")
     if strategy == "frequency" and names and not counts.any():
         raise KtError(
             "--expert-placement frequency needs counts. Serve once with --routing-counts FILE and "
             "without this flag, to gather them."
         )
-    residents, experts = {}, pack.architecture.router.experts
-    if mtp:  # it runs once for each drafted token, so it comes first unless a count is given
-        each = options.gpu_experts if isinstance(options.gpu_experts, int) else experts
-        residents[mtp.name] = list(range(min(each, gpu_experts)))
-        gpu_experts -= len(residents[mtp.name])
-    residents |= zip(names, place(strategy, gpu_experts, counts))
+    residents = {mtp.name: [*range(min(settings.mtp_slots, settings.expert_slots))]} if mtp else {}
+    left = settings.expert_slots - sum(map(len, residents.values()))
+    residents |= zip(names, place(strategy, left, counts))
     # NCCL's end waits for every graph that holds one of its collectives to be destroyed.
-    group.before_leaving(device.release_graphs)
+    comm.before_close(device.release_graphs)
     with device.active():
-        card, host = (
-            Card(device, kernels),
-            Host(device, thread_pool, pack.architecture, capacity.chunk_size),
-        )
-        ops = GpuBackend(card, host, reader, capacity.pages, options.kv_bits, residents)
+        gpu = GpuContext(device, kernels)
+        host = Host(gpu, thread_pool, pack.architecture, capacity.chunk_size)
         try:
-            model = HybridModel(ops, pack, capacity, options, counts, mtp, group)
-            _check(model)
-            _prepare_copying(model)
-            model.start_counting()
+            ops = GpuBackend(host, reader, capacity.pages, settings.kv_bits, residents)
+            longest = replace(capacity, chunk_size=settings.step_tokens)
+            executor = partial(GpuExecutor, ops, settings.graphs)
+            shape = pack.architecture, pack.parts, longest, settings.deferred_experts
+            model = ModelRunner(ops, *shape, mtp, comm, executor)
+            _check(model, ops)
+            ops.stream_threshold = _prepare_streaming(ops, settings, comm)
+            model.chunk_size = settings.step_tokens if ops.stream_threshold else host.rows
+            if names:
+                saved = file if file and partition.rank == 0 and writable(file) else None
+                counted = {name: ops.layers[name] for name in names}
+                ops.balancer = ExpertBalancer(
+                    device, counted, counts, settings.dynamic_experts, saved
+                )
+                host.closing.callback(ops.balancer.save)
         except BaseException:
-            ops.close()
+            host.closing.close()
             raise
     log.info(
-        "GPU kernels: %s. %s of %s experts are on the card (%s). CUDA graphs are %s.",
-        card.kernels.name,
+        "GPU kernels: %s. %s of %s experts are on the GPU (%s). CUDA graphs are %s.",
+        gpu.kernels.name,
         f"{sum(map(len, residents.values())):,}",
-        f"{len(residents) * experts:,}",
+        f"{len(residents) * pack.architecture.router.experts:,}",
         strategy,
-        "on" if model.graphs and model.graphs.sizes else "off",
+        "on" if (graphs := cast(GpuExecutor, model.main).graphs) and graphs.sizes else "off",
     )
     return model
 
 
-def _check(model: HybridModel) -> None:
-    """A real step then tries the collectives, and captures and checks the first graph."""
-    check_kernels(model.ops, model.group, model.rehearse)
-    hidden = model.forward(FIRST_STEP)
-    if model.group.share.stage == 0:
-        model.logits(hidden, [0])
+def _earlier_counts(pack: Pack, names: list[str], file: str | None) -> np.ndarray:
+    counts = read_counts(file, names, pack.architecture.router.experts)
+    calibrated = [pack.records[name].routing or [] for name in names]
+    if names and not counts.any() and list(map(len, calibrated)) == list(map(len, counts)):
+        return np.array(calibrated, np.int64)
+    return counts
 
 
-def _prepare_copying(model: HybridModel) -> None:
-    ops, options, layers = model.ops, model.options, list(model.ops.layers.values())
-    incomplete = any(len(layer.residents) < layer.host.count for layer in layers)
-    wanted = options.gpu_prefill_threshold
-    size = ring_bytes(model.architecture, model.group.share.size)
-    if wanted != 0 and any(size // 2 < layer.host.size for layer in layers):
+def _check(model: ModelRunner, ops: GpuBackend) -> None:
+    def rehearse() -> None:
+        """Compiles the kernels for decoding. Without collectives, an error holds up no rank."""
+        ops.rehearsing = True
+        model.inputs.fill(FIRST_STEP)
+        try:
+            hidden = model.main.layers(None, None)
+            if has_head:
+                model.main.logits(hidden, [0], ())
+            if model.draft:
+                model.draft.layers(hidden, None)
+        finally:
+            ops.rehearsing = False
+
+    has_head = model.comm.partition.stage == 0
+    check_kernels(ops, model.comm, rehearse)
+    # A real step tries the collectives, and captures and checks the first graph.
+    hidden = model.execute(Order("forward", 1, FIRST_STEP))
+    if has_head:
+        model.execute(Order("logits", 1), hidden)
+
+
+def _prepare_streaming(ops: GpuBackend, settings: GpuSettings, comm: Communicator) -> int | None:
+    """Returns the fewest tokens for which a step is streamed."""
+    layers, wanted = list(ops.layers.values()), settings.stream_threshold
+    if wanted != 0 and any(settings.ring_bytes // 2 < layer.host.size for layer in layers):
         raise KtError("An expert is too large to be streamed. Give --gpu-prefill-threshold 0.")
-    if incomplete and (wanted != 0 or options.dynamic_experts):
+    if all(len(layer.residents) == layer.host.count for layer in layers):
+        log.info("All experts are on the GPU, so none is ever streamed or moved.")
+        return None
+    if wanted != 0 or settings.dynamic_experts:
         ops.device.register(whole_pages(chain(*(layer.host.addresses() for layer in layers))))
-    if not incomplete:
-        log.info("All experts are on the card, so none is ever streamed or moved.")
-    if wanted == 0 or not incomplete:
-        model.chunk_size = model.rows
-        return
-    ops.ring.allocate(size)
-    if wanted != "auto":
-        model.threshold = int(wanted)
-        return
+    if wanted == 0:
+        return None
+    ops.ring.allocate(settings.ring_bytes)
+    if wanted:
+        return wanted
     with ops.host.running():
         rates = measure_rates(ops.ring, layers[0])
-    threshold = model.group.largest(rates.threshold)
+    threshold, most = comm.all_max(rates.threshold), settings.step_tokens
     log.info(
-        "Experts reach the card at %.1f GB/s, and the CPU runs a layer at %.0f tokens/s, so "
+        "Experts reach the GPU at %.1f GB/s, and the CPU runs a layer at %.0f tokens/s, so "
         "streaming pays from %d tokens. A step may have %d.",
-        *(rates.bytes_per_second / 1e9, rates.tokens_per_second, threshold, model.chunk_size),
+        *(rates.bytes_per_second / 1e9, rates.tokens_per_second, threshold, most),
     )
-    if threshold <= model.chunk_size:
-        model.threshold = threshold
-    else:
-        model.chunk_size = model.rows
+    return threshold if threshold <= most else None

@@ -1,4 +1,4 @@
-"""Weights and caches as they lie on the card, and the four operations that read them."""
+"""Weights and caches as they lie on the GPU, and the four operations that read them."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ktformats.codecs.tiles import BLOCK, PANEL, UNIT_BYTES, blocks
+from ktformats.codecs.codec import Codec
+from ktformats.codecs.tiles import BLOCK
 from ktformats.errors import KtError
 from ktformats.pack.manifest import Encoding
 from ktruntime.model.backend import Batch
@@ -20,6 +21,7 @@ class Packed:
 
     codes: Tensor  # [matrices, panels, blocks, unit] bytes
     scales: Tensor  # [matrices, rows]
+    codec: Codec
     rotation: Tensor | None  # the Hadamard matrix, if the weights are rotated
 
 
@@ -38,18 +40,20 @@ class PackedShape:
 
     @property
     def codes(self) -> tuple[int, int, int]:
-        return self.rows // PANEL, blocks(self.columns), UNIT_BYTES[self.encoding.bits]
+        return self.encoding.codec.codes_shape(self.rows, self.columns)
 
     @property
     def size(self) -> int:
-        return math.prod(self.codes) + 4 * self.rows
+        return self.encoding.codec.size((self.rows, self.columns))
 
     def view(self, memory: Tensor, count: int, hadamard: Tensor) -> Packed:
         """`count` matrices at the start of some bytes."""
         middle = count * math.prod(self.codes)
         scales = memory[middle : count * self.size].view(torch.float32).view(count, self.rows)
         rotation = hadamard if self.encoding.rotated else None
-        return Packed(memory[:middle].view(count, *self.codes), scales, rotation)
+        return Packed(
+            memory[:middle].view(count, *self.codes), scales, self.encoding.codec, rotation
+        )
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Bank:
 
 
 @dataclass(frozen=True)
-class Paged:
+class CacheTensors:
     entries: Tensor  # [pages * PAGE, heads, width], in float16 or int8
     scales: Tensor | None  # [pages * PAGE, heads], for int8
     rope: Tensor | None = None  # a latent's rope key, which continues its entry; always float16
@@ -86,17 +90,19 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, matrix: Packed) -> Tensor: ...
 
     def experts(
-        self, x: Tensor, slots: Tensor, shares: Tensor, bank: Bank, out: Tensor | None = None
+        self, x: Tensor, slots: Tensor, topk_weights: Tensor, bank: Bank, out: Tensor | None = None
     ) -> Tensor:
         """Slot -1 adds nothing. Adding to an `out` saves memory, but is in no fixed order."""
         ...
 
     def attend(
-        self, q: Tensor, keys: Paged, values: Paged, dim: int, batch: Batch, span: int
+        self, q: Tensor, keys: CacheTensors, values: CacheTensors, dim: int, batch: Batch, span: int
     ) -> Tensor:
         """`q` includes the scale. A value is the first `dim` channels of its entry."""
         ...
 
-    def index(self, q: Tensor, weights: Tensor, keys: Paged, batch: Batch, span: int) -> Tensor:
+    def index(
+        self, q: Tensor, weights: Tensor, keys: CacheTensors, batch: Batch, span: int
+    ) -> Tensor:
         """The indexer's `[tokens, span]` scores: minus infinity past each token."""
         ...

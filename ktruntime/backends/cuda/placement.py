@@ -1,4 +1,4 @@
-"""Decides which experts live on the card, from counts of `[MoE layers, experts]`."""
+"""Decides which experts live on the GPU, from counts of `[MoE layers, experts]`."""
 
 import json
 import logging

@@ -1,43 +1,30 @@
-"""The card's operations in plain torch. No shape and no branch depends on data."""
+"""The GPU's operations in plain torch. No shape and no branch depends on data."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ktformats.codecs.tiles import PANEL, UNIT_BYTES
+from ktformats.blocks.state import PAGE
+from ktformats.codecs.tiles import PANEL
 from ktruntime.backends.cuda.device import counting
-from ktruntime.backends.cuda.operands import Bank, Packed, Paged, prepare
-from ktruntime.model.backend import Batch
-from ktruntime.model.step import PAGE
+from ktruntime.backends.cuda.operands import Bank, CacheTensors, Packed, prepare
+from ktruntime.model.backend import Batch, swiglu
 
 FLOATS_AT_ONCE = 1 << 24
 
 
-def unpack(codes: Tensor) -> Tensor:
-    """`[panels, blocks, unit]` codes as `[rows, columns]` floats, before the rows' scales."""
-    panels, count, unit = codes.shape
-    if unit == UNIT_BYTES[4]:
-        # Each as [panel, block, group, line, row, byte]
-        header = codes[..., :128].reshape(panels, count, 2, PANEL, 4).permute(2, 0, 1, 4, 3)
-        step, base = header[:, :, :, :, None, :, None]
-        nibbles = codes[..., 128:].reshape(panels, count, 4, 4, PANEL, 4)
-        codes = torch.cat([nibbles & 15, nibbles >> 4], 3) * step + base
-    rows = codes.reshape(panels, -1, PANEL, 4).transpose(1, 2).reshape(panels * PANEL, -1)
-    return rows.float() - 128
-
-
-def product(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    runs = codes.split(max(1, FLOATS_AT_ONCE // (PANEL * x.shape[1])))
-    return torch.cat([x @ unpack(run).T for run in runs], 1) * scales
+def product(x: Tensor, matrices: Packed, which: Tensor | slice) -> Tensor:
+    """`which` selects one of the matrices."""
+    runs = matrices.codes[which][0].split(max(1, FLOATS_AT_ONCE // (PANEL * x.shape[1])))
+    return torch.cat([x @ matrices.codec.decode(run).T for run in runs], 1) * matrices.scales[which]
 
 
 def cache_slots(pages: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
     return pages[tables + positions // PAGE].long() * PAGE + positions % PAGE
 
 
-def _gather(cache: Paged, slots: Tensor) -> Tensor:
+def _gather(cache: CacheTensors, slots: Tensor) -> Tensor:
     entries = cache.entries[slots].float()
     if cache.scales is not None:
         entries = entries * cache.scales[slots][..., None]
@@ -54,35 +41,33 @@ def _contexts(batch: Batch, wanted: Tensor, width: int) -> Iterator[tuple[slice,
 
 
 def _expert(x: Tensor, bank: Bank, slot: Tensor | slice) -> Tensor:
-    gate_up, down = bank.gate_up, bank.down
-    gate, up = product(x, gate_up.codes[slot][0], gate_up.scales[slot][0]).chunk(2, 1)
-    inner = prepare(functional.silu(gate) * up, down.rotation)
-    return product(inner, down.codes[slot][0], down.scales[slot][0])
+    inner = swiglu(*product(x, bank.gate_up, slot).chunk(2, 1))
+    return product(prepare(inner, bank.down.rotation), bank.down, slot)
 
 
 class PlainKernels:
     name, attention_reads_span = "plain torch", True
 
     def linear(self, x: Tensor, matrix: Packed) -> Tensor:
-        return product(x, matrix.codes[0], matrix.scales[0])
+        return product(x, matrix, slice(1))
 
     def experts(
-        self, x: Tensor, slots: Tensor, shares: Tensor, bank: Bank, out: Tensor | None = None
+        self, x: Tensor, slots: Tensor, topk_weights: Tensor, bank: Bank, out: Tensor | None = None
     ) -> Tensor:
         out = x.new_zeros(len(x), bank.down.codes.shape[1] * PANEL) if out is None else out
         if slots.numel() < len(bank):  # then fewer matrices are unpacked by going slot by slot
-            shares, slots = shares * (slots >= 0), slots.clamp(min=0)
+            topk_weights, slots = topk_weights * (slots >= 0), slots.clamp(min=0)
             for row in range(len(x)):
-                for slot, share in zip(slots[row].split(1), shares[row].split(1)):
-                    out[row : row + 1].add_(_expert(x[row : row + 1], bank, slot) * share)
+                for slot, weight in zip(slots[row].split(1), topk_weights[row].split(1)):
+                    out[row : row + 1].add_(_expert(x[row : row + 1], bank, slot) * weight)
             return out
         for index in range(len(bank)):
-            share = (shares * (slots == index)).sum(1, keepdim=True)
-            out.add_(_expert(x, bank, slice(index, index + 1)) * share)
+            weight = (topk_weights * (slots == index)).sum(1, keepdim=True)
+            out.add_(_expert(x, bank, slice(index, index + 1)) * weight)
         return out
 
     def attend(
-        self, q: Tensor, keys: Paged, values: Paged, dim: int, batch: Batch, span: int
+        self, q: Tensor, keys: CacheTensors, values: CacheTensors, dim: int, batch: Batch, span: int
     ) -> Tensor:
         wanted = (
             counting(span, q).expand(len(q), -1) if batch.selection is None else batch.selection
@@ -97,7 +82,9 @@ class PlainKernels:
             results.append(torch.einsum("thgs,tshd->thgd", weights, v[..., :dim]).flatten(1, 2))
         return torch.cat(results)
 
-    def index(self, q: Tensor, weights: Tensor, keys: Paged, batch: Batch, span: int) -> Tensor:
+    def index(
+        self, q: Tensor, weights: Tensor, keys: CacheTensors, batch: Batch, span: int
+    ) -> Tensor:
         wanted, results = counting(span, q).expand(len(q), -1), []
         for rows, slots, visible in _contexts(batch, wanted, q.shape[1] + q.shape[2]):
             products = torch.einsum("thd,tsd->ths", q[rows], _gather(keys, slots)[:, :, 0]).relu()

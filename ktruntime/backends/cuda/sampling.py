@@ -1,4 +1,4 @@
-"""Samples on the card, with the host sampler's rules and noise, so that no logits come back."""
+"""Samples on the GPU, with the host sampler's rules and noise, so that no logits come back."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Prefill on the card: a layer's experts pass through a ring, once for all tokens of a step."""
+"""Prefill on the GPU: a layer's experts pass through a ring, once for all tokens of a step."""
 
 import math
 import time
@@ -9,11 +9,11 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from ktruntime.backends.cuda.context import Card
+from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.device import Event, counting
 from ktruntime.backends.cuda.experts import HybridExperts
-from ktruntime.backends.cuda.memory import GRAPH_TOKENS, STREAMED_AT_ONCE
 from ktruntime.backends.cuda.operands import Bank
+from ktruntime.backends.cuda.settings import GRAPH_TOKENS, STREAMED_AT_ONCE
 from ktruntime.model.backend import Routing, Wait
 
 TIMED_TOKENS = 512
@@ -36,11 +36,11 @@ class Job:
 class Ring:
     """One half fills on the second stream while the first stream computes from the other."""
 
-    def __init__(self, card: Card) -> None:
-        self.card, self.jobs = card, list[Job]()
+    def __init__(self, gpu: GpuContext) -> None:
+        self.gpu, self.jobs = gpu, list[Job]()
 
     def allocate(self, size: int) -> None:
-        device, self.half_size = self.card.device, size // 2
+        device, self.half_size = self.gpu.device, size // 2
         memories = [device.zeros((self.half_size,), torch.uint8) for _ in range(2)]
         self._halves = cycle([Half(memory, device.mark()) for memory in memories])
 
@@ -55,8 +55,8 @@ class Ring:
         return wait
 
     def fetch(self, layer: HybridExperts, experts: list[int]) -> tuple[Half, Bank]:
-        device, half = self.card.device, next(self._halves)
-        bank = layer.host.bank(half.memory, len(experts), self.card.hadamard)
+        device, half = self.gpu.device, next(self._halves)
+        bank = layer.host.bank(half.memory, len(experts), self.gpu.hadamard)
         with device.copying():
             device.wait(half.used)
             for slot, expert in enumerate(experts):
@@ -66,36 +66,39 @@ class Ring:
         return half, bank
 
     def _run(self, layer: HybridExperts) -> None:
-        card, jobs, self.jobs = self.card, self.jobs, []
+        gpu, jobs, self.jobs = self.gpu, self.jobs, []
         sizes, hidden = [len(job.values) for job in jobs], jobs[0].values.shape[1]
         entries = torch.cat([job.routing.ids for job in jobs]).long() + 1
-        shares = torch.cat([job.routing.shares for job in jobs])
-        x, out = (card.device.zeros((sum(sizes), layer.host.down.rows)) for _ in range(2))
+        topk_weights = torch.cat([job.routing.topk_weights for job in jobs])
+        x, out = (gpu.device.zeros((sum(sizes), layer.host.down.rows)) for _ in range(2))
         for job, source, result in zip(jobs, x.split(sizes), out.split(sizes)):
             source.copy_(layer.prepare(job.values))
             job.values = result[:, :hidden]
 
         def add(bank: Bank, table: Tensor) -> None:
-            pieces = (each.split(STREAMED_AT_ONCE) for each in (x, table[entries], shares, out))
-            for some_x, slots, some_shares, some_out in zip(*pieces):
-                card.kernels.experts(some_x, slots, some_shares, bank, some_out)
+            pieces = (
+                each.split(STREAMED_AT_ONCE) for each in (x, table[entries], topk_weights, out)
+            )
+            for some_x, slots, some_weights, some_out in zip(*pieces):
+                gpu.kernels.experts(some_x, slots, some_weights, bank, some_out)
 
         if layer.bank is not None:
             add(layer.bank, layer.slots)
-        absent = sorted(set(range(layer.host.count)) - set(layer.residents))
-        count = self.half_size // layer.host.size
-        for group in (absent[first : first + count] for first in range(0, len(absent), count)):
+        absent = sorted(set(layer.host.held) - set(layer.residents))
+        while absent:
+            count = self.half_size // layer.host.size
+            group, absent = absent[:count], absent[count:]
             half, bank = self.fetch(layer, group)
-            add(bank, card.device.upload(layer.table(group)))
-            half.used = card.device.mark()
+            add(bank, gpu.device.upload(layer.table(group)))
+            half.used = gpu.device.mark()
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Of one layer with all its experts on the host. Experts on the card shorten both alike."""
+    """Of one layer with all its experts on the host. Experts on the GPU shorten both alike."""
 
     layer_bytes: int
-    bytes_per_second: float  # to the card
+    bytes_per_second: float  # to the GPU
     tokens_per_second: float  # on the CPU
 
     @property
@@ -106,7 +109,7 @@ class Rates:
 
 
 def measure_rates(ring: Ring, layer: HybridExperts) -> Rates:
-    device, host = ring.card.device, layer.host
+    device, host = ring.gpu.device, layer.host
 
     def seconds(work: Callable[[], object]) -> float:
         times = []
@@ -120,10 +123,10 @@ def measure_rates(ring: Ring, layer: HybridExperts) -> Rates:
 
     lane, experts = host.host.lanes[0], list(range(min(host.count, ring.half_size // host.size)))
     x = device.zeros(lane.x[:TIMED_TOKENS].shape) + 1
-    shares = device.zeros(lane.routing.shares[:TIMED_TOKENS].shape) + 1
+    topk_weights = device.zeros(lane.routing.topk_weights[:TIMED_TOKENS].shape) + 1
     # A step that is worth streaming gives each expert many tokens, so these share a few experts.
-    ids = (counting(shares.numel(), x) % min(host.count, 8 * shares.shape[1])).int()
-    routing = Routing(ids.view(shares.shape), shares)
+    ids = (counting(topk_weights.numel(), x) % min(host.count, 8 * topk_weights.shape[1])).int()
+    routing = Routing(ids.view(topk_weights.shape), topk_weights)
     return Rates(
         host.count * host.size,
         len(experts) * host.size / seconds(lambda: ring.fetch(layer, experts)),

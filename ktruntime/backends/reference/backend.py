@@ -4,7 +4,7 @@ It reads each matrix anew, a few rows at a time, whenever it is used. That is sl
 a checkpoint or a pack of any size in little memory.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +12,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ktformats.architecture import Mla, Router
-from ktformats.parts import PROJECTIONS, Part, TensorSpec, Weights, row_runs
-from ktruntime.backends.cpu.memory import CacheShape
+from ktformats.blocks.dense import PROJECTIONS
+from ktformats.blocks.mla import Mla
+from ktformats.blocks.state import PAGE, Paged
+from ktformats.parts import Part, TensorSpec, Weights, row_runs
 from ktruntime.model.backend import (
+    Absorbed,
+    Backend,
     Batch,
     Cache,
     Experts,
-    HeadMatrices,
     Lookup,
     Matrices,
     Routing,
     Wait,
+    swiglu,
 )
-from ktruntime.model.step import PAGE
 
 WEIGHTS_AT_ONCE = 1 << 21
 SCORES_AT_ONCE = 1 << 23
@@ -42,61 +44,6 @@ def project(weights: Weights, spec: TensorSpec, expert: int | None, x: Tensor) -
     return out
 
 
-class TorchOps:
-    """The operations that hold no state, on any device."""
-
-    def outside(self, function: Callable[[Tensor], Tensor], x: Tensor, width: int = 0) -> Tensor:
-        return function(x)
-
-    def take(self, x: Tensor, rows: Tensor, scale: float) -> Tensor:
-        return x[rows] * scale
-
-    def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        return torch.add(x, y, alpha=scale)
-
-    def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
-        if bias is None:
-            return functional.rms_norm(x, weight.shape, weight, eps)
-        return functional.layer_norm(x, weight.shape, weight, bias, eps)
-
-    def silu_product(self, gate: Tensor, up: Tensor) -> Tensor:
-        return functional.silu(gate) * up
-
-    def join(self, *pieces: Tensor) -> Tensor:
-        return torch.cat(pieces, -1)
-
-    def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
-        turns = positions[:, None] * frequencies
-        return torch.cat([turns.cos(), turns.sin()], -1) * amplitude
-
-    def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-        dim, (cos, sin) = angles.shape[1], angles[:, None].chunk(2, -1)
-        a, b = (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else x[..., :dim].chunk(2, -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, x[..., dim:]], -1)
-
-    def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
-        scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(-1)
-        ranks = scores if bias is None else scores + bias
-        if router.top_groups < router.groups:
-            grouped = ranks.unflatten(1, (router.groups, -1))
-            worth = grouped.topk(2).values.sum(-1)
-            losers = worth.topk(router.groups - router.top_groups, largest=False).indices
-            ranks = (
-                grouped + torch.zeros_like(worth).scatter(1, losers, -torch.inf)[..., None]
-            ).flatten(1)
-        ids = ranks.topk(router.top_k).indices
-        shares = scores.gather(1, ids)
-        if router.normalize:
-            shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
-        return Routing(ids.int(), shares * router.scale)
-
-    def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
-        ids, shares = routing.ids, routing.shares
-        late = shares.argsort(stable=True).argsort() < count
-        now, later = (Routing(ids.masked_fill(gone, -1), shares) for gone in (late, ~late))
-        return now, later
-
-
 @dataclass
 class ReferenceExperts:
     weights: Weights
@@ -107,17 +54,16 @@ class ReferenceExperts:
         out = torch.zeros_like(x)
         for expert in routing.ids[routing.ids >= 0].unique().tolist():
             tokens, slots = torch.where(routing.ids == expert)
-            inner = functional.silu(project(self.weights, gate, expert, x[tokens]))
-            inner *= project(self.weights, up, expert, x[tokens])
+            inner = swiglu(*(project(self.weights, spec, expert, x[tokens]) for spec in (gate, up)))
             result = project(self.weights, down, expert, inner)
-            out.index_add_(0, tokens, result * routing.shares[tokens, slots, None])
+            out.index_add_(0, tokens, result * routing.topk_weights[tokens, slots, None])
         return lambda: out
 
 
 class ReferenceCache:
     """A selection is `[tokens, positions]` booleans."""
 
-    def __init__(self, shape: CacheShape) -> None:
+    def __init__(self, shape: Paged) -> None:
         self.shape = shape
         width = shape.key_dim + (0 if shape.latent else shape.value_dim)
         self.slots = torch.zeros(0, shape.heads, width)
@@ -162,7 +108,7 @@ class ReferenceCache:
         return selection
 
 
-class ReferenceBackend(TorchOps):
+class ReferenceBackend(Backend):
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
 
@@ -180,7 +126,7 @@ class ReferenceBackend(TorchOps):
     def matrices(self, *specs: TensorSpec) -> Matrices:
         return lambda x: [project(self.weights, spec, None, x) for spec in specs]
 
-    def absorbed(self, spec: TensorSpec, attention: Mla) -> tuple[HeadMatrices, HeadMatrices]:
+    def absorbed(self, spec: TensorSpec, attention: Mla) -> Absorbed:
         size, nope = attention.nope_dim + attention.value_dim, attention.nope_dim
 
         def head(index: int, start: int, stop: int) -> Tensor:
@@ -193,20 +139,8 @@ class ReferenceBackend(TorchOps):
             lambda latent: torch.stack([latent[:, h] @ head(h, nope, size).T for h in heads], 1),
         )
 
-    def experts(self, part: Part) -> Experts:
+    def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
         return ReferenceExperts(self.weights, part)
 
-    def cache(self, shape: CacheShape) -> Cache:
+    def cache(self, shape: Paged) -> Cache:
         return ReferenceCache(shape)
-
-    def finish_loading(self) -> None:
-        """Nothing is held."""
-
-    def constant(self, values: Tensor) -> Tensor:
-        return values.clone()
-
-    def record(self, function: Callable[[int], Tensor], most_rows: int) -> Callable[[int], Tensor]:
-        return function
-
-    def close(self) -> None:
-        """Nothing is held."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from ktformats.blocks.state import pages_for
 from ktformats.codecs.tiles import deal
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
@@ -17,9 +18,9 @@ from ktruntime.backends.cpu.backend import CpuBackend
 from ktruntime.config.options import BenchOptions, EngineOptions
 from ktruntime.engine.engine import Engine
 from ktruntime.engine.request import Request, Sampling
-from ktruntime.model.communicator import ALONE
-from ktruntime.model.runner import Model
-from ktruntime.model.step import Draw, Segment, pages_for
+from ktruntime.model.communicator import SINGLE_RANK
+from ktruntime.model.runner import ModelRunner
+from ktruntime.model.step import Draw, Segment
 from ktruntime.planning.footprint import Footprint
 from ktruntime.text.sample import sample_ids
 
@@ -44,7 +45,7 @@ class Workload:
         return [ids[i * self.length : (i + 1) * self.length] for i in range(self.batch)]
 
 
-def _run(model: Model, steps: Iterable[list[Segment]], at_once: int) -> None:
+def _run(model: ModelRunner, steps: Iterable[list[Segment]], at_once: int) -> None:
     begun: deque[Callable[[Sequence[Draw]], object]] = deque()
     for segments in steps:
         begun.append(model.begin(segments))
@@ -54,7 +55,7 @@ def _run(model: Model, steps: Iterable[list[Segment]], at_once: int) -> None:
         finish(())
 
 
-def prefill_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
+def prefill_rate(model: ModelRunner, work: Workload, texts: list[list[int]]) -> float:
     began = time.perf_counter()
     _run(
         model,
@@ -68,7 +69,7 @@ def prefill_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
     return work.batch * work.prompt / (time.perf_counter() - began)
 
 
-def decode_rate(model: Model, work: Workload, texts: list[list[int]]) -> float:
+def decode_rate(model: ModelRunner, work: Workload, texts: list[list[int]]) -> float:
     """Goes on from the prefilled prompts with the texts' own tokens, as llama-bench does."""
     began, batches = time.perf_counter(), [run for run in deal(len(texts), model.stages) if run]
     _run(
@@ -125,7 +126,7 @@ def measure(folder: Path, options: BenchOptions, work: Workload, rounds: int) ->
         if speculates:
             result["draft_tokens"] = engine.speculator.drafted
             result["accepted_draft_tokens"] = engine.speculator.accepted
-        if isinstance(ops := model.backend, CpuBackend) and model.group is ALONE:
+        if isinstance(ops := model.backend, CpuBackend) and model.comm is SINGLE_RANK:
             bandwidth = read_bandwidth(ops.thread_pool)
             result |= {"kernels": ops.thread_pool.kernels.name, "threads": ops.thread_pool.threads}
             result["read_bandwidth_gb_s"] = bandwidth / 1e9
@@ -134,7 +135,7 @@ def measure(folder: Path, options: BenchOptions, work: Workload, rounds: int) ->
     return result
 
 
-def _check_fit(model: Model, work: Workload) -> None:
+def _check_fit(model: ModelRunner, work: Workload) -> None:
     if work.length > model.context:
         raise KtError(
             f"--prompt and --generate make {work.length:,} tokens, and the context is "

@@ -48,7 +48,7 @@ def _node_bandwidths(hardware: Hardware) -> Iterator[tuple[int, float]]:
 
 def _examine_pack(folder: Path, hardware: Hardware) -> Iterator[Finding]:
     """Stops at the first thing that would stop `serve`."""
-    from ktruntime.backends.self_check import checked_kernels  # imports torch
+    from ktruntime.backends.cpu.self_check import checked_kernels
 
     name, options = "Pack", ModelOptions()
     try:

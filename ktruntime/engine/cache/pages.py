@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ktruntime.model.step import PAGE, pages_for
+from ktformats.blocks.state import PAGE, pages_for
 
 
 @dataclass(eq=False)

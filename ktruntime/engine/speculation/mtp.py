@@ -18,7 +18,8 @@ from ktruntime.model.step import Segment
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ktruntime.model.runner import Model
+    from ktruntime.model.runner import ModelRunner
+
 
 FIRST_GUESSES = (0.8, 0.65, 0.55)  # for the first draft, the second, and each later one
 
@@ -28,7 +29,7 @@ def _rate(rates: list[Rate], depth: int) -> Rate:
 
 
 class MtpDrafter:
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: "ModelRunner") -> None:
         self._model = model
         self._states: dict[Job, tuple[int, Tensor]] = {}  # positions done, and the last output
         self._rates: dict[Job, list[Rate]] = defaultdict(lambda: list(map(Rate, FIRST_GUESSES)))

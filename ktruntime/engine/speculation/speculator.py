@@ -14,7 +14,8 @@ from ktruntime.engine.speculation.mtp import MtpDrafter
 from ktruntime.engine.speculation.ngram import NgramDrafter
 
 if TYPE_CHECKING:
-    from ktruntime.model.runner import Model
+    from ktruntime.model.runner import ModelRunner
+
 
 LONGEST_DRAFT = 15
 LEAST_CHANCE = 0.1
@@ -22,7 +23,7 @@ COMPARED = 3  # drafters compete by what they expect of this many tokens
 
 
 class Speculator:
-    def __init__(self, model: "Model", scheduler: Scheduler, options: ModelOptions) -> None:
+    def __init__(self, model: "ModelRunner", scheduler: Scheduler, options: ModelOptions) -> None:
         self._scheduler, self._fixed = scheduler, options.speculative_num_steps
         self.mtp = MtpDrafter(model) if model.mtp else None
         self._drafters: list[Drafter] = [self.mtp] if self.mtp else []

@@ -1,1 +1,1 @@
-"""Each block's forward pass."""
+"""Each block's forward pass. A tensor rank computes its own heads or columns of a sum."""

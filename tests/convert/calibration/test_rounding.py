@@ -3,16 +3,16 @@
 import pytest
 import torch
 
+import codes
 from ktconvert.calibration import rounding
 from ktconvert.calibration.rounding import covariances, factor, rotated, round_with_feedback
-from ktformats.codecs.tiles import unpack
 from ktkernels.codecs.quantize import quantize
 
 ROWS, COLUMNS = 100, 600  # neither is a whole number of blocks
 
 
 def decoded(result):
-    values = torch.from_numpy((unpack(result.codes).astype("f4") - 128) * result.scales[:, None])
+    values = torch.from_numpy(codes.decoded(result.codes) * result.scales[:, None])
     return rotated(values)[:ROWS, :COLUMNS]
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from dataclasses import replace
 
 import pytest
 
@@ -12,6 +11,7 @@ from ktconvert.sources.gguf.metadata import Metadata
 from ktconvert.sources.open import open_gguf
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
+from specs import changed, reusing_layers
 
 
 def released(folder, *tensors, **changes):
@@ -60,10 +60,8 @@ def test_glm_air(shared_models):
 def test_stated_settings_beat_assumed_ones(shared_models):
     stated = {"deepseek2.expert_group_count": 4, "deepseek2.expert_group_used_count": 2}
     model = original(shared_models / "DeepSeek-R1")
-    router = replace(model.router, groups=4, top_groups=2)
-    assert (
-        released(shared_models / "DeepSeek-R1", **stated) == replace(model, router=router) != model
-    )
+    regrouped = changed(model, "ffn", "router", groups=4, top_groups=2)
+    assert released(shared_models / "DeepSeek-R1", **stated) == regrouped != model
 
 
 def setting(key, value):
@@ -110,8 +108,8 @@ def test_early_glm_5_2_files_share_indexers_as_released(shared_models, written):
         tensors["blk.3.indexer.proj.weight"] = tensors["blk.0.indexer.proj.weight"]
 
     source = open_gguf(written("glm_moe_dsa", edit=early))
-    shared = original(shared_models / "GLM-5.2").attention.indexer.shared_layers
-    assert read_architecture(source.config).attention.indexer.shared_layers == shared
+    shared = reusing_layers(original(shared_models / "GLM-5.2"))
+    assert reusing_layers(read_architecture(source.config)) == shared
     assert source.skip_reason("blk.3.indexer.proj.weight")
     assert not source.skip_reason("blk.2.indexer.proj.weight")
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import realistic
-from ktformats.architecture import Router
+from ktformats.blocks.moe import Router
+from ktformats.blocks.state import Paged
 from ktkernels.threads.thread_pool import ThreadPool
 from ktkernels.threads.topology import deal_threads, read_topology
 from ktruntime.backends.cpu.backend import CpuBackend
-from ktruntime.backends.cpu.memory import CacheShape
 from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.model.backend import Batch
-from ktruntime.model.runner import Capacity
+from ktruntime.model.inputs import Capacity
 
 REFERENCE = ReferenceBackend(None)
 CACHE_BOUNDS = {16: 2e-3, 8: 4e-2}  # rounding keys and values
@@ -49,8 +49,8 @@ def test_row_wise_operations(thread_pool, width):
         lambda ops: ops.norm(x, weight, 1e-5, bias),
         lambda ops: ops.add(x[:, 0], y[:, 1], 0.22),
         lambda ops: ops.add(x[:, 0], bias),
-        lambda ops: ops.silu_product(x[:, 0], y[:, 0]),
-        lambda ops: ops.join(x, y[..., :3]),
+        lambda ops: ops.swiglu(x[:, 0], y[:, 0]),
+        lambda ops: ops.concat(x, y[..., :3]),
         lambda ops: ops.take(x[:, 2], rows, 0.5),
         lambda ops: ops.rope(x, ops.angles(positions, frequencies, 1.3), False),
         lambda ops: ops.rope(x, ops.angles(positions, frequencies, 1.3), True),
@@ -64,18 +64,19 @@ def test_row_wise_operations(thread_pool, width):
     [
         Router(8, 2, "softmax"),
         Router(130, 8, "softmax", normalize=False),
-        Router(256, 8, "sigmoid", scale=2.5, groups=8, top_groups=4),
+        Router(256, 8, "sigmoid", bias=True, scale=2.5, groups=8, top_groups=4),
+        Router(32, 4, "softmax", bias=True, groups=4, top_groups=2),
         Router(6, 6, "sigmoid", normalize=False),
     ],
 )
 def test_routing(thread_pool, router):
     logits = torch.randn(50, router.experts) * 2
-    bias = torch.randn(router.experts) / 4 if router.scoring == "sigmoid" else None
+    bias = torch.randn(router.experts) / 4 if router.bias else None
     assert torch.equal(
         *(r.int() for r in both(thread_pool, lambda o: o.route(logits, router, bias).ids, 50))
     )
     torch.testing.assert_close(
-        *both(thread_pool, lambda ops: ops.route(logits, router, bias).shares, 50)
+        *both(thread_pool, lambda ops: ops.route(logits, router, bias).topk_weights, 50)
     )
     logits[::2] = torch.nan
     ids, _ = both(thread_pool, lambda ops: ops.route(logits, router, bias).ids, 50)
@@ -96,9 +97,9 @@ def worst_error(got, expected):
 @pytest.mark.parametrize(
     ("heads", "shape"),
     [
-        (4, CacheShape(2, 64, 64)),
-        (15, CacheShape(3, 24, 24)),
-        (40, CacheShape(1, 88, 72, latent=True)),
+        (4, Paged(2, 64, 64)),
+        (15, Paged(3, 24, 24)),
+        (40, Paged(1, 88, 72, latent=True)),
     ],
 )
 def test_attention_matches(thread_pool, heads, shape, kv_bits):
@@ -131,8 +132,8 @@ def test_an_8_bit_cache_bears_large_channels(thread_pool, case):
 
 @pytest.mark.parametrize("top_k", [1, 17, 300])
 def test_the_indexer_picks_the_same_positions(thread_pool, top_k):
-    where, rows, index = two_sequences(530, 70), 600, CacheShape(1, 24, 0, latent=True)
-    shape, caches = CacheShape(1, 32, 16, latent=True), []
+    where, rows, index = two_sequences(530, 70), 600, Paged(1, 24, 0, latent=True)
+    shape, caches = Paged(1, 32, 16, latent=True), []
     index_q, index_k = torch.randn(rows, 30, 24), torch.randn(rows, 1, 24).half().float()
     q, k, weights = torch.randn(rows, 2, 32), torch.randn(rows, 1, 32), torch.randn(rows, 30)
 
@@ -145,3 +146,19 @@ def test_the_indexer_picks_the_same_positions(thread_pool, top_k):
     got, expected = both(thread_pool, attend, rows)
     assert worst_error(got, expected) < CACHE_BOUNDS[16]
     assert worst_error(got, attend(REFERENCE, top_k + 1)) > 10 * CACHE_BOUNDS[16]
+
+
+@pytest.mark.parametrize(
+    "slip",
+    [
+        lambda x: x * 2,
+        lambda x: x.relu_(),
+        lambda x: torch.cat([x, x]),
+        lambda x: x.T.flatten(),
+        lambda x: x[0, 0].item(),
+    ],
+)
+def test_a_torch_operation_cannot_be_recorded(thread_pool, slip):
+    x = torch.ones(3, 16)
+    with pytest.raises(RuntimeError, match="cannot be recorded"):
+        both(thread_pool, lambda ops: slip(ops.add(x, x)), 3)

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ktruntime
 from ktformats.errors import KtError
-from ktruntime.backends.cuda import loading
+from ktruntime.backends.cuda import driver, loading
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.distributed.connected import Ranks
 from ktruntime.hardware.machine import Gpu
@@ -34,7 +34,7 @@ def queued(collective):
 
 def with_cards(setattr, *_):
     setattr(members, "find_gpus", lambda measured: (Gpu("simulated", 8 << 30),) * 4)
-    setattr(loading, "CudaDevice", lambda name: Simulated())
+    setattr(driver, "CudaDevice", lambda name: Simulated())
     setattr(loading, "best_kernels", PlainKernels)
     setattr(Ranks, "use_cards", lambda ranks, stages: None)
     for name in ("all_reduce", "broadcast", "gather"):
@@ -48,7 +48,7 @@ def with_one_graphless_card(setattr, rank, *_):
 
 
 class CannotDecode:
-    """Stands in for Triton. It passes the comparisons, which attend with many tokens."""
+    """Stands in for Triton. It passes the comparisons, which attend over two pages."""
 
     name, attention_reads_span = "Suspect", True
 
@@ -56,7 +56,7 @@ class CannotDecode:
         return getattr(PlainKernels(), name)
 
     def attend(self, q, *rest):
-        if len(q) == 1:
+        if rest[-1] != 128:
             raise ValueError("does not compile")
         return PlainKernels().attend(q, *rest)
 
@@ -105,7 +105,7 @@ def test_the_first_card_samples_from_all_cards_logits(tiny_pack, monkeypatch):
 def test_all_cards_fall_back_if_one_fails_in_its_first_step(tiny_pack, monkeypatch, caplog):
     fork_ranks(monkeypatch, with_one_card_that_cannot_decode)
     with opened(tiny_pack("mixtral"), **SMALL, **layout(2, 1), gpu_prefill_threshold=0) as model:
-        assert isinstance(model.backend.card.kernels, PlainKernels) and model.graphs.captured
+        assert isinstance(model.backend.gpu.kernels, PlainKernels) and model.main.graphs.captured
     assert "Suspect failed: another rank's check failed" in caplog.text
 
 
@@ -118,7 +118,7 @@ def test_no_graph_outlives_the_collectives(tiny_pack, monkeypatch, route):
         raise KtError("The load fails after the first capture.")
 
     fork_ranks(monkeypatch, with_cards)
-    monkeypatch.setattr(loading, "CudaDevice", lambda name: device)
+    monkeypatch.setattr(driver, "CudaDevice", lambda name: device)
     monkeypatch.setattr(
         dist, "destroy_process_group", lambda: (alive.append(len(device.graphs)), destroy())
     )
@@ -127,5 +127,5 @@ def test_no_graph_outlives_the_collectives(tiny_pack, monkeypatch, route):
     options = SMALL | layout(2, 1) | {"gpu_prefill_threshold": 0}
     with suppress(KtError), opened(tiny_pack("mixtral"), **options) as model:
         if route == "exit":
-            model.group.close()  # what is registered with atexit
+            model.comm.close()  # what is registered with atexit
     assert device.captures and alive == [0]

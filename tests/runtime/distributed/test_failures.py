@@ -75,7 +75,7 @@ def test_an_idle_engine_notices_a_lost_rank(tiny_pack, monkeypatch):
     fork_ranks(monkeypatch)
     with ktruntime.load(tiny_pack("deepseek_v3", mtp=True), **layout(1, 3)) as engine:
         assert len(engine.generate([5], 2, ignore_eos=True)) == 2
-        second, third = inner(engine).model.group._local.processes
+        second, third = inner(engine).model.comm._local.processes
         third.kill()
         until(lambda: second.exitcode is not None, 30)
         with pytest.raises(KtError, match="Rank 2 has gone"):
@@ -85,7 +85,7 @@ def test_an_idle_engine_notices_a_lost_rank(tiny_pack, monkeypatch):
 def test_a_rank_removes_the_meeting_place_if_the_leader_cannot(tiny_pack, monkeypatch):
     fork_ranks(monkeypatch)
     with ktruntime.load(tiny_pack("qwen3_moe"), **layout(1, 2)) as engine:
-        ranks = inner(engine).model.group
+        ranks = inner(engine).model.comm
         monkeypatch.setattr(ranks._local, "end", lambda: ranks._local.processes[0].join(30))
         ranks._watchdog.report("The leader has failed.")
         assert not Path(ranks._local.home.name).exists()

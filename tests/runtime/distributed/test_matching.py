@@ -96,12 +96,12 @@ def test_any_pack_serves_three_ranks(tiny_pack, monkeypatch, family, form):
 
 
 def without_norm_sums(setattr, *_):
-    real = Ranks.sum
+    real = Ranks.all_reduce
     setattr(Ranks, "sum", lambda ranks, x: 2 * x if x.shape[1] == 2 else real(ranks, x))
 
 
 def with_a_silent_peer(setattr, rank, *_):
-    real = Ranks.sum
+    real = Ranks.all_reduce
     setattr(Ranks, "sum", lambda ranks, x: real(ranks, x * (rank != 3)))
 
 

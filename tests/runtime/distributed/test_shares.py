@@ -17,8 +17,8 @@ def released(shared_models, name):
 
 
 def last_layers(model, size):
-    layer = model_parts(model)[model.layers]
-    return [Partition(rank, size).parts(model, [layer])[0].tensors for rank in range(size)]
+    layer = model_parts(model)[len(model.layers)]
+    return [Partition(rank, size).parts([layer])[0].tensors for rank in range(size)]
 
 
 @pytest.mark.parametrize("size", [2, 3, 4, 7, 8, 16])
@@ -35,7 +35,7 @@ def test_every_input_column_and_expert_block_is_on_one_rank(shared_models, name,
     loads = Counter()
     for expert in range(model.router.experts):
         runs = [tensors["down"].held_blocks(expert) for tensors in ranks]
-        assert [block for run in runs for block in run] == [*range(blocks(model.expert_width))]
+        assert [block for run in runs for block in run] == [*range(blocks(model.moe.width))]
         loads.update(dict(enumerate(map(len, runs))))
     assert max(loads.values()) - min(loads.values()) <= 1
 

@@ -1,7 +1,5 @@
 """Every family against transformers, in prefill and in cached decode."""
 
-from dataclasses import replace
-
 import pytest
 
 import tiny
@@ -9,8 +7,9 @@ from ktconvert.sources.open import open_source
 from ktformats.families import read_architecture
 from ktformats.parts import model_parts
 from ktruntime.backends.reference.backend import ReferenceBackend
-from ktruntime.model.recorded import RecordedModel
-from ktruntime.model.runner import Capacity
+from ktruntime.model.inputs import Capacity
+from ktruntime.model.runner import ModelRunner
+from specs import changed
 from stepping import opened, oracle_logits, random_ids, run, token_errors
 
 IDS = random_ids(150, tiny.VOCAB)
@@ -25,7 +24,7 @@ def reference_logits(folder, change=lambda model: model):
     model = change(read_architecture(source.config))
     parts = {part.name: part for part in model_parts(model)}
     return run(
-        RecordedModel(ReferenceBackend(source), model, parts, Capacity(256, 4, 256)), IDS, CHUNKS
+        ModelRunner(ReferenceBackend(source), model, parts, Capacity(256, 4, 256)), IDS, CHUNKS
     )
 
 
@@ -48,19 +47,19 @@ def test_the_latents_are_normed_with_the_config_s_eps(checkpoint):
 
 
 def with_attention(**changes):
-    return lambda model: replace(model, attention=replace(model.attention, **changes))
+    return lambda model: changed(model, "mixer", **changes)
 
 
 def with_rope(**changes):
-    return lambda model: with_attention(rope=replace(model.attention.rope, **changes))(model)
+    return lambda model: changed(model, "mixer", "rope", **changes)
 
 
 def with_indexer(**changes):
-    return lambda model: with_attention(indexer=replace(model.attention.indexer, **changes))(model)
+    return lambda model: changed(model, "mixer", "indexer", **changes)
 
 
 def with_router(**changes):
-    return lambda model: replace(model, router=replace(model.router, **changes))
+    return lambda model: changed(model, "ffn", "router", **changes)
 
 
 @pytest.mark.parametrize(

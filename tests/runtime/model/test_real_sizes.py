@@ -14,8 +14,8 @@ from ktformats.families import read_architecture
 from ktformats.pack.reader import Pack
 from ktformats.parts import model_parts
 from ktruntime.backends.reference.backend import ReferenceBackend
-from ktruntime.model.recorded import RecordedModel
-from ktruntime.model.runner import Capacity
+from ktruntime.model.inputs import Capacity
+from ktruntime.model.runner import ModelRunner
 from ktruntime.model.step import Segment
 from stepping import opened, oracle_logits, random_ids, run, token_errors
 from synthetic import DEEPSEEK_R1, synthetic_pack
@@ -39,7 +39,7 @@ class TestGranite:
         source, (ids, expected) = open_source(granite_source), oracle[0]
         shape = read_architecture(source.config)
         parts = {part.name: part for part in model_parts(shape)}
-        model = RecordedModel(ReferenceBackend(source), shape, parts, Capacity(128, 2, 128))
+        model = ModelRunner(ReferenceBackend(source), shape, parts, Capacity(128, 2, 128))
         assert token_errors(run(model, ids[:40], [39, 1]), expected[:40]).max() < 1e-4
 
     @pytest.mark.parametrize("to", KLD_BOUNDS)

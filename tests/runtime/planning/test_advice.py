@@ -36,7 +36,7 @@ class Attempt:
         hosts = [parse_hardware({"nodes": nodes, "gpus": gpus}, "test")] * self.hosts
         source = footprint(self.model, values["to"], values["dense"])
         plans = preview(source, hosts, take(ModelOptions, values))
-        shown = as_json(plans, [None] * plans[0].share.stages)
+        shown = as_json(plans, [None] * plans[0].partition.stages)
         for rank in shown["ranks"]:
             assert all(place["total"] <= place["free"] for place in rank["memory"].values())
         return shown

@@ -105,7 +105,9 @@ def test_each_stage_can_start_from_the_files_listed_for_it(command, tiny_pack, h
         stored = Pack(folder, whole=False).stored_parts()
         group.append(members.Member(str(index), load_hardware(machine[1]), options, stored))
     plans = plan_ranks(Footprint.of_pack(Pack(pack)), group)
-    assert [list(p.share.layers) for p in plans] == [stage["layers"] for stage in planned["stages"]]
+    assert [list(p.partition.layers) for p in plans] == [
+        stage["layers"] for stage in planned["stages"]
+    ]
     assert plans[0].footprint.drafts
 
     text = command("plan", folder, "--pp", 2, *machine)

@@ -23,7 +23,9 @@ from ktkernels.threads import memory
 from ktkernels.threads.topology import Node, Topology, read_topology
 from ktruntime import loading
 from ktruntime.backends import self_check
+from ktruntime.backends.cpu import self_check as cpu_check
 from ktruntime.backends.cpu.cache import CpuCache
+from ktruntime.backends.cpu.experts import CpuExperts
 from ktruntime.hardware.machine import Gpu, Hardware
 from ktruntime.hardware.residency import log_residency, pages_by_node
 from ktruntime.planning import members
@@ -96,7 +98,7 @@ def test_right_kernels_pass_at_a_third_of_the_bounds(
 def test_either_half_of_amx_failing_falls_back_loudly(pack, monkeypatch, caplog, wrong, tokens):
     expected, right = logits(pack), isa.choose_kernels().few_tokens
     faulty = replace(KernelSet("amx", right, right, 32), **{wrong: garbage})
-    monkeypatch.setattr(self_check, "choose_kernels", lambda: faulty)
+    monkeypatch.setattr(cpu_check, "choose_kernels", lambda: faulty)
     assert torch.equal(logits(pack), expected)
     (warning,) = warnings(caplog)
     assert "The amx kernels failed" in warning and f"at {tokens} token(s)" in warning
@@ -109,7 +111,7 @@ def test_either_half_of_amx_failing_falls_back_loudly(pack, monkeypatch, caplog,
 def test_the_fallback_goes_down_to_the_portable_kernel(pack, monkeypatch, caplog):
     expected = logits(pack)
     spoil(monkeypatch, "amx", "avx512vnni", "avx2")
-    monkeypatch.setattr(self_check, "choose_kernels", lambda: KernelSet("amx", garbage, garbage))
+    monkeypatch.setattr(cpu_check, "choose_kernels", lambda: KernelSet("amx", garbage, garbage))
     assert torch.equal(logits(pack), expected)
     assert [text.split()[-2] for text in warnings(caplog)] == ["avx512vnni", "avx2", "portable"]
 
@@ -127,14 +129,14 @@ def test_forced_kernels_that_fail_are_not_replaced(pack, monkeypatch):
 
 def test_wrong_experts_or_attention_refuse_the_start(pack, monkeypatch):
     monkeypatch.setenv("KTKERNELS_ISA", isa.choose_kernels().name)
-    attend, submit = CpuCache.attend, self_check.CpuExperts.submit
+    attend, submit = CpuCache.attend, CpuExperts.submit
     monkeypatch.setattr(
         CpuCache, "attend", lambda c, q, k, v, s, b: attend(c, q, k, v, 1.05 * s, b)
     )
     with pytest.raises(KtError, match="self-check: attention"):
         logits(pack)
-    monkeypatch.setattr(self_check.CpuExperts, "submit", lambda e, x, r: submit(e, x.neg_(), r))
-    with pytest.raises(KtError, match="self-check: layer-001 expert 0"):
+    monkeypatch.setattr(CpuExperts, "submit", lambda e, x, r: submit(e, x[:1].expand_as(x), r))
+    with pytest.raises(KtError, match="self-check: an expert of layer-001"):
         logits(pack)
 
 
@@ -221,14 +223,15 @@ def test_touched_pages_show_up_on_a_real_node():
 def test_with_a_card_the_hybrid_engine_gets_the_planned_numbers(pack, monkeypatch):
     calls = []
 
-    def load_hybrid(options, capacity, pool, reader, device, gpu_experts, mtp, group):
-        calls.append((capacity.pages, pool.threads, device, gpu_experts))
+    def load_on_gpu(device, kernels, settings, capacity, pool, *_):
+        calls.append((capacity.pages, pool.threads, device, settings.expert_slots))
         return pool
 
     cpus = tuple(sorted(os.sched_getaffinity(0)))[:1] * 4
     hardware = Hardware(Topology((Node(0, cpus),)), 8 * GB, {0: 8 * GB}, (Gpu("A", 8 * GB),) * 2)
     monkeypatch.setattr(members, "read_hardware", lambda _: hardware)
-    monkeypatch.setattr("ktruntime.backends.cuda.load_hybrid", load_hybrid)
+    monkeypatch.setattr("ktruntime.backends.cuda.loading.load_on_gpu", load_on_gpu)
+    monkeypatch.setattr("ktruntime.backends.cuda.driver.CudaDevice", str)
     for options in (
         {"tensor_parallel_size": 1},
         {"device": "cuda:1", "gpu_experts": 3, "kv_tokens": 640},
@@ -241,18 +244,19 @@ def test_with_a_card_the_hybrid_engine_gets_the_planned_numbers(pack, monkeypatc
 def test_a_card_without_room_for_streamed_prefill_is_loaded_without_it(pack, monkeypatch):
     thresholds = []
 
-    def load_hybrid(options, capacity, pool, *_):
-        thresholds.append(options.gpu_prefill_threshold)
+    def load_on_gpu(device, kernels, settings, capacity, pool, *_):
+        thresholds.append(settings.stream_threshold)
         return pool
 
-    monkeypatch.setattr("ktruntime.backends.cuda.load_hybrid", load_hybrid)
+    monkeypatch.setattr("ktruntime.backends.cuda.loading.load_on_gpu", load_on_gpu)
+    monkeypatch.setattr("ktruntime.backends.cuda.driver.CudaDevice", str)
     topology = Topology((Node(0, (min(os.sched_getaffinity(0)),)),))
     for free in (8 * GB, 580 * 10**6):
         hardware = Hardware(topology, 8 * GB, {0: 8 * GB}, (Gpu("A", free),))
         monkeypatch.setattr(members, "read_hardware", lambda _, hardware=hardware: hardware)
         with opened(pack):
             pass
-    assert thresholds == ["auto", 0]
+    assert thresholds == [None, 0]
     with pytest.raises(KtError, match="fits with --gpu-prefill-threshold 0"):
         opened(pack, gpu_prefill_threshold=600).__enter__()
 

@@ -23,7 +23,7 @@ def plan(shared_models):
 
     def make(model, *hosts, to=None, dense=None, **options):
         made = preview(footprint(model, to, dense), list(hosts), ModelOptions(**options))
-        bandwidths = [200 * GB] * made[0].share.stages
+        bandwidths = [200 * GB] * made[0].partition.stages
         shown = as_json(made, bandwidths)
         for each in (shown, *shown["ranks"]):
             for place in (*each["memory"].values(), *each["nodes"]):

@@ -17,6 +17,7 @@ from ktruntime.hardware.machine_file import parse_hardware
 from ktruntime.planning.members import Member
 from ktruntime.planning.ranks import plan_ranks
 from ktruntime.planning.source import read_footprint
+from specs import reusing_layers
 from sysfs import machine
 
 GRANITE, QWEN = "granite-3.1-1b-a400m-instruct", "Qwen3-30B-A3B"
@@ -45,7 +46,7 @@ def pools(plans):
 
 
 def layers(plans):
-    return [(plan.share.layers.start, plan.share.layers.stop) for plan in plans]
+    return [(plan.partition.layers.start, plan.partition.layers.stop) for plan in plans]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -60,12 +61,14 @@ def test_any_group_covers_the_model_within_its_hosts(model, seed):
         for _ in range(draw.choice([1, stages]))
     ]
     plans = pickle.loads(pickle.dumps(plan_ranks(footprint, group(hosts, size, stages))))
-    assert [(p.share.stage, p.share.rank) for p in plans] == [
+    assert [(p.partition.stage, p.partition.rank) for p in plans] == [
         divmod(i, size) for i in range(size * stages)
     ]
     assert [part.index for plan in plans[::size] for part in plan.footprint.layers] == [*range(24)]
     assert len({(plan.context, plan.pages) for plan in plans}) == 1
-    assert len({(plan.share.stage, plan.card and plan.card.experts) for plan in plans}) == stages
+    assert (
+        len({(plan.partition.stage, plan.card and plan.card.experts) for plan in plans}) == stages
+    )
     assert all(plan.card.budget.total <= plan.card.gpu.free for plan in plans if plan.card)
     for index, hardware in enumerate(hosts):
         here = [plan for plan in plans if plan.machine == str(index)]
@@ -133,7 +136,7 @@ def test_a_small_difference_in_memory_counts_when_it_is_needed(model):
 
 def test_no_stage_begins_with_a_layer_that_borrows_its_selection(model):
     footprint = model("GLM-5.2")
-    shared = footprint.model.attention.indexer.shared_layers
+    shared = reusing_layers(footprint.model)
     for stages in (2, 3, 5):
         plans = plan_ranks(footprint, group([host([(8, 500)])] * stages))
         assert shared and not shared & {start for start, _ in layers(plans)}

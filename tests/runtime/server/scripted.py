@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from ktruntime.model.step import PAGE
+from ktformats.blocks.state import PAGE
 from ktruntime.text.tokenizer import Tokenizer
 
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ktformats.blocks.state import PAGE
 from ktruntime.engine.cache.pages import PageCache
 from ktruntime.engine.scheduler import Scheduler, Sequence
-from ktruntime.model.step import PAGE
 
 
 class Simulation:

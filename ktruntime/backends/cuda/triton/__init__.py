@@ -1,1 +1,1 @@
-"""The card's operations in Triton. Only this package imports it."""
+"""The GPU's operations in Triton. Only this package imports it."""

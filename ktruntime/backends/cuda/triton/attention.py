@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from ktruntime.model import step
+from ktformats.blocks import state
 
-PAGE = tl.constexpr(step.PAGE)
+PAGE = tl.constexpr(state.PAGE)
 
 
 @triton.jit

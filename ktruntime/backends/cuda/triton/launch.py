@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ktformats.codecs.tiles import BLOCK, UNIT_BYTES
+from ktformats.codecs.tiles import BLOCK
 from ktruntime.backends.cuda.device import counting
-from ktruntime.backends.cuda.operands import Bank, KernelError, Packed, Paged
+from ktruntime.backends.cuda.operands import Bank, CacheTensors, KernelError, Packed
 from ktruntime.backends.cuda.triton import attention, products
 from ktruntime.model.backend import Batch
 
@@ -23,8 +23,7 @@ def _padded(size: int) -> int:
 
 
 def _matrix(matrix: Packed) -> dict[str, Any]:
-    _, _, units, unit = matrix.codes.shape
-    words, bits = matrix.codes.view(torch.int32), 4 if unit == UNIT_BYTES[4] else 8
+    words, units, bits = matrix.codes.view(torch.int32), matrix.codes.shape[2], matrix.codec.bits
     return {"words": words, "scales": matrix.scales, "UNITS": units, "BITS": bits}
 
 
@@ -52,7 +51,7 @@ class TritonKernels:
         except Exception as error:  # Triton has no one class for a missing compiler and the like
             raise KernelError(
                 f"Triton cannot run its {kernel.__name__} kernel ({type(error).__name__}: {error})."
-                " Give --device cpu, or run `pip uninstall triton` to use plain torch on the card."
+                " Give --device cpu, or run `pip uninstall triton` to use plain torch on the GPU."
             ) from error
 
     def linear(self, x: Tensor, matrix: Packed) -> Tensor:
@@ -71,7 +70,7 @@ class TritonKernels:
         )  # fmt: skip
 
     def experts(
-        self, x: Tensor, slots: Tensor, shares: Tensor, bank: Bank, out: Tensor | None = None
+        self, x: Tensor, slots: Tensor, topk_weights: Tensor, bank: Bank, out: Tensor | None = None
     ) -> Tensor:
         (tokens, top_k), width = slots.shape, bank.gate_up.scales.shape[1] // 2
         size = 16 if tokens <= 512 else 64
@@ -82,9 +81,10 @@ class TritonKernels:
         plan = {"plan": blocks, "order": order, "MODE": mode.value, "M": size}
         inner = x.new_empty(tokens * top_k, width)
         self.launch(
-            products.gate_and_up, (len(blocks), width // BLOCK), x=x, shares=shares.contiguous(),
-            out=inner, WIDTH=width, TOP_K=top_k, ROTATE=bank.down.rotation is not None,
-            DOT=self.dot, num_warps=8, num_stages=1, **_matrix(bank.gate_up), **plan,
+            products.gate_and_up, (len(blocks), width // BLOCK), x=x, out=inner,
+            topk_weights=topk_weights.contiguous(), WIDTH=width, TOP_K=top_k,
+            ROTATE=bank.down.rotation is not None, DOT=self.dot, num_warps=8, num_stages=1,
+            **_matrix(bank.gate_up), **plan,
         )  # fmt: skip
         if out is not None:
             self._product(inner, bank.down, out, top_k, len(blocks), plan)
@@ -94,7 +94,7 @@ class TritonKernels:
         return each.sum(1)
 
     def attend(
-        self, q: Tensor, keys: Paged, values: Paged, dim: int, batch: Batch, span: int
+        self, q: Tensor, keys: CacheTensors, values: CacheTensors, dim: int, batch: Batch, span: int
     ) -> Tensor:
         (tokens, heads, _), (_, kv_heads, width) = q.shape, keys.entries.shape
         tiles = kv_heads * triton.cdiv(heads // kv_heads, LEAST_TILE)
@@ -114,7 +114,9 @@ class TritonKernels:
         )  # fmt: skip
         return out[:, :, 0] if splits == 1 else (out * log_sums.softmax(-1)[..., None]).sum(2)
 
-    def index(self, q: Tensor, weights: Tensor, keys: Paged, batch: Batch, span: int) -> Tensor:
+    def index(
+        self, q: Tensor, weights: Tensor, keys: CacheTensors, batch: Batch, span: int
+    ) -> Tensor:
         (tokens, heads, width), out, tile = q.shape, q.new_empty(len(q), span), 128
         self.launch(
             attention.index, (tokens, triton.cdiv(span, tile)), q=q.contiguous(),

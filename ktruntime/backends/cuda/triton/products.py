@@ -104,7 +104,7 @@ def gate_and_up(
     x: tl.tensor,
     words: tl.tensor,
     scales: tl.tensor,
-    shares: tl.tensor,
+    topk_weights: tl.tensor,
     out: tl.tensor,
     plan: tl.tensor,
     order: tl.tensor,
@@ -130,7 +130,7 @@ def gate_and_up(
             up = tl.dot(values, _weights(words, rows + WIDTH, unit, UNITS, BITS, 128).to(DOT), up)
         gate *= tl.load(scales + rows)[None, :]
         up *= tl.load(scales + rows + WIDTH)[None, :]
-        inner = gate * tl.sigmoid(gate) * up * tl.load(shares + slots[:, None], used, 0.0)
+        inner = gate * tl.sigmoid(gate) * up * tl.load(topk_weights + slots[:, None], used, 0.0)
         if ROTATE:
             inner = tl.dot(inner.to(DOT), _hadamard().to(DOT)) * 128**-0.5
         tl.store(out + (slots * WIDTH)[:, None] + outputs[None, :], inner, used)

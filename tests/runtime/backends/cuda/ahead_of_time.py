@@ -1,4 +1,4 @@
-"""Compiles the real launches for each generation of cards, at the sizes of DeepSeek-V3.2.
+"""Compiles the real launches for each generation of GPUs, at the sizes of DeepSeek-V3.2.
 
 Each kernel is compiled for every target, in variants that take turns. `--all` compiles every
 variant for every target.
@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ktformats.pack.manifest import Encoding
-from ktruntime.backends.cuda.operands import Bank, PackedShape, Paged
+from ktruntime.backends.cuda.operands import Bank, CacheTensors, PackedShape
 from ktruntime.backends.cuda.triton.launch import TritonKernels
 from ktruntime.model.backend import Batch
 
@@ -42,7 +42,7 @@ def packed(rows, columns, format, count):
 
 def paged(heads, width, bits):
     entries = empty(4096, heads, width, dtype=torch.float16 if bits == 16 else torch.int8)
-    return Paged(entries, None if bits == 16 else empty(4096, heads))
+    return CacheTensors(entries, None if bits == 16 else empty(4096, heads))
 
 
 def collect():

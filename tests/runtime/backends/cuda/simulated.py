@@ -1,4 +1,4 @@
-"""Second devices that need no card.
+"""Second devices that need no GPU.
 
 The simulated one keeps its tensors apart from the host's, and runs its streams only when it is
 made to. Until then a result is NaN, so a missing wait gives a wrong answer every time.

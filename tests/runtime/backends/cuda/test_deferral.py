@@ -1,4 +1,4 @@
-"""Deferral without a card."""
+"""Deferral without a GPU."""
 
 import subprocess
 import sys
@@ -55,7 +55,7 @@ def test_a_run_on_the_cpu_imports_nothing_of_the_gpu(tiny_pack):
     script = (
         "import sys, ktruntime\n"
         "with ktruntime.load(sys.argv[1], device='cpu', threads=1) as engine: engine.logits([1])\n"
-        "print([m for m in sys.modules if m.startswith(('triton', 'ktruntime.backends.cuda'))])"
+        "print([m for m in sys.modules if m.startswith('triton') or 'cuda.backend' in m])"
     )
     command = [sys.executable, "-c", script, tiny_pack("mixtral")]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -10,12 +10,12 @@ import ktruntime
 import tiny
 from ktformats.errors import KtError
 from ktkernels.threads import memory
-from ktruntime.backends.cuda import loading
+from ktruntime.backends.cuda import driver, loading
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.engine.request import Request
 from ktruntime.engine.sampling import Sampler
 from ktruntime.hardware.machine import Gpu
-from ktruntime.model.runner import Capacity
+from ktruntime.model.inputs import Capacity
 from ktruntime.planning import members
 from runtime.backends.cuda.hybrid import BOUND, CARD, all_cpu, distance, hybrid, reference
 from runtime.backends.cuda.simulated import Remote, Simulated
@@ -38,7 +38,7 @@ def test_each_family_matches_the_cpu(tiny_pack, family):
     pack = tiny_pack(family, **({"index_topk": 56} if family in SPARSE else {}))
     with hybrid(pack, 5, **STREAMING) as model:
         got, expected = run(model, IDS, STEPS), on_cpu(pack)
-        assert model.graphs.captured
+        assert model.main.graphs.captured
     errors = [
         distance(got[part], expected[part]) for part in (slice(40), slice(40, 64), slice(64, 72))
     ]
@@ -48,7 +48,7 @@ def test_each_family_matches_the_cpu(tiny_pack, family):
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa_shared"])
 def test_a_narrow_selection_matches_the_reference(tiny_pack, family):
-    """With all experts on the card, nothing is rounded to 8 bits."""
+    """With all experts on the GPU, nothing is rounded to 8 bits."""
     pack = tiny_pack(family)
     with hybrid(pack, 16) as model:
         got = run(model, IDS, [32, 32, 3, 3, 1])
@@ -71,7 +71,7 @@ def test_any_split_matches_the_cpu(tiny_pack, slots, options):
     pack = tiny_pack("deepseek_v3", to="amxint4", dense="int4")
     with hybrid(pack, slots, **options) as model:
         got = run(model, IDS, [min(48, model.chunk_size), 20, 2])
-        assert sum(len(layer.residents) for layer in model.ops.layers.values()) == slots
+        assert sum(len(layer.residents) for layer in model.backend.layers.values()) == slots
     assert distance(got, on_cpu(pack)) < BOUND
 
 
@@ -116,25 +116,28 @@ def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monke
         expected = engine.logits(IDS)
     if not CARD:
         monkeypatch.setattr(members, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
-        monkeypatch.setattr(loading, "CudaDevice", lambda name: Simulated())
+        monkeypatch.setattr(driver, "CudaDevice", lambda name: Simulated())
         monkeypatch.setattr(loading, "best_kernels", PlainKernels)
     options |= {"device": CARD or "auto", "gpu_experts": 3, **STREAMING}
     with ktruntime.load(pack, **options) as engine:
         got = engine.logits(IDS)
-        assert [len(layer.residents) for layer in inner(engine).model.ops.layers.values()] == [3, 3]
+        assert [len(layer.residents) for layer in inner(engine).model.backend.layers.values()] == [
+            3,
+            3,
+        ]
         assert engine.generate(IDS, 2, temperature=0, ignore_eos=True)[0] == got[-1].argmax()
         seeded = {"temperature": 2, "seed": 7, "ignore_eos": True}
         with monkeypatch.context() as patch:
             patch.setattr(Sampler, "sample", None)
-            on_card = engine.generate(IDS[:9], 6, **seeded)
-        assert on_card == engine.generate(IDS[:9], 6, logit_bias={5: 0}, **seeded)  # on the host
+            on_gpu = engine.generate(IDS[:9], 6, **seeded)
+        assert on_gpu == engine.generate(IDS[:9], 6, logit_bias={5: 0}, **seeded)  # on the host
     assert distance(got, expected) < BOUND
 
 
 @pytest.fixture
 def simulated_card(monkeypatch):
     monkeypatch.setattr(members, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
-    monkeypatch.setattr(loading, "CudaDevice", lambda name: Simulated())
+    monkeypatch.setattr(driver, "CudaDevice", lambda name: Simulated())
     monkeypatch.setattr(loading, "best_kernels", PlainKernels)
 
 
@@ -159,13 +162,13 @@ def test_closing_frees_host_and_card_without_a_collection(
         held.append(weakref.ref((chunk := reserve(*size)).base))  # the array of the whole mapping
         return chunk
 
-    def on_card(device, shape, dtype=torch.float32):
+    def on_gpu(device, shape, dtype=torch.float32):
         held.append(weakref.ref((values := device.pinned(shape, dtype)).untyped_storage()))
         return Remote(values, device)
 
     pack = tiny_pack("deepseek_v3", mtp=True)
     monkeypatch.setattr(memory, "reserve", on_host)
-    monkeypatch.setattr(Simulated, "empty", on_card)
+    monkeypatch.setattr(Simulated, "empty", on_gpu)
     monkeypatch.setattr(gc, "collect", None)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: left.append(alive()))
     options = {"threads": 1, "chunk_size": 32, "kv_tokens": 256, "speculate": "mtp"}

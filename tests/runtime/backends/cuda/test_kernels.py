@@ -1,4 +1,4 @@
-"""Triton, in its interpreter or on a card, and plain torch, against the reference back end."""
+"""Triton, in its interpreter or on a GPU, and plain torch, against the reference back end."""
 
 import os
 import subprocess
@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import realistic
+from ktformats.blocks.state import Paged
 from ktformats.errors import KtError
 from ktformats.pack.weights import PackWeights
-from ktruntime.backends.cpu.memory import CacheShape
 from ktruntime.backends.cuda.cache import GpuCache, gpu_cache
-from ktruntime.backends.cuda.context import Card
+from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.backends.reference.backend import ReferenceCache, ReferenceExperts
 from ktruntime.model.backend import Batch, Routing
@@ -23,11 +23,17 @@ from stepping import random_ids, run, token_errors
 
 TritonKernels = pytest.importorskip("ktruntime.backends.cuda.triton.launch").TritonKernels
 KERNELS = [TritonKernels, PlainKernels]
-PRODUCT_BOUND = 1e-2 if CARD else 1e-5  # a card multiplies in bfloat16
+PRODUCT_BOUND = 1e-2 if CARD else 1e-5  # a GPU multiplies in bfloat16
 
 
 def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def product(ops, spec):
+    result = ops.matrices(spec)
+    ops.finish_loading()
+    return result
 
 
 def worst(got, expected):
@@ -39,15 +45,15 @@ def ops(request, tiny_pack):
     to, dense = request.param
     pack = tiny_pack("deepseek_v3", to=to, dense=dense)
     with hybrid(pack, 16, triton_device(), pools=2, cuda_graphs=False) as model:
-        yield model.ops
+        yield model.backend
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_dense_products(ops, kernels, tokens):
-    ops.card.kernels, spec = kernels(), ops.reader.pack.parts["layer-001"].tensors["q_b"]
+    ops.gpu.kernels, spec = kernels(), ops.reader.pack.parts["layer-001"].tensors["q_b"]
     x, weights = randn(tokens, spec.shape[1]), PackWeights(ops.reader.pack).read(spec)
-    (got,) = ops.products[spec](ops.device.upload(x))
+    (got,) = product(ops, spec)(ops.device.upload(x))
     assert worst(got, x @ weights.T) < PRODUCT_BOUND < 0.5 < worst(got, x @ weights.roll(1, 0).T)
 
 
@@ -55,13 +61,15 @@ def test_dense_products(ops, kernels, tokens):
 @pytest.mark.parametrize(("tokens", "adding"), [(2, False), (20, False), (20, True)])
 def test_experts(ops, kernels, tokens, adding):
     layer, pack, upload = ops.layers["layer-001"], ops.reader.pack, ops.device.upload
-    x, shares = randn(tokens, 256), randn(tokens, 3).abs()
+    x, topk_weights = randn(tokens, 256), randn(tokens, 3).abs()
     # Expert 5 has more slots than a tile, several have none, and some slots are empty.
     ids = torch.tensor([[5, -1, (2, 7, -1)[token % 3]] for token in range(tokens)]).int()
     experts = ReferenceExperts(PackWeights(pack), pack.parts["layer-001"])
-    expected = experts.submit(x, Routing(ids, shares))()
+    expected = experts.submit(x, Routing(ids, topk_weights))()
     out = upload(expected) if adding else None
-    got = kernels().experts(layer.prepare(upload(x)), upload(ids), upload(shares), layer.bank, out)
+    got = kernels().experts(
+        layer.prepare(upload(x)), upload(ids), upload(topk_weights), layer.bank, out
+    )
     assert worst(got, expected * (1 + adding)) < PRODUCT_BOUND
 
 
@@ -81,15 +89,15 @@ def two_sequences(device):
 @pytest.mark.parametrize(
     ("heads", "shape", "sparse"),
     [
-        (6, CacheShape(2, 96, 96), False),
-        (20, CacheShape(1, 576, 512, latent=True), False),
-        (4, CacheShape(1, 144, 128, latent=True), True),
+        (6, Paged(2, 96, 96), False),
+        (20, Paged(1, 576, 512, latent=True), False),
+        (4, Paged(1, 144, 128, latent=True), True),
     ],
 )
 def test_attention(kernels, bits, bound, heads, shape, sparse):
     device = triton_device()
-    card, expected_cache = Card(device, PlainKernels()), ReferenceCache(shape)
-    cache, card.span, scale = GpuCache(card, shape, 3, bits), 256, 2 * shape.key_dim**-0.5
+    gpu, expected_cache = GpuContext(device, PlainKernels()), ReferenceCache(shape)
+    cache, gpu.span, scale = GpuCache(gpu, shape, 3, bits), 256, 2 * shape.key_dim**-0.5
     for here, there in two_sequences(device):
         tokens = len(here.positions)
         q, k = randn(tokens, heads, shape.key_dim), randn(tokens, shape.heads, shape.key_dim)
@@ -103,20 +111,20 @@ def test_attention(kernels, bits, bound, heads, shape, sparse):
             cache.attend(*sent, scale, there),
             expected_cache.attend(q, k, v, scale, here),
         )
-        card.kernels = kernels()  # the long first step only fills the cache
+        gpu.kernels = kernels()  # the long first step only fills the cache
     assert worst(got, expected) < bound < 0.3 < worst(got, expected.roll(1, 1))
 
 
 def last_step(kernels, shape, bits, inputs, rounded=lambda x: x):
     """The attention of `inputs(tokens)` on the device, and the reference's."""
     device = triton_device()
-    card, expected_cache = Card(device, PlainKernels()), ReferenceCache(shape)
-    cache, card.span = gpu_cache(card, shape, 3, bits), 128
+    gpu, expected_cache = GpuContext(device, PlainKernels()), ReferenceCache(shape)
+    cache, gpu.span = gpu_cache(gpu, shape, 3, bits), 128
     for here, there in two_sequences(device):
         q, k, v = inputs(len(here.positions))
         got = cache.attend(*(x if x is None else device.upload(x) for x in (q, k, v)), 1.0, there)
         expected = expected_cache.attend(q, rounded(k), v if v is None else rounded(v), 1.0, here)
-        card.kernels = kernels()
+        gpu.kernels = kernels()
     return got.cpu(), expected
 
 
@@ -129,7 +137,7 @@ def test_an_8_bit_cache_bears_large_channels(kernels, case):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("shape", [CacheShape(1, 32, 32), CacheShape(1, 48, 32, latent=True)])
+@pytest.mark.parametrize("shape", [Paged(1, 32, 32), Paged(1, 48, 32, latent=True)])
 @pytest.mark.parametrize(
     ("bits", "size", "bound"), [(16, 5e4, 3e-3), (16, 1e-6, 3e-3), (8, 5e4, 3e-2)]
 )
@@ -149,15 +157,15 @@ def test_numbers_beyond_float16_are_as_on_the_cpu(kernels, shape, bits, size, bo
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_the_indexer(kernels):
-    device, shape = triton_device(), CacheShape(1, 24, 0, latent=True)
-    card, expected_cache = Card(device, PlainKernels()), ReferenceCache(shape)
-    cache, card.span = GpuCache(card, shape, 3, 16), 200
+    device, shape = triton_device(), Paged(1, 24, 0, latent=True)
+    gpu, expected_cache = GpuContext(device, PlainKernels()), ReferenceCache(shape)
+    cache, gpu.span = GpuCache(gpu, shape, 3, 16), 200
     for here, there in two_sequences(device):
         tokens = len(here.positions)
         inputs = randn(tokens, 20, 24), randn(tokens, 1, 24), randn(tokens, 20)
         got = cache.select(*map(device.upload, inputs), 8, there).tolist()
         expected = expected_cache.select(*inputs, 8, here)
-        card.kernels = kernels()
+        gpu.kernels = kernels()
     for chosen, wanted, own in zip(got, expected, here.positions.tolist()):
         assert {p for p in chosen if p <= own} == set(wanted[: own + 1].nonzero()[:, 0].tolist())
 
@@ -165,11 +173,11 @@ def test_the_indexer(kernels):
 def test_a_whole_model_in_triton_passes_its_self_check(tiny_pack):
     pack, ids = tiny_pack("deepseek_v32"), random_ids(12, 331)
     with hybrid(pack, 8, triton_device(), TritonKernels(), cuda_graphs=False) as model:
-        assert model.ops.card.kernels.name == "Triton"
+        assert model.backend.gpu.kernels.name == "Triton"
         assert distance(run(model, ids, [11, 1]), run(reference(pack), ids)) < BOUND
 
 
-@pytest.mark.skipif(bool(CARD), reason="a card compiles the kernels as it runs them")
+@pytest.mark.skipif(bool(CARD), reason="a GPU compiles the kernels as it runs them")
 def test_the_kernels_compile_for_every_generation(tmp_path):
     """In another process, since this one has Triton's interpreter switched on."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
@@ -186,6 +194,6 @@ def test_a_kernel_that_fails_after_the_start_names_the_way_out(ops, monkeypatch)
         raise ValueError("does not compile")
 
     monkeypatch.setattr("ktruntime.backends.cuda.triton.products.product.run", fail)
-    ops.card.kernels, spec = TritonKernels(), ops.reader.pack.parts["layer-001"].tensors["q_b"]
+    ops.gpu.kernels, spec = TritonKernels(), ops.reader.pack.parts["layer-001"].tensors["q_b"]
     with pytest.raises(KtError, match=r"product kernel.*does not compile.*--device cpu"):
-        ops.products[spec](ops.device.upload(randn(1, spec.shape[1])))
+        product(ops, spec)(ops.device.upload(randn(1, spec.shape[1])))

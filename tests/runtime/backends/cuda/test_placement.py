@@ -37,18 +37,20 @@ def test_only_clear_gains_move_and_the_largest_first():
 
 def test_experts_move_between_steps_under_the_same_graphs(tiny_pack, monkeypatch):
     with hybrid(tiny_pack("mixtral"), 4, dynamic_experts=True) as model:
-        expected, graphs = run(model, IDS, [8]), dict(model.graphs.captured)
-        counts = model.routing_counts()
+        expected, graphs = run(model, IDS, [8]), dict(model.main.graphs.captured)
+        counts = model.backend.balancer.routing_counts()
 
         def served_by_card():
-            layers = model.ops.layers.items()
+            layers = model.backend.layers.items()
             return sum(counts[name][e] for name, layer in layers for e in layer.residents)
 
         before = served_by_card()
-        monkeypatch.setattr("ktruntime.backends.cuda.model.STEPS_BETWEEN_REVIEWS", 4)
+        monkeypatch.setattr("ktruntime.backends.cuda.balancer.STEPS_BETWEEN_REVIEWS", 4)
         assert distance(run(model, IDS, [8]), expected) < BOUND
         assert served_by_card() > before
-        assert all(model.graphs.captured[key] is graphs[key] for key in model.graphs.captured)
+        assert all(
+            model.main.graphs.captured[key] is graphs[key] for key in model.main.graphs.captured
+        )
 
 
 def test_counts_are_saved_and_then_decide_the_placement(tiny_pack, tmp_path):
@@ -60,7 +62,9 @@ def test_counts_are_saved_and_then_decide_the_placement(tiny_pack, tmp_path):
     saved = json.loads(path.read_text())
     assert [sum(row) for row in saved.values()] == [2 * len(IDS)] * 2
     with hybrid(pack, 1, routing_counts=str(path)) as model:
-        held = [saved[name][e] for name, layer in model.ops.layers.items() for e in layer.residents]
+        held = [
+            saved[name][e] for name, layer in model.backend.layers.items() for e in layer.residents
+        ]
     assert held == [max(map(max, saved.values()))]
     assert json.loads(path.read_text()) == saved
 

@@ -6,13 +6,14 @@ import pytest
 import torch
 
 import tiny
+from ktformats.blocks.state import PAGE
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
-from ktruntime.backends.cuda import memory as gpu_memory
 from ktruntime.backends.cuda.host import HostExperts, whole_pages
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.backends.cuda.streaming import Rates
-from ktruntime.model.step import PAGE, Segment, StepCancelled
+from ktruntime.model.step import Segment, StepCancelled
+from ktruntime.planning import gpu_memory
 from ktruntime.planning.footprint import Footprint
 from runtime.backends.cuda.hybrid import BOUND, CARD, distance, hybrid
 from runtime.backends.cuda.simulated import Simulated
@@ -40,22 +41,24 @@ def mixed_steps(model):
 def test_graphs_replay_with_changed_inputs_and_lengths(tiny_pack):
     pack = tiny_pack("mixtral")
     with hybrid(pack, 6, cuda_graphs=False) as model:
-        expected, counts = mixed_steps(model), model.routing_counts()
+        expected, counts = mixed_steps(model), model.backend.balancer.routing_counts()
     with hybrid(pack, 6) as model:
         got = mixed_steps(model)
-        assert {rows for rows, _ in model.graphs.captured} == {1, 4, 32}
+        assert {rows for rows, _ in model.main.graphs.captured} == {1, 4, 32}
         # Neither padding nor capturing is counted.
-        assert list(map(sum, model.routing_counts().values())) == list(map(sum, counts.values()))
-        assert CARD or model.ops.device.replays > 2 * model.ops.device.captures
+        assert list(map(sum, model.backend.balancer.routing_counts().values())) == list(
+            map(sum, counts.values())
+        )
+        assert CARD or model.backend.device.replays > 2 * model.backend.device.captures
     assert token_errors(got, expected).quantile(0.8) < 0.02 < distance(got, expected.roll(1, 0))
 
 
-@pytest.mark.skipif(not CARD, reason="needs a card: run scripts/gpu-check")
+@pytest.mark.skipif(not CARD, reason="needs a GPU: run scripts/gpu-check")
 @pytest.mark.parametrize("graphs", [True, False])
 def test_no_step_makes_the_host_wait_unasked(tiny_pack, graphs):
     options = {"gpu_prefill_threshold": 33, "deferred_experts": 1, "cuda_graphs": graphs}
     with hybrid(tiny_pack("deepseek_v32"), 6, **options) as model:
-        assert model.ops.card.kernels.name == "Triton"
+        assert model.backend.gpu.kernels.name == "Triton"
         expected = run(model, IDS[:60], [40, 12, 1])  # compiling and capturing may wait
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -111,7 +114,7 @@ def test_pinned_spans_cover_each_array_and_never_overlap(monkeypatch):
 def test_the_planner_knows_the_size_of_the_cache(tiny_pack, family, bits):
     pack = tiny_pack(family)
     with hybrid(pack, 0, kv_bits=bits, cuda_graphs=False) as model:
-        owners = [layer.attention for layer in model.decoder.layers]
+        owners = [layer.mixer for layer in model.decoder.layers]
         owners += [each.indexer for each in owners if getattr(each, "indexer", None)]
         caches = [each.cache.inner if bits == 8 else each.cache for each in owners]
         paged = {id(p): p for cache in caches for p in (cache.keys, cache.values)}.values()
@@ -150,14 +153,14 @@ def no_compiler(result):
 def test_a_wrong_kernel_falls_back_loudly(tiny_pack, caplog, broken, spoil, said):
     kernels = Suspect(broken, spoil)
     with hybrid(tiny_pack("deepseek_v32"), 2, Simulated(), kernels, cuda_graphs=False) as model:
-        assert isinstance(model.ops.card.kernels, PlainKernels)
+        assert isinstance(model.backend.gpu.kernels, PlainKernels)
     assert "Using plain torch" in caplog.text and said in caplog.text
 
 
 def test_a_wrong_fallback_refuses_to_start(tiny_pack, monkeypatch):
     monkeypatch.setattr(
-        "ktruntime.backends.cuda.plain.unpack",
-        lambda codes: codes.new_zeros(16 * len(codes), 128 * codes.shape[1]).float(),
+        "ktruntime.backends.cuda.plain.product",
+        lambda x, matrices, which: x.new_zeros(len(x), matrices.scales.shape[1]),
     )
     with pytest.raises(KtError, match=r"self-check failed.*--device cpu"):
         hybrid(tiny_pack("mixtral"), 2, Simulated())

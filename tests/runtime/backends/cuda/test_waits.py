@@ -42,11 +42,10 @@ class Forgetful(Simulated):
 def test_removing_a_wait_is_noticed(tiny_pack, monkeypatch, forgotten, hasty, threshold):
     pack, device = tiny_pack("mixtral"), Forgetful(hasty)
     # Two experts to a half, so that the ring goes round within a layer, in several pieces.
-    monkeypatch.setattr(loading, "ring_bytes", lambda *_: 4 * 310_000)
     monkeypatch.setattr(streaming, "STREAMED_AT_ONCE", 24)
     with all_cpu(pack) as model:
         expected = run(model, IDS)
-    options = {"gpu_prefill_threshold": threshold, "cuda_graphs": False}
+    options = {"gpu_prefill_threshold": threshold, "cuda_graphs": False, "ring": 4 * 310_000}
     options |= {"gpu_prefill_tokens": 64} if threshold else {}
     with hybrid(pack, 2, device, **options) as model:
         assert distance(run(model, IDS), expected) < BOUND
@@ -82,12 +81,12 @@ def test_the_simulated_device_is_strict():
 @pytest.mark.parametrize("family", ["glm_moe_dsa_shared", "deepseek_v3", "minimax_m2"])
 def test_a_decode_step_runs_without_data(tiny_pack, monkeypatch, family):
     """Tensors on `meta` have no values, so Python that depends on one fails there."""
-    monkeypatch.setattr(loading, "_check", lambda model: None)
+    monkeypatch.setattr(loading, "_check", lambda *_: None)
     monkeypatch.setattr(HostExperts, "submit", lambda self, x, routing: lambda: x.clone())
     device = Immediate("meta")
     with hybrid(tiny_pack(family), 10, device, deferred_experts=1, kv_bits=8) as model:
         for rows in (1, 4):
-            hidden = model.graphs._step(rows, 256)
+            hidden = model.main.graphs._step(rows, 256)
             logits = model.decoder.logits(hidden, device.zeros((rows,), torch.int32))
             assert logits.is_meta and logits.shape == (rows, tiny.VOCAB)
         with pytest.raises(RuntimeError, match="meta"):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import ktruntime
+from ktformats.blocks.state import PAGE
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import ModelOptions
@@ -18,7 +19,7 @@ from ktruntime.engine.request import Request, Sampling
 from ktruntime.engine.scheduler import Scheduler, Sequence
 from ktruntime.engine.speculation.costs import StepCosts
 from ktruntime.engine.speculation.ngram import Lookup
-from ktruntime.model.step import PAGE, StepCancelled
+from ktruntime.model.step import StepCancelled
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.members import Member, this_member
 from ktruntime.planning.ranks import plan_ranks

@@ -11,12 +11,9 @@ import tiny
 import tiny_gguf
 from ktconvert.convert import convert
 from ktformats.pack.reader import Pack
-from ktruntime.backends.cuda.loading import load_on
-from ktruntime.backends.cuda.plain import PlainKernels
-from ktruntime.backends.loader import PackReader
 from ktruntime.config.options import ModelOptions
 from ktruntime.model.step import Segment
-from runtime.backends.cuda.hybrid import CAPACITY, thread_pool_of
+from runtime.backends.cuda.hybrid import load_hybrid
 from runtime.backends.cuda.simulated import Simulated
 from stepping import inner, opened, random_ids, token_errors
 
@@ -63,8 +60,10 @@ def oracle(family, model, ids=IDS, further=(), *, swapped=False, shift=1):
 
 
 def on_a_card(pack, options, on_failure=None, slots=10):
-    shape = CAPACITY, thread_pool_of(1), PackReader(pack, check=False), slots, pack.parts["mtp-000"]
-    return load_on(Simulated(), PlainKernels(), options, *shape)
+    given = {
+        name: getattr(options, name) for name in ("gpu_prefill_threshold", "gpu_prefill_tokens")
+    }
+    return load_hybrid(pack, slots, Simulated(), mtp=pack.parts["mtp-000"], **given)
 
 
 def drafted(model):
@@ -107,9 +106,11 @@ def test_on_a_card_its_experts_come_first(checkpoint, tiny_pack, family, slots, 
     with closing(on_a_card(pack, ModelOptions(**options), slots=slots)) as model:
         errors = token_errors(drafted(model), oracle(family, checkpoint(family, **made)[1]))
         assert errors.max() < INT8_BOUND
-        assert len(model.ops.layers["mtp-000"].residents) == min(slots, 8)
-        assert sum(len(layer.residents) for layer in model.ops.layers.values()) == slots
-        assert model.mtp_graphs.captured and "mtp-000" not in model.routing_counts()
+        assert len(model.backend.layers["mtp-000"].residents) == min(slots, 8)
+        assert sum(len(layer.residents) for layer in model.backend.layers.values()) == slots
+        assert (
+            model.draft.graphs.captured and "mtp-000" not in model.backend.balancer.routing_counts()
+        )
 
 
 @pytest.mark.parametrize("card", [False, True])
@@ -120,7 +121,7 @@ def test_the_engine_drafts_further_from_the_layers_own_output(
     made = {"mtp": True, "quant": "fp8", **settings(family)}
     options = {"gpu_prefill_threshold": 0} if card else {"threads": 1, "chunk_size": 11}
     if card:
-        monkeypatch.setattr("ktruntime.model.load_model", on_a_card)
+        monkeypatch.setattr("ktruntime.loading.load_model", on_a_card)
     with ktruntime.load(
         tiny_pack(family, **made), speculate="mtp", speculative_num_steps=3, **options
     ) as engine:

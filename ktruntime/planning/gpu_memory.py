@@ -7,18 +7,36 @@ holds one page of KV cache more than the capacity says.
 
 from collections.abc import Iterable
 
-from ktformats.architecture import Architecture, Gqa
+from ktformats.architecture import Architecture
+from ktformats.blocks.state import Paged
 from ktformats.codecs.tiles import BLOCK, blocks
 from ktformats.errors import KtError
-from ktruntime.backends.cpu.memory import CacheShape
+from ktruntime.backends.cuda.settings import GRAPH_TOKENS, STREAMED_AT_ONCE, GpuSettings
 from ktruntime.config.gpu_options import GpuOptions
+from ktruntime.config.options import ModelOptions
 
-GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 64)
 RING_BYTES = 1_000_000_000
-STREAMED_AT_ONCE = 4096  # tokens that go through the experts in the ring together
 MOST_PREFILL_TOKENS, PREFILL_BYTES = 16384, 2_000_000_000
 HIDDEN_COPIES = 5  # residual, input of the experts, that rotated, their sum, the shared expert's
 WORKSPACE_BYTES = 512 << 20  # cuBLAS, loaded kernels, graphs and the allocator's slack
+
+
+def gpu_settings(model: Architecture, options: ModelOptions, slots: int, size: int) -> GpuSettings:
+    threshold, each = options.gpu_prefill_threshold, options.gpu_experts
+    return GpuSettings(
+        expert_slots=slots,
+        # It runs once for each drafted token, so it comes first unless a count is given.
+        mtp_slots=each if isinstance(each, int) else model.router.experts,
+        placement=options.expert_placement,
+        counts_file=options.routing_counts,
+        dynamic_experts=options.dynamic_experts,
+        stream_threshold=None if threshold == "auto" else int(threshold),
+        step_tokens=prefill_tokens(model, options.chunk_size, options),
+        ring_bytes=ring_bytes(model, size),
+        graphs=options.cuda_graphs,
+        deferred_experts=options.deferred_experts,
+        kv_bits=options.kv_bits,
+    )
 
 
 def prefill_tokens(architecture: Architecture, chunk_size: int, options: GpuOptions) -> int:
@@ -49,14 +67,13 @@ def gpu_buffer_bytes(
     architecture: Architecture, chunk_size: int, context: int, options: GpuOptions, size: int = 1
 ) -> int:
     """An estimate of the ring, the graphs and a step's activations, without CUDA's own context."""
-    model, attention = architecture, architecture.attention
-    if isinstance(attention, Gqa):
-        attending = 6 * attention.heads * attention.head_dim
-    else:
-        attending = 4 * attention.heads * (attention.kv_rank + attention.rope.dim)
-        attending += 2 * context if attention.indexer else 0
-    routed = model.router.top_k * (model.expert_width + model.hidden)
-    widest = max(attending, routed + 4 * model.shared_width, 4 * model.dense_width, model.vocab)
+    model, widest = architecture, architecture.vocab
+    routed = model.router.top_k * (model.moe.width + model.hidden) + 4 * model.moe.dense_width
+    for layer in set(model.layers):
+        mixer, state = layer.mixer, layer.mixer.state()[0]
+        attending = (4 if state.latent else 6) * mixer.heads * state.key_dim
+        attending += 2 * context if mixer.selected else 0
+        widest = max(widest, attending, routed, 4 * layer.ffn.dense_width)
     tokens = chunk_size + (2 * GRAPH_TOKENS[-1] if options.cuda_graphs else 0)
     total = WORKSPACE_BYTES + 4 * tokens * (widest + 8 * model.hidden)
     if options.gpu_prefill_threshold == 0:
@@ -66,7 +83,7 @@ def gpu_buffer_bytes(
     return total + ring_bytes(model, size) + inner + streamed * _waiting_bytes(model, options)
 
 
-def gpu_cache_bytes_per_token(shapes: Iterable[CacheShape], kv_bits: int) -> int:
+def gpu_cache_bytes_per_token(shapes: Iterable[Paged], kv_bits: int) -> int:
     scale = 4 if kv_bits == 8 else 0
     return sum(
         shape.heads * ((width * kv_bits + shape.rope_dim * (16 - kv_bits)) // 8 + scale)
@@ -76,11 +93,11 @@ def gpu_cache_bytes_per_token(shapes: Iterable[CacheShape], kv_bits: int) -> int
 
 
 def _slice_width(model: Architecture, size: int) -> int:
-    return BLOCK * -(-blocks(model.expert_width) // size)
+    return BLOCK * -(-blocks(model.moe.width) // size)
 
 
 def _waiting_bytes(model: Architecture, options: GpuOptions) -> int:
     """What a token keeps on the card while a layer's experts are streamed."""
-    indexer = None if isinstance(model.attention, Gqa) else model.attention.indexer
+    selected = max(layer.mixer.selected for layer in model.layers)
     copies = HIDDEN_COPIES + (3 if options.deferred_experts else 0)
-    return 4 * (copies * model.hidden + (indexer.top_k if indexer else 0))
+    return 4 * (copies * model.hidden + selected)

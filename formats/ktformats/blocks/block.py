@@ -1,0 +1,84 @@
+"""What every block tells the converter, the planner and the loader."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Self
+
+from ktformats.blocks.state import Paged
+from ktformats.codecs.tiles import BLOCK, blocks, deal
+from ktformats.errors import KtError
+
+# A vector is float32, an exact matrix is not quantized, and the other two are.
+Storage = Literal["vector", "exact", "dense", "expert"]
+Tensors = Iterator[tuple[str, Storage, tuple[int, ...]]]  # role, storage class, shape
+Names = Mapping[str, tuple[str, str]]  # by role: the usual name in safetensors, and in GGUF
+# By role: the axis that is cut, and one rank's run of it. A cut of columns needs an all-reduce.
+Cuts = dict[str, tuple[int, range]]
+ROWS, COLUMNS = 0, 1
+
+
+class Block(ABC):
+    names: ClassVar[Names]
+
+    @abstractmethod
+    def tensors(self, hidden: int) -> Tensors:
+        """In the order in which a pack stores them."""
+
+    @abstractmethod
+    def split(self, rank: int, size: int) -> tuple[Self, Cuts]:
+        """The block as one of `size` tensor ranks sees it, and what that rank loads."""
+
+    def state(self) -> list[Paged]:
+        return []
+
+
+@dataclass(frozen=True)
+class Mixer(Block):
+    """The block through which tokens see each other."""
+
+    heads: int
+
+    @property
+    def selected(self) -> int:
+        """How many positions a token attends to, if an indexer chooses them."""
+        return 0
+
+    @property
+    def reuses_selection(self) -> bool:
+        """Whether an earlier layer's indexer chooses for this one."""
+        return False
+
+    def split_heads(self, key_heads: int, rank: int, size: int) -> tuple[range, range]:
+        """A rank's query heads, and the key heads that they read, which ranks may repeat."""
+        if size > self.heads:
+            raise KtError(
+                f"This model has {self.heads} attention heads, so --tensor-parallel-size "
+                f"can be at most {self.heads}."
+            )
+        group = self.heads // key_heads
+        if size <= key_heads:
+            keys = deal(key_heads, size)[rank]
+            return scaled(keys, group), keys
+        key, ranks = next(pair for pair in enumerate(deal(size, key_heads)) if rank in pair[1])
+        own = deal(group, len(ranks))[rank - ranks.start]
+        return range(key * group + own.start, key * group + own.stop), range(key, key + 1)
+
+
+class FeedForward(Block):
+    @property
+    @abstractmethod
+    def dense_width(self) -> int:
+        """Of the MLP that every token passes, if there is one."""
+
+
+def split_blocks(length: int, rank: int, size: int) -> range:
+    """A run of whole blocks, unless there are too few. Then some ranks load the same block."""
+    if blocks(length) < size:
+        return deal(length, size)[rank]
+    own = deal(blocks(length), size)[rank]
+    return range(BLOCK * own.start, min(BLOCK * own.stop, length))
+
+
+def scaled(run: range, factor: int) -> range:
+    return range(run.start * factor, run.stop * factor)

@@ -1,0 +1,41 @@
+"""A dense SwiGLU MLP."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+from ktformats.blocks.block import (
+    COLUMNS,
+    ROWS,
+    Cuts,
+    FeedForward,
+    Names,
+    Storage,
+    Tensors,
+    split_blocks,
+)
+
+PROJECTIONS = ("gate", "up", "down")
+
+
+@dataclass(frozen=True)
+class Dense(FeedForward):
+    width: int
+    prefix: str = "mlp_"  # of its roles
+
+    names: ClassVar[Names] = {
+        f"mlp_{role}": (f"mlp.{role}_proj.weight", f"ffn_{role}.weight") for role in PROJECTIONS
+    }
+
+    @property
+    def dense_width(self) -> int:
+        return self.width
+
+    def tensors(self, hidden: int, storage: Storage = "dense") -> Tensors:
+        yield f"{self.prefix}gate", storage, (self.width, hidden)
+        yield f"{self.prefix}up", storage, (self.width, hidden)
+        yield f"{self.prefix}down", storage, (hidden, self.width)
+
+    def split(self, rank: int, size: int) -> tuple[Self, Cuts]:
+        run, axes = split_blocks(self.width, rank, size), (ROWS, ROWS, COLUMNS)
+        cuts = {self.prefix + role: (axis, run) for role, axis in zip(PROJECTIONS, axes)}
+        return replace(self, width=len(run)), cuts

@@ -1,0 +1,20 @@
+"""Rotary position embedding."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_context: int
+    beta_fast: float
+    beta_slow: float
+    amplitude: float  # multiplies cos and sin
+
+
+@dataclass(frozen=True)
+class Rope:
+    dim: int
+    theta: float
+    interleaved: bool  # pairs channel 2i with 2i + 1, not i with i + dim / 2
+    yarn: Yarn | None

@@ -1,0 +1,47 @@
+"""Chooses the best CPU kernels that compute the right thing on this machine."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import closing
+
+from ktformats.errors import KtError
+from ktformats.pack.reader import Pack
+from ktkernels.isa import INSTRUCTION_SETS, KernelSet, choose_kernels
+from ktkernels.threads.thread_pool import ThreadPool
+from ktkernels.threads.topology import Pool
+from ktruntime.backends.cpu.backend import CpuBackend
+from ktruntime.backends.loader import PackReader
+from ktruntime.backends.self_check import PAGES, TOKENS, SelfCheck
+from ktruntime.common.torch_threads import one_torch_thread
+from ktruntime.model.inputs import Capacity
+
+log = logging.getLogger(__name__)
+
+
+@one_torch_thread()
+def checked_kernels(pack: Pack, pools: Sequence[Pool], kv_bits: int) -> KernelSet:
+    kernels, check = choose_kernels(), SelfCheck(pack, kv_bits)
+    while True:
+        reader, capacity = PackReader(pack, check=False), Capacity(TOKENS, len(PAGES), TOKENS)
+        with closing(CpuBackend(reader, ThreadPool(pools, kernels), capacity, kv_bits)) as ops:
+            fault = check.load(ops, check.probes)()
+        if fault is None:
+            return kernels
+        check.suspect_the_pack()
+        kernels = _fall_back(kernels, fault)
+
+
+def _fall_back(failed: KernelSet, fault: str) -> KernelSet:
+    message = f"The {failed.name} kernels failed their self-check: {fault}."
+    if os.environ.get("KTKERNELS_ISA"):
+        raise KtError(f"{message} Unset KTKERNELS_ISA, so that others can be tried.")
+    names = list(INSTRUCTION_SETS)
+    for name in names[names.index(failed.name) + 1 :]:
+        if not INSTRUCTION_SETS[name].missing():
+            log.warning("%s Falling back to the slower %s kernels.", message, name)
+            return KernelSet.only(INSTRUCTION_SETS[name])
+    raise KtError(
+        f"{message} No others are left, and the answers would be wrong. Test this machine's "
+        "memory, and report this with the output of `ktruntime doctor`."
+    )

@@ -1,0 +1,89 @@
+"""Runs each step in one of three ways: as a graph, eagerly, or with the experts streamed."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ktruntime.backends.cuda.backend import GpuBackend
+from ktruntime.backends.cuda.graphs import Graphs
+from ktruntime.backends.cuda.sampling import draw_tokens
+from ktruntime.model.backend import Batch
+from ktruntime.model.decoder import Decoder
+from ktruntime.model.executor import Interrupted
+from ktruntime.model.inputs import StepInputs
+from ktruntime.model.layers.layer import Residual
+from ktruntime.model.step import Draw, StepCancelled
+
+
+class GpuExecutor:
+    """A step that is longer than the host's buffers goes in chunks."""
+
+    def __init__(self, ops: GpuBackend, graphs: bool, decoder: Decoder, inputs: StepInputs) -> None:
+        self.ops, self.device, self.decoder, self.inputs = ops, ops.device, decoder, inputs
+        self.rows = ops.host.rows
+        self.graphs = Graphs(ops, decoder, inputs.capacity.context, self.rows) if graphs else None
+
+    def layers(self, states: Tensor | None, interrupted: Interrupted | None) -> Tensor:
+        ops, gpu, inputs, total = self.ops, self.ops.gpu, self.inputs, self.inputs.tokens
+        if ops.balancer and interrupted:  # the MTP layer's pass is no step of its own
+            ops.balancer.step()
+        positions, tables = (torch.from_numpy(x[:total]) for x in (inputs.positions, inputs.tables))
+        pages = torch.from_numpy(inputs.pages[: inputs.listed_pages])
+        gpu.streaming = ops.stream_threshold is not None and total >= ops.stream_threshold
+        with ops.host.running():
+            chunks = [self._input(rows, states) for rows in self._chunks(total)]
+            if not gpu.streaming and self.graphs and self.graphs.takes(total):
+                return self.graphs.run(chunks[0], positions, tables, pages)
+            gpu.span, pages = int(positions.max()) + 1, self.device.upload(pages)
+            batches = [
+                Batch(self.device.upload(positions[rows]), self.device.upload(tables[rows]), pages)
+                for rows in self._chunks(total)
+            ]
+            transform = self.decoder.transform
+            if interrupted and (gpu.streaming or len(chunks) > 1):
+                transform = partial(transform, between_layers=self._checkpoint(interrupted))
+            if gpu.streaming:
+                ops.ring.jobs.clear()  # of a step that failed
+                return torch.cat(transform(chunks, batches))
+            return torch.cat([transform([x], [batch])[0] for x, batch in zip(chunks, batches)])
+
+    def normalize(self, states: Tensor) -> Tensor:
+        with self.device.active():
+            return self.decoder.normalize(Residual(states))
+
+    def logits(self, states: Tensor | None, rows: Sequence[int], draws: Sequence[Draw]) -> Tensor:
+        device, pieces = self.device, []
+        with device.active():
+            states = self._or_zeros(states, slice(0, max(rows) + 1))
+            for some in self._chunks(len(rows)):
+                logits = self.decoder.logits(states, device.upload(torch.tensor(rows[some]).int()))
+                drawn = draw_tokens(device, logits, draws[some]) if draws else logits
+                pieces.append(device.download(drawn))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    def _chunks(self, total: int) -> list[slice]:
+        return [slice(first, min(first + self.rows, total)) for first in range(0, total, self.rows)]
+
+    def _input(self, rows: slice, states: Tensor | None) -> Tensor:
+        given = partial(self._or_zeros, states, rows)
+        if self.decoder.comm.partition.leads:
+            return self.decoder.embed(torch.from_numpy(self.inputs.ids[rows]), given)
+        return given()
+
+    def _or_zeros(self, states: Tensor | None, rows: slice) -> Tensor:
+        shape = rows.stop - rows.start, self.decoder.model.hidden
+        return self.device.zeros(shape) if states is None else states[rows]
+
+    def _checkpoint(self, interrupted: Interrupted) -> Callable[[], None]:
+        """Keeps Python one layer ahead of the GPU: enough to overlap, and quick to cancel."""
+        marks, partition = [self.device.mark()], self.decoder.comm.partition
+
+        def between_layers() -> None:
+            marks.append(self.device.mark())
+            self.device.synchronize(marks.pop(0))
+            if partition.size * partition.stages == 1 and interrupted():  # others would wait
+                raise StepCancelled
+
+        return between_layers

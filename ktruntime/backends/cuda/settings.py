@@ -1,0 +1,21 @@
+"""The sizes and choices that the GPU back end is given. It imports no torch, for the planner."""
+
+from dataclasses import dataclass
+
+GRAPH_TOKENS = (1, 2, 4, 8, 16, 32, 64)
+STREAMED_AT_ONCE = 4096  # tokens that go through the experts in the ring together
+
+
+@dataclass(frozen=True)
+class GpuSettings:
+    expert_slots: int  # over all layers
+    mtp_slots: int  # the most of them that the MTP layer takes first
+    placement: str | None
+    counts_file: str | None
+    dynamic_experts: bool
+    stream_threshold: int | None  # in tokens. 0 never streams, and None measures.
+    step_tokens: int  # the most in a streamed step
+    ring_bytes: int
+    graphs: bool
+    deferred_experts: int
+    kv_bits: int

@@ -1,0 +1,66 @@
+"""Runs one decoder on the step in the input buffers. Here, by replaying a recording."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ktruntime.model.backend import Batch
+from ktruntime.model.decoder import Decoder
+from ktruntime.model.inputs import StepInputs
+from ktruntime.model.layers.layer import Residual
+from ktruntime.model.step import Draw
+
+Interrupted = Callable[[], bool]
+
+
+class Executor(Protocol):
+    """States are on the back end's device. A rank whose states do not count gives none."""
+
+    def layers(self, states: Tensor | None, interrupted: Interrupted | None) -> Tensor:
+        """A step that takes seconds may ask `interrupted`, and raise `StepCancelled`."""
+        ...
+
+    def normalize(self, states: Tensor) -> Tensor:
+        """The final norm, of what the last stage returns."""
+        ...
+
+    def logits(self, states: Tensor | None, rows: Sequence[int], draws: Sequence[Draw]) -> Tensor:
+        """On the host."""
+        ...
+
+
+class RecordedExecutor:
+    def __init__(self, decoder: Decoder, inputs: StepInputs) -> None:
+        ops, partition, width = decoder.ops, decoder.comm.partition, decoder.model.hidden
+        self._inputs, rows = inputs, inputs.capacity.chunk_size
+        self._states = np.zeros((rows, width + -width % 16), np.float32)[:, :width]
+        self._in_order = in_order = torch.arange(rows).int()  # a recording has only addresses
+        arrays = self._states, inputs.ids, inputs.positions, inputs.tables, inputs.pages
+        states, ids, positions, tables, pages = map(torch.from_numpy, arrays)
+
+        def layers(n: int) -> Tensor:
+            x = [decoder.embed(ids[:n], lambda: states[:n]) if partition.leads else states[:n]]
+            return decoder.transform(x, [Batch(positions[:n], tables[:n], pages)])[0]
+
+        self._layers = ops.record(layers, rows)
+        if partition.leads and not decoder.has_all_layers:
+            self._norm = ops.record(lambda n: decoder.normalize(Residual(states[:n])), rows)
+        if partition.stage == 0:
+            self._head = ops.record(lambda n: decoder.logits(states, in_order[:n]), rows)
+
+    def layers(self, states: Tensor | None, interrupted: Interrupted | None) -> Tensor:
+        if states is not None:
+            self._states[: len(states)] = states.numpy()
+        return self._layers(self._inputs.tokens)
+
+    def normalize(self, states: Tensor) -> Tensor:
+        self._states[: len(states)] = states.numpy()
+        return self._norm(len(states))
+
+    def logits(self, states: Tensor | None, rows: Sequence[int], draws: Sequence[Draw]) -> Tensor:
+        if states is not None:
+            self._states[: len(rows)] = states.numpy()[rows]
+        return self._head(len(rows))
