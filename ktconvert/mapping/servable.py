@@ -27,8 +27,8 @@ def check_sampling(small_files: dict[str, bytes], origin: Origin) -> None:
 def warn_of_bad_template(template: bytes | None) -> None:
     """It is no fault, because serving can be given another."""
     # Late, to stay out of a conversion's peak memory.
-    from ktruntime.text.template import Template
-    from ktruntime.text.template_file import unwrapped
+    from ktruntime.text.templates.loading import unwrapped
+    from ktruntime.text.templates.template import Template
 
     try:
         if template:

@@ -22,7 +22,7 @@ from ktformats.pack.reader import (
 from ktkernels.threads.topology import read_topology
 from ktruntime.common.console import USER_ERRORS, explain
 from ktruntime.engine.defaults import default_sampling
-from ktruntime.text.sample import sample_ids
+from ktruntime.text.sample_text import sample_ids
 
 
 def verify_pack(

@@ -15,7 +15,7 @@ from ktruntime.server.errors import ApiError
 from ktruntime.server.lazy_json import json_pieces
 from ktruntime.server.service import Choice
 from ktruntime.server.writer import Json, Writer
-from ktruntime.text.calls import Piece
+from ktruntime.text.parsing.pieces import Piece
 
 log = logging.getLogger(__name__)
 MOST_BACKLOG = 1024  # tokens that may wait for a slow reader before its answers pause

@@ -22,7 +22,7 @@ from ktruntime.server.openai.protocol import (
     TokenizeBody,
 )
 from ktruntime.text.chat import Chat, Conversation
-from ktruntime.text.reply import Reply
+from ktruntime.text.output import Reply
 from ktruntime.text.tokenizer import Tokenizer
 
 CHAT_PARTS = ("messages", "tools", "chat_template_kwargs")

@@ -7,7 +7,7 @@ from typing import Any
 from ktruntime.server.errors import ApiError
 from ktruntime.server.lazy_json import json_pieces
 from ktruntime.server.service import Choice, Service
-from ktruntime.text.calls import Piece
+from ktruntime.text.parsing.pieces import Piece
 
 Json = dict[str, Any]
 

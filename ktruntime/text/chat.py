@@ -6,15 +6,16 @@ from typing import Any
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import ChatOptions
-from ktruntime.text import confined, history
-from ktruntime.text.control import MARK
+from ktruntime.text import sandbox as confined
+from ktruntime.text.control_tokens import MARK
 from ktruntime.text.dialects import dialect_of
 from ktruntime.text.grammar import answer_grammar
-from ktruntime.text.parser import END_THINK, THINK, AnswerParser
-from ktruntime.text.reply import Reply
+from ktruntime.text.output import Reply
+from ktruntime.text.parsing.parser import END_THINK, THINK, AnswerParser
 from ktruntime.text.schemas import Schema, Tool
-from ktruntime.text.template import SWITCHES, Message, Template
-from ktruntime.text.template_file import find_template
+from ktruntime.text.templates import history
+from ktruntime.text.templates.loading import find_template
+from ktruntime.text.templates.template import SWITCHES, Message, Template
 from ktruntime.text.tokenizer import Tokenizer
 
 MOST_GRAMMAR_SECONDS = 2  # the engine compiles it again, and no other answer moves meanwhile

@@ -11,8 +11,8 @@ from typing import NoReturn
 from llguidance import LLMatcher, LLTokenizer
 
 from ktformats.errors import KtError
-from ktruntime.text.calls import Dialect, Tags
-from ktruntime.text.parser import END_THINK, THINK
+from ktruntime.text.dialects.dialect import Dialect, Tags
+from ktruntime.text.parsing.parser import END_THINK, THINK
 from ktruntime.text.schemas import Parameter, Schema, Tool, as_json
 
 # Fixed spacing, because a model that may write white space freely may never write anything else.

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ktruntime.text.loose_json import PYTHON_WORDS, mended
+from ktruntime.text.parsing.json_repair import PYTHON_WORDS, mended
 
 Schema = dict[str, Any]
 STRING_RULES = frozenset({"enum", "const", "pattern", "format", "minLength", "maxLength"})

@@ -14,7 +14,7 @@ from ktformats.text import decode_text
 from ktformats.tokenizer import parse_tokenizer
 from ktruntime.common.errors import ContextExceededError
 from ktruntime.text.config import configured_stop_ids, read_config
-from ktruntime.text.control import MARK, any_of
+from ktruntime.text.control_tokens import MARK, any_of
 
 # These end a turn wherever a vocabulary has them, though some configs leave them out.
 TURN_ENDS = ("<|im_end|>", "<|endoftext|>", "[EOS]", "<|user|>", "<|observation|>", "[e~[")

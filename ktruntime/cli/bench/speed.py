@@ -22,7 +22,7 @@ from ktruntime.model.communicator import SINGLE_RANK
 from ktruntime.model.runner import ModelRunner
 from ktruntime.model.step import Draw, Segment
 from ktruntime.planning.footprint import Footprint
-from ktruntime.text.sample import sample_ids
+from ktruntime.text.sample_text import sample_ids
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from ktruntime.engine.defaults import default_sampling, with_overrides
 from ktruntime.engine.engine import Engine
 from ktruntime.engine.request import Request
 from ktruntime.text.chat import Chat, Conversation
-from ktruntime.text.reply import Reply
-from ktruntime.text.template import Message
+from ktruntime.text.output import Reply
+from ktruntime.text.templates.template import Message
 from ktruntime.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from ktruntime.server.lazy_json import LazyArray
 from ktruntime.server.service import Choice, Scored, Service
 from ktruntime.server.writer import Json, Writer
-from ktruntime.text.calls import Piece
-from ktruntime.text.reply import joined
+from ktruntime.text.parsing.pieces import Piece, joined
 from ktruntime.text.tokenizer import Detokenizer
 
 FIELDS = {"content": "content", "reasoning": "reasoning_content"}

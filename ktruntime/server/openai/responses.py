@@ -9,7 +9,7 @@ from ktruntime.server.errors import ApiError
 from ktruntime.server.openai.responses_body import ResponsesBody
 from ktruntime.server.service import Choice, Service
 from ktruntime.server.writer import Json, Writer
-from ktruntime.text.calls import Piece
+from ktruntime.text.parsing.pieces import Piece
 
 # By the type of an output item: what the events about its text are called.
 TEXT_EVENTS = {

@@ -1,7 +1,7 @@
 """One module for each way of writing tool calls. The chat template shows which a model uses."""
 
-from ktruntime.text.calls import Dialect
 from ktruntime.text.dialects import deepseek, dsml, glm, granite, kimi, minimax, qwen, qwen_coder
+from ktruntime.text.dialects.dialect import Dialect
 
 DIALECTS = (  # the first that fits is taken
     dsml.DSML,

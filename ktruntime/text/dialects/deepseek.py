@@ -1,6 +1,6 @@
 """DeepSeek-V3 and R1 put the arguments in a code fence; V3.1 dropped it."""
 
-from ktruntime.text.calls import Dialect, Markers
+from ktruntime.text.dialects.dialect import Dialect, Markers
 
 OPEN, CLOSE = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 CALL, SEPARATOR, END_CALL = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"

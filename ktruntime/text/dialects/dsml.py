@@ -1,6 +1,6 @@
 """DeepSeek-V3.2: tags, each of which says whether its value is a string."""
 
-from ktruntime.text.calls import Dialect, Markers, Spellings, Tags
+from ktruntime.text.dialects.dialect import Dialect, Markers, Spellings, Tags
 
 MARK = "｜DSML｜"
 OPEN, CLOSE = f"<{MARK}function_calls>", f"</{MARK}function_calls>"

@@ -1,6 +1,6 @@
 """GLM: pairs of key and value tags. GLM-4.5 and 4.6 put each on a line of its own."""
 
-from ktruntime.text.calls import Dialect, Markers, Tags
+from ktruntime.text.dialects.dialect import Dialect, Markers, Tags
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 KEY, END_KEY = "<arg_key>", "</arg_key>"

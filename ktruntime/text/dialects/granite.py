@@ -1,6 +1,6 @@
 """Granite: a marker, then a JSON list of calls."""
 
-from ktruntime.text.calls import Dialect, Markers
+from ktruntime.text.dialects.dialect import Dialect, Markers
 
 OPEN = "<|tool_call|>"
 MARKERS = Markers(

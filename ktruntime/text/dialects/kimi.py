@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container
 
-from ktruntime.text.calls import Dialect, Markers
+from ktruntime.text.dialects.dialect import Dialect, Markers
 
 OPEN, CLOSE = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 CALL, END_CALL = "<|tool_call_begin|>", "<|tool_call_end|>"

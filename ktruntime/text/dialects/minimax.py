@@ -1,6 +1,6 @@
 """MiniMax-M2: XML tags with untyped values."""
 
-from ktruntime.text.calls import Dialect, Markers, Tags
+from ktruntime.text.dialects.dialect import Dialect, Markers, Tags
 
 OPEN, CLOSE = "<minimax:tool_call>", "</minimax:tool_call>"
 CALL, END_CALL = "<invoke name=", "</invoke>"

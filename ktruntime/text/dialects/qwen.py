@@ -1,6 +1,6 @@
 """Qwen3: one JSON object for each call, between tags."""
 
-from ktruntime.text.calls import Dialect, Markers
+from ktruntime.text.dialects.dialect import Dialect, Markers
 
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 MARKERS = Markers(calls=(CALL,), end_calls=(END_CALL,), unmarked=('{"name"',))

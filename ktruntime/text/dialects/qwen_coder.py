@@ -1,6 +1,6 @@
 """Qwen3-Coder: tags, with each untyped value on lines of its own."""
 
-from ktruntime.text.calls import Dialect, Markers, Tags
+from ktruntime.text.dialects.dialect import Dialect, Markers, Tags
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 CALL, END_CALL = "<function=", "</function>"

@@ -9,8 +9,8 @@ from click.testing import CliRunner
 from huggingface_hub import ModelCard, constants
 
 import ktruntime
-from convert.mock_hub import REPO
-from convert.test_hub import cache, hub  # noqa: F401
+from convert.sources.mock_hub import REPO
+from convert.sources.test_hub import cache, hub  # noqa: F401
 from convert.tools import contents
 from ktconvert.convert import convert
 from ktformats.errors import KtError

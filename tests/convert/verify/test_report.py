@@ -9,7 +9,7 @@ from ktconvert.verify.findings import ExpertFinding, Findings, LayerFinding
 from ktconvert.verify.report import verdict, write_report
 from ktconvert.verify.streaming import StreamedExperts
 from ktformats.pack.reader import Pack
-from ktruntime.text.sample import sample_ids
+from ktruntime.text.sample_text import sample_ids
 from pack_edits import edit_manifest, exchange, flip_byte
 
 MARKUP = '"><script>alert(1)</script><img src=x>{{ 7*7 }}'

@@ -11,7 +11,7 @@ from ktconvert.convert import convert
 from ktconvert.verify import streaming
 from ktformats.pack.reader import Pack
 from ktruntime.backends.cpu import experts
-from ktruntime.text.sample import sample_ids
+from ktruntime.text.sample_text import sample_ids
 from pack_edits import edit_manifest, exchange, flip_byte, read_tensor, write_tensor
 from peak_memory import MB
 from stepping import opened, oracle_logits, run

@@ -16,10 +16,10 @@ from ktruntime.config.options import ChatOptions
 from ktruntime.engine.constraint import Constraint
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.schemas import Tool
-from ktruntime.text.template import DEEPSEEK_V32, Template
+from ktruntime.text.templates.template import DEEPSEEK_V32, Template
 from ktruntime.text.tokenizer import Tokenizer
-from runtime.server.dialects import BY_NAME, CALLS, MARKERS, PARAMETERS, SAMPLES, parse
 from runtime.server.harness import TEMPLATE, VOCAB
+from runtime.text.dialects import BY_NAME, CALLS, MARKERS, PARAMETERS, SAMPLES, parse
 
 SCALE = int(os.environ.get("KTPACK_FUZZ", 1))
 ODD = [None, True, False, 0, -1, 1, 2, 0.5, VOCAB, 2**31, 2**64, -(10**30), 1e308, "", "x", "你\0"]

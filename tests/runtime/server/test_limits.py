@@ -11,7 +11,9 @@ from ktformats.pack.reader import Pack
 from ktruntime.common.errors import ContextExceededError
 from ktruntime.server import guards, service
 from ktruntime.server.openai import protocol
-from ktruntime.text import chat, grammar, rendering, template
+from ktruntime.text import chat, grammar
+from ktruntime.text.templates import jinja as rendering
+from ktruntime.text.templates import template
 from ktruntime.text.tokenizer import SLICE, Tokenizer
 from paths import ROOT
 from runtime.server.harness import serving

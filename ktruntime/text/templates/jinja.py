@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from ktformats.errors import KtError
-from ktruntime.text.control import Marker
+from ktruntime.text.control_tokens import Marker
 
 LONGEST_PROMPT = 1 << 25  # characters
 

@@ -10,12 +10,12 @@ from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.engine.constraint import Constraint
 from ktruntime.text.grammar import Grammar
-from ktruntime.text.parser import AnswerParser
-from ktruntime.text.reply import joined
+from ktruntime.text.parsing.parser import AnswerParser
+from ktruntime.text.parsing.pieces import joined
 from ktruntime.text.schemas import Tool
 from ktruntime.text.tokenizer import Tokenizer
-from runtime.server.dialects import BY_NAME, CALLS, MARKERS, PARAMETERS
 from runtime.server.harness import byte_tokenizer
+from runtime.text.dialects import BY_NAME, CALLS, MARKERS, PARAMETERS
 
 BOUNDED = {
     "type": "object",

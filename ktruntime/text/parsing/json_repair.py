@@ -6,7 +6,7 @@ quotes, a comma before a closing bracket, and Python's True, False and None.
 
 import re
 
-from ktruntime.text.scanner import Reading, Scanner, Sink, UnexpectedTextError
+from ktruntime.text.parsing.scanner import Reading, Scanner, Sink, UnexpectedTextError
 
 QUOTES = ('"', "'")
 CLOSERS = {"{": "}", "[": "]"}

@@ -9,12 +9,12 @@ from ktformats.pack.reader import Pack
 from ktruntime.config.options import ChatOptions
 from ktruntime.server.openai.protocol import Function
 from ktruntime.text.chat import Chat, Conversation
-from ktruntime.text.parser import AnswerParser
-from ktruntime.text.reply import joined
-from ktruntime.text.template import Template
+from ktruntime.text.parsing.parser import AnswerParser
+from ktruntime.text.parsing.pieces import joined
+from ktruntime.text.templates.template import Template
 from ktruntime.text.tokenizer import Tokenizer
-from runtime.server.dialects import CALLS, MARKERS, PARAMETERS
 from runtime.server.harness import byte_tokenizer
+from runtime.text.dialects import CALLS, MARKERS, PARAMETERS
 
 # The dialect, and whether the model is thinking after the prompt: by default, when on, when off.
 # None means that the model decides.

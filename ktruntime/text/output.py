@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ktruntime.text.calls import Piece, joined
-from ktruntime.text.parser import AnswerParser
+from ktruntime.text.parsing.parser import AnswerParser
+from ktruntime.text.parsing.pieces import Piece, joined
 from ktruntime.text.tokenizer import Detokenizer, Tokenizer
 
 

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from safetensors.torch import save
 
 import tiny
-from convert.mock_hub import REPO, MockHub
+from convert.sources.mock_hub import REPO, MockHub
 from convert.tools import contents
 from ktconvert.sources.origin import open_origin
 from ktformats.pack.reader import Pack

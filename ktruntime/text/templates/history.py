@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from pydantic_core import from_json
 
 from ktformats.errors import KtError
-from ktruntime.text.calls import Dialect, Tags
-from ktruntime.text.control import Marker
+from ktruntime.text.control_tokens import Marker
 from ktruntime.text.dialects import deepseek, kimi
-from ktruntime.text.parser import END_THINK, THINK
+from ktruntime.text.dialects.dialect import Dialect, Tags
+from ktruntime.text.parsing.parser import END_THINK, THINK
 from ktruntime.text.schemas import Tool, as_json
-from ktruntime.text.template import Message, Template
+from ktruntime.text.templates.template import Message, Template
 
 Spelling = TypeVar("Spelling", Dialect, Tags)
 

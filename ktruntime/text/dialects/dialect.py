@@ -2,30 +2,12 @@
 
 from collections.abc import Callable, Container
 from dataclasses import astuple, dataclass
-from itertools import chain, groupby
-from typing import Any, Literal, NamedTuple
+from itertools import chain
+from typing import Any
 
 from ktruntime.text.schemas import as_json
 
-Kind = Literal["reasoning", "content", "call", "arguments"]
 Spellings = tuple[str, ...]
-
-
-class Piece(NamedTuple):
-    """A part of an answer. A "call" holds a tool's name; "arguments" belong to the last call."""
-
-    kind: Kind
-    text: str
-    id: str = ""
-
-
-def joined(pieces: list[Piece]) -> list[Piece]:
-    """Runs of one kind as single pieces."""
-    result: list[Piece] = []
-    for kind, group in groupby(pieces, lambda piece: piece.kind):
-        run = list(group)
-        result += run if kind == "call" else [Piece(kind, "".join(piece.text for piece in run))]
-    return result
 
 
 @dataclass(frozen=True)

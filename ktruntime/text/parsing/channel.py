@@ -6,9 +6,9 @@ and counts only if the model ends its turn with it.
 
 from contextlib import suppress
 
-from ktruntime.text.call_reader import CallReader
-from ktruntime.text.calls import Kind, Piece
-from ktruntime.text.scanner import CutTextError, Reading, UnexpectedTextError
+from ktruntime.text.parsing.pieces import Kind, Piece
+from ktruntime.text.parsing.scanner import CutTextError, Reading, UnexpectedTextError
+from ktruntime.text.parsing.tool_calls import CallReader
 
 FENCE, TICK = "```", "`"
 

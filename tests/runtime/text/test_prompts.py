@@ -19,9 +19,9 @@ from ktruntime.server.openai.protocol import ChatBody
 from ktruntime.server.openai.responses_body import ResponsesBody
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.tokenizer import Tokenizer
-from runtime.server.dialects import MARKERS
 from runtime.server.harness import TEMPLATE
-from runtime.server.test_templates import MODELS
+from runtime.text.dialects import MARKERS
+from runtime.text.test_templates import MODELS
 
 SPECIAL = [
     *("<s>", "<|im_start|>", "<|im_end|>", "<|im_system|>", "<|im_user|>", "<|im_middle|>"),

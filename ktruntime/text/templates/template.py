@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any, Self
 
 from ktformats.errors import KtError
-from ktruntime.text import confined, rendering
-from ktruntime.text.control import Marker
-from ktruntime.text.parser import END_THINK, THINK
+from ktruntime.text import sandbox as confined
+from ktruntime.text.control_tokens import Marker
+from ktruntime.text.parsing.parser import END_THINK, THINK
 from ktruntime.text.schemas import as_json
+from ktruntime.text.templates import jinja as rendering
 
 Message = dict[str, Any]
 SWITCHES = ("enable_thinking", "thinking")  # templates use one or the other

@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 
-from ktruntime.text.call_reader import CallReader
-from ktruntime.text.calls import Dialect, Piece, joined
-from ktruntime.text.passage import Passage
-from ktruntime.text.scanner import CutTextError, Reading, Scanner
+from ktruntime.text.dialects.dialect import Dialect
+from ktruntime.text.parsing.channel import Passage
+from ktruntime.text.parsing.pieces import Piece, joined
+from ktruntime.text.parsing.scanner import CutTextError, Reading, Scanner
+from ktruntime.text.parsing.tool_calls import CallReader
 from ktruntime.text.schemas import Tool
 
 THINK, END_THINK = "<think>", "</think>"

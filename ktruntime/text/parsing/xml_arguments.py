@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from ktruntime.text.calls import Markers, Tags
-from ktruntime.text.loose_json import QUOTES, mended
-from ktruntime.text.scanner import CutTextError, Reading, Scanner, Sink, UnexpectedTextError
+from ktruntime.text.dialects.dialect import Markers, Tags
+from ktruntime.text.parsing.json_repair import QUOTES, mended
+from ktruntime.text.parsing.scanner import CutTextError, Reading, Scanner, Sink, UnexpectedTextError
 from ktruntime.text.schemas import Parameter, Tool, as_json
 
 NAME = re.compile(r"""[^\s<>"'`{]*""")

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ktruntime.text.parser import AnswerParser
-from ktruntime.text.reply import Reply
+from ktruntime.text.output import Reply
+from ktruntime.text.parsing.parser import AnswerParser
 from ktruntime.text.schemas import Tool
-from runtime.server.dialects import BY_NAME, MARKERS, PARAMETERS, SAMPLES
 from runtime.server.scripted import say
+from runtime.text.dialects import BY_NAME, MARKERS, PARAMETERS, SAMPLES
 
 TEXT = {"type": "string"}
 MOVE = Tool("move", {"properties": {"old": TEXT, "new": TEXT}, "required": ["old", "new"]})

@@ -3,8 +3,8 @@
 from itertools import pairwise
 
 from ktruntime.text.dialects import DIALECTS
-from ktruntime.text.parser import AnswerParser
-from ktruntime.text.reply import joined
+from ktruntime.text.parsing.parser import AnswerParser
+from ktruntime.text.parsing.pieces import joined
 from ktruntime.text.schemas import Tool
 
 BY_NAME = {dialect.name: dialect for dialect in DIALECTS}

@@ -10,7 +10,7 @@ from ktformats.errors import KtError
 from ktformats.pack.reader import CHAT_TEMPLATE, Pack
 from ktformats.text import decode_json, decode_text, read_text
 from ktruntime.text.dialects.dsml import MARK
-from ktruntime.text.template import DEEPSEEK_V32
+from ktruntime.text.templates.template import DEEPSEEK_V32
 from ktruntime.text.tokenizer import Tokenizer
 
 # By how a file begins. Each may hold a template, and would put its wrapping into every prompt.

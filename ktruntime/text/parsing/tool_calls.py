@@ -10,11 +10,12 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from ktruntime.text.calls import Dialect, Piece
-from ktruntime.text.loose_json import QUOTES, WORD, copy_json, mended, read_json
-from ktruntime.text.scanner import CutTextError, Reading, UnexpectedTextError
+from ktruntime.text.dialects.dialect import Dialect
+from ktruntime.text.parsing.json_repair import QUOTES, WORD, copy_json, mended, read_json
+from ktruntime.text.parsing.pieces import Piece
+from ktruntime.text.parsing.scanner import CutTextError, Reading, UnexpectedTextError
+from ktruntime.text.parsing.xml_arguments import TaggedArguments, TagScanner
 from ktruntime.text.schemas import Tool, as_json
-from ktruntime.text.tags import TaggedArguments, TagScanner
 
 FENCES = ("```json", "```")
 ARGUMENT_KEYS = ("arguments", "parameters")

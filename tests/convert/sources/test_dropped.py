@@ -9,8 +9,8 @@ import pytest
 from click.testing import CliRunner
 from huggingface_hub import constants, file_download
 
-from convert.mock_hub import REPO
-from convert.test_hub import MODEL, OPTIONS, assert_same_pack, cache, hub  # noqa: F401
+from convert.sources.mock_hub import REPO
+from convert.sources.test_hub import MODEL, OPTIONS, assert_same_pack, cache, hub  # noqa: F401
 from convert.tools import contents
 from ktformats.errors import KtError
 from ktruntime import cli

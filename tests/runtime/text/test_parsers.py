@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ktruntime.text.parser import SLICE, AnswerParser
-from ktruntime.text.reply import joined
-from ktruntime.text.scanner import Scanner
-from runtime.server.dialects import BY_NAME, CALLS, SAMPLES, TOOLS, parse
+from ktruntime.text.parsing.parser import SLICE, AnswerParser
+from ktruntime.text.parsing.pieces import joined
+from ktruntime.text.parsing.scanner import Scanner
+from runtime.text.dialects import BY_NAME, CALLS, SAMPLES, TOOLS, parse
 
 every_dialect = pytest.mark.parametrize("name", BY_NAME)
 
