@@ -47,4 +47,4 @@ def other(pack_with):
 
 @pytest.fixture
 def scripted_model(monkeypatch):
-    monkeypatch.setitem(sys.modules, "ktruntime.model", SimpleNamespace(load_model=ScriptedModel))
+    monkeypatch.setitem(sys.modules, "ktruntime.loading", SimpleNamespace(load_model=ScriptedModel))

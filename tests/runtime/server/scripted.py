@@ -29,8 +29,8 @@ def do(action, value=""):
 
 
 class ScriptedModel:
-    mtp = threshold = None
-    samples, stages = False, 1
+    mtp, stages = None, 1
+    backend = SimpleNamespace(samples=False, stream_threshold=None)
 
     def __init__(self, pack, options, on_failure=None):
         time.sleep(float(os.environ.get("SCRIPTED_LOAD_SECONDS", 0)))
@@ -78,7 +78,7 @@ def main():
     from ktruntime.cli import main
     from ktruntime.engine.engine import Engine
 
-    sys.modules["ktruntime.model"] = SimpleNamespace(load_model=ScriptedModel)
+    sys.modules["ktruntime.loading"] = SimpleNamespace(load_model=ScriptedModel)
     cancel = Engine.cancel
 
     def audited(engine, id):

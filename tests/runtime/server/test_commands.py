@@ -130,7 +130,7 @@ def test_typed_chat_keeps_its_prompts_out_of_a_redirected_output(pack):
 
 @pytest.mark.parametrize("flags", [[], ["--raw"]])
 def test_too_long_a_prompt_is_refused_before_loading(run, monkeypatch, flags):
-    monkeypatch.setattr(sys.modules["ktruntime.model"], "load_model", None)
+    monkeypatch.setattr(sys.modules["ktruntime.loading"], "load_model", None)
     assert "maximum context" in run("generate", "a" * 99, "--context", "64", *flags).stderr
 
 
