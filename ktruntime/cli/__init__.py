@@ -1,6 +1,5 @@
 """The `ktruntime` command. Commands import what is heavy only when they run."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,42 +30,18 @@ for command in (chat, generate, bench, plan, doctor):
     main.add_command(command)
 
 
-def _pack_or_weight_path(command: Callable[..., None]) -> Callable[..., None]:
-    """The PACK argument, which may also be given as KTransformers' `--kt-weight-path`."""
-
-    def remember(context: click.Context, _: click.Parameter, path: Path | None) -> None:
-        context.meta["weight_path"] = path
-
-    def either(context: click.Context, argument: click.Parameter, path: Path | None) -> Path:
-        named = context.meta["weight_path"]
-        if path and named:
-            raise click.UsageError("Give either PACK or --kt-weight-path, not both.")
-        if not (chosen := path or named):
-            raise click.MissingParameter(ctx=context, param=argument)
-        return chosen
-
-    kind = PackLocation()
-    argument = click.argument("pack", metavar="PACK", type=kind, required=False, callback=either)
-    option = click.option(
-        "--kt-weight-path",
-        type=kind,
-        is_eager=True,
-        expose_value=False,
-        callback=remember,
-        help="Another way to give PACK.",
-    )
-    return argument(option(command))
-
-
 @main.command()
-@_pack_or_weight_path
-@flags(ServerOptions)
-@flags(ChatOptions)
-@flags(EngineOptions)
-def serve(pack: Path, **values: Any) -> None:
+@click.argument("pack", metavar="PACK", type=PackLocation(), required=False)
+@click.option("--kt-weight-path", type=PackLocation(), help="Another way to give PACK.")
+@flags(ServerOptions, ChatOptions, EngineOptions)
+def serve(pack: Path | None, kt_weight_path: Path | None, **values: Any) -> None:
     """Serves PACK over the OpenAI API."""
     from ktruntime.server import launch
 
+    if pack and kt_weight_path:
+        raise click.UsageError("Give either PACK or --kt-weight-path, not both.")
+    if not (pack := pack or kt_weight_path):
+        raise click.UsageError("Missing argument 'PACK'.")
     with user_errors():
         lead_or_follow(pack, engine := take(EngineOptions, values))
         launch.serve(pack, engine, take(ChatOptions, values), take(ServerOptions, values))

@@ -1,17 +1,79 @@
 """The settings of the model, the engine, the chat commands and the server."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import click
 
 from ktformats.errors import KtError
-from ktruntime.config.gpu_options import GpuOptions
-from ktruntime.config.settings import POSITIVE, Settings, setting
+from ktruntime.config.settings import POSITIVE, Pattern, Settings, setting
 
 API_KEY_VARIABLE = "KTRUNTIME_API_KEY"
 SECONDS = click.FloatRange(min=0, min_open=True)
+FRACTION = click.FloatRange(0, 1)
+AUTO_OR_COUNT = Pattern("auto|N", "auto|[0-9]+", "neither auto nor a whole number from 0 up")
+DEVICE = Pattern("auto|cpu|cuda[:N]", "auto|cpu|cuda(:[0-9]+)?", "not auto, cpu, cuda or cuda:N")
 RANKS = click.IntRange(1, 64)
 DRAFTERS = click.Choice(["auto", "mtp", "ngram", "off"])
+
+
+@dataclass(frozen=True)
+class GpuOptions(Settings):
+    device: str = setting("auto", DEVICE, "Where attention and the dense layers run.")
+    gpu_experts: int | str = setting(
+        "auto",
+        AUTO_OR_COUNT,
+        "Experts on the GPU, per MoE layer on average. `auto` fills what the KV cache leaves.",
+        "--kt-num-gpu-experts",
+    )
+    gpu_experts_ratio: float | None = setting(
+        None,
+        FRACTION,
+        "The fraction of all experts that goes on the GPU, instead of --gpu-experts.",
+        "--kt-gpu-experts-ratio",
+    )
+    expert_placement: str | None = setting(
+        None,
+        click.Choice(["uniform", "front-loading", "frequency"]),
+        "Which experts go on the GPU.  [default: frequency if there are counts, else uniform]",
+        "--kt-expert-placement-strategy",
+    )
+    routing_counts: str | None = setting(
+        None,
+        click.Path(dir_okay=False),
+        "A JSON file of how often each expert is used: read at start if it exists, then updated.",
+    )
+    dynamic_experts: bool = setting(
+        False,
+        click.BOOL,
+        "Between steps, move the experts that are used most to the GPU.",
+        "--kt-enable-dynamic-expert-update",
+    )
+    gpu_prefill_threshold: int | str = setting(
+        "auto",
+        AUTO_OR_COUNT,
+        "A step of this many tokens streams the experts to the GPU. 0 never does, nor does "
+        "`auto` if there is no room for it.",
+        "--kt-gpu-prefill-token-threshold",
+    )
+    gpu_prefill_tokens: int | None = setting(
+        None, POSITIVE, "Most tokens in a streamed step.  [default: 16384, or what fits in 2 GB]"
+    )
+    cuda_graphs: bool = setting(True, click.BOOL, "Replay small steps as CUDA graphs.")
+    deferred_experts: int = setting(
+        0,
+        click.IntRange(min=0),
+        "This many of a token's lightest experts are added one layer late. Changes the output.",
+        "--kt-max-deferred-experts-per-token",
+    )
+
+    def flags_needing_gpu(self) -> list[str]:
+        """The flags that were given and that a run without a GPU could only ignore."""
+        return [
+            "--" + item.name.replace("_", "-")
+            for item in fields(GpuOptions)
+            if item.name not in ("device", "deferred_experts")
+            and getattr(self, item.name) not in (item.default, 0)
+        ]
 
 
 @dataclass(frozen=True)
@@ -22,7 +84,7 @@ class ModelOptions(GpuOptions):
     pools: int | None = setting(
         None,
         POSITIVE,
-        "Thread pools that share each expert.  [default: one per NUMA node]",
+        "Thread pools that split each expert.  [default: one per NUMA node]",
         "--kt-threadpool-count",
     )
     numa_nodes: str | None = setting(
@@ -51,12 +113,6 @@ class ModelOptions(GpuOptions):
     )
     kv_bits: int = setting(16, click.Choice([16, 8]), "Bits per value in the KV cache.")
     chunk_size: int = setting(512, POSITIVE, "Most tokens in one step.", "--chunked-prefill-size")
-    gpu_experts_ratio: float | None = setting(
-        None,
-        click.FloatRange(0, 1),
-        "The share of all experts that goes on the card, instead of --gpu-experts.",
-        "--kt-gpu-experts-ratio",
-    )
     expect_format: str | None = setting(
         None,
         click.Choice(["amxint4", "amxint8"], case_sensitive=False),
@@ -72,7 +128,7 @@ class ModelOptions(GpuOptions):
     tensor_parallel_size: int | None = setting(
         None,
         RANKS,
-        "Cards, or CPU processes, that share each layer.  [default: all cards, if that helps]",
+        "GPUs, or CPU processes, that split each layer.  [default: all GPUs, if that helps]",
         "--tp",
         "--tp-size",
     )
@@ -93,10 +149,6 @@ class ModelOptions(GpuOptions):
     @property
     def needs_whole_pack(self) -> bool:
         return self.pipeline_parallel_size == 1
-
-    def flags_needing_gpu(self) -> list[str]:
-        ratio = ["--gpu-experts-ratio"] if self.gpu_experts_ratio else []
-        return super().flags_needing_gpu() + ratio
 
 
 @dataclass(frozen=True)
@@ -135,11 +187,11 @@ class SamplingOptions(Settings):
         None, click.FloatRange(0, 100), "0 is greedy.  [default: the model's, or 1]"
     )
     top_p: float | None = setting(
-        None, click.FloatRange(0, 1), "Keep the likeliest tokens up to this total probability."
+        None, FRACTION, "Keep the likeliest tokens up to this total probability."
     )
     top_k: int | None = setting(None, click.IntRange(min=0), "Keep this many tokens; 0 keeps all.")
     min_p: float | None = setting(
-        None, click.FloatRange(0, 1), "Drop tokens below this share of the top probability."
+        None, FRACTION, "Drop tokens below this fraction of the top probability."
     )
     seed: int | None = setting(None, click.INT, "Makes the answer repeatable.")
 

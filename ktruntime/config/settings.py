@@ -1,5 +1,6 @@
 """Settings are dataclass fields, declared once for both the flags and `ktruntime.load`."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
@@ -9,6 +10,18 @@ import click
 from ktformats.errors import KtError
 
 POSITIVE = click.IntRange(min=1)
+
+
+class Pattern(click.ParamType):
+    """Text that matches a regular expression. Digits become a number."""
+
+    def __init__(self, name: str, pattern: str, otherwise: str) -> None:
+        self.name, self._pattern, self._otherwise = name, pattern, otherwise
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not re.fullmatch(self._pattern, text := str(value)):
+            self.fail(f"{value!r} is {self._otherwise}.", param, ctx)
+        return int(text) if text.isdigit() else text
 
 
 def setting(default: Any, kind: click.ParamType, help: str, *aliases: str) -> Any:
@@ -34,11 +47,11 @@ class Settings:
             object.__setattr__(self, item.name, checked)
 
 
-def flags(settings: type[Settings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def flags(*groups: type[Settings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a click command one option per field."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for item in reversed(fields(settings)):
+        for item in reversed([item for group in groups for item in fields(group)]):
             name, kind = item.name.replace("_", "-"), item.metadata["kind"]
             flag = f"--{name}/--no-{name}" if kind is click.BOOL else f"--{name}"
             command = click.option(

@@ -12,8 +12,7 @@ from ktformats.blocks.state import Paged
 from ktformats.codecs.tiles import BLOCK, blocks
 from ktformats.errors import KtError
 from ktruntime.backends.cuda.settings import GRAPH_TOKENS, STREAMED_AT_ONCE, GpuSettings
-from ktruntime.config.gpu_options import GpuOptions
-from ktruntime.config.options import ModelOptions
+from ktruntime.config.options import GpuOptions, ModelOptions
 
 RING_BYTES = 1_000_000_000
 MOST_PREFILL_TOKENS, PREFILL_BYTES = 16384, 2_000_000_000

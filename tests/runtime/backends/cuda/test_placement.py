@@ -7,7 +7,7 @@ import pytest
 import tiny
 from ktformats.errors import KtError
 from ktruntime.backends.cuda.placement import improve, place
-from ktruntime.config.gpu_options import GpuOptions
+from ktruntime.config.options import GpuOptions
 from runtime.backends.cuda.hybrid import BOUND, distance, hybrid
 from stepping import random_ids, run
 
