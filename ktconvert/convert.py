@@ -17,6 +17,7 @@ from tqdm import tqdm
 from ktconvert.calibration.calibrator import Calibrator
 from ktconvert.calibration.notices import warn_of_plain_rounding, warn_of_rare_experts
 from ktconvert.calibration.text import MOST_TOKENS, read_calibration_text, token_windows
+from ktconvert.downloads import Downloads, hub_repo
 from ktconvert.mapping.copies import tied_head_fault, without_copies
 from ktconvert.mapping.keymap import KeyMap, MappedPart, open_keymap
 from ktconvert.mapping.recipe import Target
@@ -25,7 +26,6 @@ from ktconvert.output.disk import SMALL_FILES_ALLOWANCE, human, locked, require_
 from ktconvert.output.folder import Output
 from ktconvert.output.model_card import card_text
 from ktconvert.output.workspace import DOWNLOADS, WORKSPACE, Workspace
-from ktconvert.sources.downloads import Downloads, hub_repo
 from ktconvert.sources.source import Source
 from ktconvert.workers import worker_threads
 from ktformats.errors import KtError

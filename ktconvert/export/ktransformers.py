@@ -11,9 +11,9 @@ import numpy as np
 from tqdm import tqdm
 
 from ktconvert.export import amx
+from ktconvert.origin import open_origin
 from ktconvert.output.disk import SMALL_FILES_ALLOWANCE, require_space
 from ktconvert.output.staging import staged
-from ktconvert.sources.origin import open_origin
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.tensors import compare_part
 from ktconvert.workers import worker_threads

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ktconvert.calibration.text import read_corpus
 from ktconvert.mapping.servable import warn_of_bad_template
-from ktconvert.sources.origin import open_origin, outline, require_same_model
+from ktconvert.origin import open_origin, outline, require_same_model
 from ktconvert.sources.source import Source
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.layers import LayerCheck

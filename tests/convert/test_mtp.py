@@ -10,7 +10,7 @@ import tiny
 from convert.tools import distance, edit_json, edit_tensors
 from ktconvert.convert import convert
 from ktconvert.mapping.keymap import open_keymap
-from ktconvert.sources.origin import open_origin
+from ktconvert.origin import open_origin
 from ktformats.errors import KtError
 from ktformats.pack.layout import matrices
 from ktformats.pack.reader import Pack

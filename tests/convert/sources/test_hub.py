@@ -13,7 +13,7 @@ from safetensors.torch import save
 import tiny
 from convert.sources.mock_hub import REPO, MockHub
 from convert.tools import contents
-from ktconvert.sources.origin import open_origin
+from ktconvert.origin import open_origin
 from ktformats.pack.reader import Pack
 from pack_edits import edit_manifest
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from huggingface_hub import constants
 
+from ktconvert.downloads import Downloads
 from ktconvert.mapping.keymap import KeyMap, open_keymap
 from ktconvert.output.disk import require_space
-from ktconvert.sources.downloads import Downloads
 from ktformats.architecture import Architecture
 from ktformats.errors import KtError
 from ktformats.pack.manifest import Origin
