@@ -1,12 +1,10 @@
 """A conversion from start to end: validate, check the disk, write part by part, seal."""
 
-import errno
 import json
 import logging
 import sys
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,23 +12,25 @@ import xxhash
 from huggingface_hub import constants
 from tqdm import tqdm
 
-from ktconvert.calibration.calibrator import Calibrator
-from ktconvert.calibration.notices import warn_of_plain_rounding, warn_of_rare_experts
+from ktconvert.calibration.calibrator import Calibrator, warn_of_rare_experts
 from ktconvert.calibration.text import MOST_TOKENS, read_calibration_text, token_windows
 from ktconvert.downloads import Downloads, hub_repo
 from ktconvert.mapping.copies import tied_head_fault, without_copies
 from ktconvert.mapping.keymap import KeyMap, MappedPart, open_keymap
-from ktconvert.mapping.recipe import Target
+from ktconvert.mapping.recipe import Recipe, uniform_recipe
 from ktconvert.mapping.servable import check_sampling, warn_of_bad_template
-from ktconvert.output.disk import SMALL_FILES_ALLOWANCE, human, locked, require_space
+from ktconvert.output.disk import SMALL_FILES_ALLOWANCE, SPACE_ADVICE, human, locked, require_space
 from ktconvert.output.folder import Output
 from ktconvert.output.model_card import card_text
 from ktconvert.output.workspace import DOWNLOADS, WORKSPACE, Workspace
+from ktconvert.output.writer import PartWriter
 from ktconvert.sources.source import Source
 from ktconvert.workers import worker_threads
 from ktformats.errors import KtError
 from ktformats.pack.manifest import VERSION, Manifest
 from ktformats.pack.reader import CHAT_TEMPLATE, TOKENIZER
+from ktkernels.codecs import feedback, quantize
+from ktkernels.compiler.native import compile_kernels
 from ktkernels.threads.topology import read_topology
 
 log = logging.getLogger(__name__)
@@ -50,21 +50,15 @@ def convert(
 ) -> Manifest:
     """Writes a pack, or finishes the one that the same call began."""
     text = read_calibration_text(calibrate) if calibrate else None
-    target = Target(to, numa, dense, calibration=text)
-    keymap = open_keymap(source, mtp_from)
-    return Conversion(keymap, target, output, force).run(threads)
+    recipe = uniform_recipe(to, numa, dense, calibration=text)
+    return Conversion(open_keymap(source, mtp_from), recipe, output, force).run(threads)
 
 
 class Conversion:
     def __init__(
-        self,
-        keymap: KeyMap,
-        target: Target,
-        folder: Path,
-        force: bool = False,
-        low_disk: bool = False,
+        self, keymap: KeyMap, recipe: Recipe, folder: Path, force: bool, low_disk: bool = False
     ) -> None:
-        self.keymap, self.target, self.folder, self._force = keymap, target, Path(folder), force
+        self.keymap, self.recipe, self.folder, self._force = keymap, recipe, Path(folder), force
         keymap.log_notices()
         self._staging = self.folder / WORKSPACE / DOWNLOADS if low_disk else None
         if low_disk and not any(map(hub_repo, keymap.parts)):
@@ -74,7 +68,7 @@ class Conversion:
         parts = [mapped for mapped in self.keymap.parts if mapped.part.name not in finished]
         return Downloads(parts, self._staging)
 
-    def check_output(self) -> Output:
+    def _open_output(self) -> Output:
         """Raises if the folder is taken or the disk is too small. Changes nothing."""
         for source in filter(None, (self.keymap.source, self.keymap.mtp_source)):
             path = Path(source.origin.name)
@@ -83,12 +77,17 @@ class Conversion:
                     f"{self.folder} holds the source, which is never overwritten. "
                     "Give -o another folder."
                 )
-        output = Output(self.folder, self._job(), self._force)
-        size = self.target.sizes(self.keymap).total + SMALL_FILES_ALLOWANCE - output.held_bytes()
-        if text := self.target.calibration:  # two saved states of two float32 vectors a token
+        job = {
+            "the source": _fingerprint(self.keymap.source),
+            "--mtp-from": _fingerprint(self.keymap.mtp_source),
+            **self.recipe.flags,
+            "the version of ktpack": version("ktpack"),
+        }
+        output = Output(self.folder, job, self._force)
+        size = sum(self.recipe.sizes(self.keymap)) + SMALL_FILES_ALLOWANCE - output.held_bytes()
+        if text := self.recipe.calibration:  # two saved states of two float32 vectors a token
             size += 16 * min(len(text.encode()), MOST_TOKENS) * self.keymap.architecture.hidden
-        needs = [(self.folder, size)]
-        advice = "Free some, or give -o a folder on another disk."
+        needs, advice = [(self.folder, size)], SPACE_ADVICE
         if output.replaces_pack:
             advice += " The old pack is kept until the new one is finished, unless you delete it."
         if fetched := self.downloads(frozenset(output.work.parts)).peak_bytes():
@@ -97,27 +96,41 @@ class Conversion:
         require_space(needs, advice)
         return output
 
-    def small_files(self) -> dict[str, bytes]:
-        files = self.keymap.source.small_files()
+    def _prepare(self) -> tuple[dict[str, bytes], Calibrator | None]:
+        """The checked config and tokenizer files, and a calibrator if there is a text."""
+        files, text = self.keymap.source.small_files(), self.recipe.calibration
         check_sampling(files, self.keymap.source.origin)
-        return files
+        if text is None:
+            return files, None
+        windows = token_windows(text, files[TOKENIZER], self.keymap.architecture.vocab)
+        return files, Calibrator(self.keymap, self.recipe, windows)
+
+    def warn_of_refusals(self) -> None:
+        """A dry run may be planning for another machine, so what would stop this one only warns."""
+
+        def check_small_files() -> None:
+            warn_of_bad_template(self._prepare()[0].get(CHAT_TEMPLATE))
+
+        for check in (check_small_files, self._open_output):
+            try:
+                check()
+            except KtError as error:
+                log.warning("The conversion would be refused. %s", error)
 
     def run(self, threads: int | None = None) -> Manifest:
-        small_files = self.small_files()
+        small_files, calibrator = self._prepare()
         if CHAT_TEMPLATE not in small_files:
             log.warning("The checkpoint has no chat template, so the pack will have none.")
-        calibrator = self.calibrator(small_files)
         if fault := tied_head_fault(self.keymap):
             raise KtError(fault)
         if not self.folder.is_dir():
-            self.check_output()  # a refusal leaves no new folder behind
+            self._open_output()  # a refusal leaves no new folder behind
         with locked(self.folder):
-            output = self.check_output()
-            with _resumable(output):
-                names = [mapped.part.name for mapped in self.keymap.parts]
-                if calibrator and (state := output.work.rewind_to_state(names)):
-                    calibrator.load(state)
-                output.begin()
+            output = self._open_output()
+            names = [mapped.part.name for mapped in self.keymap.parts]
+            if calibrator and (state := output.work.rewind_to_state(names)):
+                calibrator.load(state)
+            with output.writing():
                 self._write_parts(output.work, threads or read_topology().threads, calibrator)
                 manifest = self._manifest(output.work, small_files)
                 output.finish(manifest, card_text(manifest, self.keymap.source))
@@ -125,64 +138,32 @@ class Conversion:
         warn_of_bad_template(small_files.get(CHAT_TEMPLATE))
         return manifest
 
-    def check_small_files(self) -> None:
-        """What `run` would say of them."""
-        small_files = self.small_files()
-        self.calibrator(small_files)
-        warn_of_bad_template(small_files.get(CHAT_TEMPLATE))
-
-    def calibrator(self, small_files: dict[str, bytes]) -> Calibrator | None:
-        if self.target.calibration is None:
-            return None
-        model = self.keymap.architecture
-        windows = token_windows(self.target.calibration, small_files[TOKENIZER], model.vocab)
-        calibrator = Calibrator(model, windows)
-        log.info("Calibrating on %d tokens.", calibrator.tokens)
-        warn_of_plain_rounding(self.keymap, self.target)
-        return calibrator
-
-    def _job(self) -> dict[str, str]:
-        target = self.target
-        return {
-            "the source": _fingerprint(self.keymap.source),
-            "--mtp-from": _fingerprint(self.keymap.mtp_source),
-            "--to": target.to,
-            "--numa": str(target.numa),
-            "--dense": target.dense,
-            "--keep-nibbles": str(target.keep_nibbles),
-            "--calibrate": xxhash.xxh3_128_hexdigest(repr(target.calibration).encode()),
-            "the version of ktpack": version("ktpack"),
-        }
-
     def _write_parts(self, work: Workspace, threads: int, calibrator: Calibrator | None) -> None:
-        from ktconvert.output.writer import PartWriter  # numba: not for a dry run
-        from ktkernels.codecs import feedback, quantize
-        from ktkernels.compiler.native import compile_kernels
-
         compile_kernels(quantize, *([feedback] if calibrator else []))
         finished = frozenset(work.parts)
         sizes = {mapped.part.name: _source_bytes(mapped) for mapped in self.keymap.parts}
         total, done = sum(sizes.values()), sum(sizes[name] for name in finished)
         log.info(
             "Converting %s of weights to %s in %d shard(s) on %d thread(s).",
-            *(human(total), self.target.to, self.target.numa, threads),
+            *(human(total), self.recipe.name, self.recipe.shards, threads),
         )
         if finished:
             log.info("Resuming: %d of %d parts are finished.", len(finished), len(sizes))
+        interval = 0.1 if sys.stderr.isatty() else 10  # a log file gets a line now and then
         committed: Future[None] | None = None
         with (
             ThreadPoolExecutor(1) as committer,  # hashes and syncs beside the next part's jobs
             worker_threads(threads) as pool,
             closing(self.downloads(finished).fetched_parts()) as parts,
-            _progress(total, done) as bar,
+            tqdm(total=total, initial=done, unit="B", unit_scale=True, mininterval=interval) as bar,
         ):
             for mapped in parts:
                 name = mapped.part.name
                 bar.set_description(name, refresh=False)
                 mapped = without_copies(mapped, self.keymap, pool)
-                writer = PartWriter(mapped, self.target, work.folder, calibrator)
-                for share in writer.write(pool):
-                    bar.update(done + int(share * sizes[name]) - bar.n)
+                writer = PartWriter(mapped, self.recipe, work.folder, calibrator)
+                for fraction in writer.write(pool):
+                    bar.update(done + int(fraction * sizes[name]) - bar.n)
                 done += sizes[name]
                 if committed:
                     committed.result()
@@ -199,7 +180,7 @@ class Conversion:
         return Manifest(
             format="ktpack",
             version=VERSION,
-            shards=self.target.numa,
+            shards=self.recipe.shards,
             source=self.keymap.source.origin,
             mtp_source=donor.origin if donor else None,
             parts=[part.record for part in parts],
@@ -216,29 +197,3 @@ def _fingerprint(source: Source | None) -> str:
         return ""
     state = json.dumps([source.fingerprint(), source.config], sort_keys=True, default=str)
     return xxhash.xxh3_128_hexdigest(state.encode())
-
-
-def _progress(total: int, done: int) -> tqdm:
-    """A log file gets a line now and then, not ten a second."""
-    interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(total=total, initial=done, unit="B", unit_scale=True, mininterval=interval)
-
-
-@contextmanager
-def _resumable(output: Output) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        output.work.discard_unfinished_files()
-        if output.replaces_pack and not output.finishing:
-            log.info(
-                "The old pack is unchanged. The new one's parts are in %s.", output.work.folder
-            )
-        if isinstance(error, KeyboardInterrupt):
-            log.info("Interrupted. The same command goes on from the last finished layer.")
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise KtError(
-                f"The disk has no room for {output.folder} ({error.strerror}). Free some space, "
-                "then run the same command: it goes on from the last finished layer."
-            ) from None
-        raise

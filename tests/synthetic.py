@@ -7,7 +7,7 @@ import torch
 
 from ktconvert.convert import Conversion
 from ktconvert.mapping.keymap import map_keys
-from ktconvert.mapping.recipe import Target
+from ktconvert.mapping.recipe import uniform_recipe
 from ktformats.families import read_architecture
 from ktformats.pack.manifest import Origin
 from ktformats.parts import ALL_ROWS, model_parts
@@ -100,5 +100,5 @@ class RandomSource:
 def synthetic_pack(folder, config, to="amxint4", numa=1):
     if not (folder / "manifest.json").exists():
         keymap = map_keys(RandomSource(config))
-        Conversion(keymap, Target(to, numa), folder, force=False, low_disk=False).run(None)
+        Conversion(keymap, uniform_recipe(to, numa), folder, force=False, low_disk=False).run(None)
     return folder

@@ -1,6 +1,7 @@
-"""Carries the text through the source model, one part at a time, in step with the conversion."""
+"""Runs the text through the source model, one part at a time, in step with the conversion."""
 
-from collections.abc import Callable, Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
@@ -9,16 +10,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ktconvert.calibration.experts import ExpertRounder, Store
-from ktconvert.mapping.keymap import MappedPart
-from ktformats.architecture import Architecture
+from ktconvert.calibration.experts import Store, round_experts
+from ktconvert.mapping.keymap import KeyMap, MappedPart
+from ktconvert.mapping.recipe import CALIBRATED, Recipe
+from ktformats.codecs.codec import Codec
 from ktformats.errors import KtError
+from ktformats.pack.manifest import Manifest
 from ktformats.parts import ALL_ROWS, Part, TensorSpec, Weights
 from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.model.backend import Batch, Experts, Routing, Wait
 from ktruntime.model.layers.layer import Layer, Residual
 from ktruntime.model.layers.weights import PartWeights
 from ktruntime.model.mtp import MtpInput
+
+RARE_TOKENS = 32  # an expert with fewer tokens has next to no statistics of its own
+
+RunExperts = Callable[[Tensor, Routing], Iterator[tuple[Tensor, Tensor]]]
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -31,7 +40,7 @@ class Window:
 
 @dataclass
 class Aligned:
-    """A product's last bits may depend on where its factors lie, and a pack's bytes must not."""
+    """BLAS rounds differently on unaligned inputs, and a pack's bytes must not depend on that."""
 
     weights: Weights
 
@@ -41,7 +50,7 @@ class Aligned:
 
 
 class PendingExperts(ReferenceBackend):
-    """Holds a layer at its routed experts, so that each can be run once for the whole text."""
+    """Pauses a layer at its routed experts, so that each can be run once for the whole text."""
 
     def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
         return self
@@ -52,8 +61,10 @@ class PendingExperts(ReferenceBackend):
 
 
 class Calibrator:
-    def __init__(self, model: Architecture, texts: list[list[int]]) -> None:
-        self._model, self.tokens = model, sum(map(len, texts))
+    def __init__(self, keymap: KeyMap, recipe: Recipe, texts: list[list[int]]) -> None:
+        log.info("Calibrating on %d tokens.", sum(map(len, texts)))
+        _warn_of_plain_rounding(keymap, recipe)
+        self._model = keymap.architecture
         self._windows = [Window(torch.tensor(ids), torch.empty(0), torch.empty(0)) for ids in texts]
         self.routing: list[int] | None = None  # tokens per expert, in the latest part
 
@@ -65,9 +76,9 @@ class Calibrator:
         self._windows = [Window(**fields) for fields in torch.load(path, weights_only=True)]
 
     def advance(
-        self, mapped: MappedPart, roles: list[str], store: Store, pool: Executor
+        self, mapped: MappedPart, codecs: Mapping[str, Codec], store: Store, pool: Executor
     ) -> Iterator[None]:
-        """Stores the experts' matrices among `roles`. Yields after each expert."""
+        """Stores the experts' matrices whose roles are in `codecs`. Yields after each expert."""
         part, model, ops = mapped.part, self._model, ReferenceBackend(Aligned(mapped.source))
         self.routing, windows = None, self._windows
         if part.kind == "embedding":
@@ -82,7 +93,8 @@ class Calibrator:
         else:
             if part.kind == "mtp":
                 windows = list(pool.map(partial(self._mtp_input, ops, part), windows))
-            yield from self._layer(ops.weights, part, windows, roles, store, pool)
+            run = partial(round_experts, ops.weights, part, codecs, store, pool)
+            yield from self._layer(ops.weights, part, windows, run, pool)
 
     def _mtp_input(self, ops: ReferenceBackend, part: Part, window: Window) -> Window:
         table = part.tensors.get("mtp_embedding")
@@ -91,13 +103,7 @@ class Calibrator:
         return Window(window.ids[1:], embedded[1:], merged)
 
     def _layer(
-        self,
-        weights: Weights,
-        part: Part,
-        windows: list[Window],
-        roles: list[str],
-        store: Store,
-        pool: Executor,
+        self, weights: Weights, part: Part, windows: list[Window], run: RunExperts, pool: Executor
     ) -> Iterator[None]:
         pending = [PendingExperts(weights) for _ in windows]
         finishes = list(pool.map(partial(self._begin, part), pending, windows))
@@ -107,11 +113,10 @@ class Calibrator:
             for each, output in zip(pending, total.split([len(each.ids) for each in windows])):
                 each.values = output
             ids, topk_weights = map(torch.cat, zip(*(each.routing for each in pending)))
-            rounder = ExpertRounder(weights, part, roles, store, inputs, Routing(ids, topk_weights))
             # Summed in the experts' order, so that the pack does not depend on the threads.
-            for result in pool.map(rounder, range(self._model.router.experts)):
-                total.index_add_(0, result.tokens, result.output)
-                self.routing.append(len(result.tokens))
+            for tokens, output in run(inputs, Routing(ids, topk_weights)):
+                total.index_add_(0, tokens, output)
+                self.routing.append(len(tokens))
                 yield
         for window, ops in zip(windows, pending):
             window.hidden = _finite(finishes.pop(0)().total(ops), part)
@@ -130,3 +135,27 @@ def _finite(values: Tensor, part: Part) -> Tensor:
             "Download the checkpoint again, or convert without --calibrate."
         )
     return values
+
+
+def _warn_of_plain_rounding(keymap: KeyMap, recipe: Recipe) -> None:
+    experts = [spec for each in keymap.parts for spec in each.part.tensors.values() if spec.experts]
+    done, total = sum(len(recipe.calibrated(each)) for each in keymap.parts), len(experts)
+    why = "keep the source's 4-bit levels (except where new ones prove more accurate)"
+    if plain := [codec for codec in map(recipe.choose, experts) if codec.name not in CALIBRATED]:
+        why = f"have {plain[0].bits} bits"
+    if not done:
+        log.warning("The experts %s, so --calibrate only records their routing counts.", why)
+    elif done < total:
+        log.warning(
+            "Only %d of %d expert projections are calibrated; the rest %s.", done, total, why
+        )
+
+
+def warn_of_rare_experts(manifest: Manifest) -> None:
+    counts = [count for part in manifest.parts if part.calibrated for count in part.routing or ()]
+    if rare := sum(count < RARE_TOKENS for count in counts):
+        log.warning(
+            "%d of %d experts got fewer than %d tokens of the calibration text, so they rely on "
+            "their layer's statistics. A longer or more varied text reaches more of them.",
+            *(rare, len(counts), RARE_TOKENS),
+        )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ktformats.codecs.int4 import INT4
+from ktformats.codecs.codec import Codec
 from ktformats.codecs.tiles import BLOCK, PANEL, hadamard
 from ktkernels.codecs.feedback import round_block
 from ktkernels.codecs.quantize import Quantized
@@ -38,14 +38,14 @@ def factor(covariance: Tensor, tokens: int) -> Tensor:
     return torch.linalg.cholesky(damped).flip(0, 1)
 
 
-def round_with_feedback(weights: Tensor, factors: list[Tensor]) -> Quantized:
-    """Gives rotated 4-bit codes, as `ktkernels.codecs.quantize.quantize` does."""
+def round_with_feedback(weights: Tensor, factors: list[Tensor], codec: Codec) -> Quantized:
+    """Gives rotated codes, as `ktkernels.codecs.quantize.quantize` does."""
     weights = rotated(pad(weights, (0, 0, 0, -len(weights) % BLOCK)))
     rows, width = weights.shape
     scales = torch.maximum(weights.amax(1), -weights.amin(1)) / 127
     energy = float(torch.linalg.vector_norm(weights, dim=1).double().square().sum())
     weights *= torch.where(scales > 1e-30, 1 / scales, 0)[:, None]
-    codes = torch.empty(rows // PANEL, width // BLOCK, INT4.unit, dtype=torch.uint8)
+    codes = torch.empty(codec.codes_shape(rows, width), dtype=torch.uint8)
     units, squares = iter(codes.unbind(1)), torch.zeros(rows)
     scratch, identity = torch.empty(BLOCK, PANEL), torch.eye(BLOCK)
     for upper, span in zip(factors, weights.split([len(each) for each in factors], 1)):
@@ -55,8 +55,8 @@ def round_with_feedback(weights: Tensor, factors: list[Tensor]) -> Quantized:
             inverse = torch.linalg.solve_triangular(upper[block, block], identity, upper=True)
             carried = upper[:start, block].T @ errors[:start]
             aims = torch.addmm(errors[block], inverse.T, carried)
-            spread = (inverse / inverse.diagonal()[:, None]).contiguous()
-            round_block(aims, rows, spread, next(units), codes.stride(0), scratch)
+            feedback = (inverse / inverse.diagonal()[:, None]).contiguous()
+            round_block(aims, rows, feedback, next(units), codes.stride(0), scratch)
             squares += errors[block].sub_(aims).square().sum(0)
     error = float((squares.double() * scales.double().square()).sum())
     return Quantized(codes.numpy(), scales.numpy(), error, energy)

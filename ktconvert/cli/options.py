@@ -1,44 +1,38 @@
 """The kinds of argument, and the options, that several commands take."""
 
 import os
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 
-EXPERT_FORMATS: dict[str, str] = {"amxint4": "int4", "amxint8": "int8"}
-DENSE_FORMATS: dict[str, str] = {"bf16": "bf16", "int8": "int8", "int4": "int4"}
+from ktconvert.mapping import EXPERT_CODECS
 
 
-class Location(click.ParamType):
-    """An empty one is most likely an unset shell variable, and must not mean the default."""
-
-    name = "location"
-
-    def __init__(self, kind: type[str] | type[Path]) -> None:
-        self._kind = kind
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if value == "":
-            self.fail("it is empty.", param, ctx)
-        # The shell leaves the ~ of --output=~/pack alone. A source's trailing slash has a meaning.
-        return self._kind(os.path.expanduser(value))  # noqa: PTH111
+def location(value: str) -> str:
+    if value == "":  # most likely an unset shell variable, which must not mean the default
+        raise click.BadParameter("it is empty.")
+    # The shell leaves the ~ of --output=~/pack alone. A source's trailing slash has a meaning.
+    return os.path.expanduser(value)  # noqa: PTH111
 
 
-class NewFile(Location):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if str(value).endswith("/"):
-            self.fail(f"{value} is a folder's name. Add the file's.", param, ctx)
-        return super().convert(value, param, ctx)
+def path(value: str) -> Path:
+    return Path(location(value))
 
 
-PATH, SOURCE, NEW_FILE = Location(Path), Location(str), NewFile(Path)
-EXPERT_FORMAT = click.Choice(list(EXPERT_FORMATS), case_sensitive=False)
+def new_file(value: str) -> Path:
+    if value.endswith("/"):
+        raise click.BadParameter(f"{value} is a folder's name. Add the file's.")
+    return path(value)
 
+
+EXPERT_FORMAT = click.Choice(list(EXPERT_CODECS), case_sensitive=False)
+
+output_option = partial(click.option, "-o", "--output", type=path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 mtp_origin_option = click.option(
     "--mtp-from",
-    type=SOURCE,
+    type=location,
     metavar="SOURCE",
     help="Where its MTP layers came from, if elsewhere.",
 )

@@ -3,31 +3,42 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from ktconvert.mapping.keymap import KeyMap
+from ktconvert.mapping import EXPERT_CODECS
+from ktconvert.mapping.keymap import KeyMap, open_keymap
 from ktconvert.mapping.mismatch import by_pattern
-from ktconvert.mapping.recipe import Target
+from ktconvert.mapping.recipe import Recipe, uniform_recipe
 from ktconvert.output.disk import human
+from ktconvert.output.folder import holds_pack
 from ktformats.architecture import Architecture
 from ktformats.families import FAMILIES
 from ktformats.pack.layout import shard_file
 from ktformats.pack.manifest import Origin
 from ktformats.pack.reader import Pack
-from ktformats.parts import TensorSpec
 
 Report = dict[str, Any]
 
 
-def describe_source(keymap: KeyMap, targets: list[Target]) -> Report:
+def describe(location: str, numa: int) -> Report:
+    if holds_pack(Path(location)):
+        return describe_pack(Pack(location))
+    keymap = open_keymap(location)
+    keymap.log_notices()
+    return describe_source(keymap, [uniform_recipe(to, numa) for to in EXPERT_CODECS])
+
+
+def describe_source(keymap: KeyMap, recipes: list[Recipe]) -> Report:
     """Tensors that are treated alike make one entry of `map`."""
     groups: dict[tuple[Any, ...], dict[str, None]] = defaultdict(dict)
     for mapped in keymap.parts:
         source = mapped.source
         for role, spec in mapped.part.tensors.items():
-            formats = "/".join(dict.fromkeys(target.format(spec, source) for target in targets))
+            formats = "/".join(dict.fromkeys(each.codec(spec, source).name for each in recipes))
             key = (mapped.part.kind, role, spec.shape, source.stored_type(spec), formats)
             groups[key] |= dict.fromkeys(source.expected(spec))
+    sizes = {recipe.name: recipe.sizes(keymap) for recipe in recipes}
     fields = ("kind", "role", "shape", "type", "format")
     return {
         "kind": "source",
@@ -35,7 +46,7 @@ def describe_source(keymap: KeyMap, targets: list[Target]) -> Report:
         "tensors": len(keymap.source.found),
         "map": [dict(zip(fields, key), names=_counts(names)) for key, names in groups.items()],
         "skipped": {reason: _counts(names) for reason, names in keymap.skipped.items()},
-        "packs": [_planned(keymap, target) for target in targets],
+        "packs": [{"to": to, "bytes": sum(n), "shard_bytes": n[1:]} for to, n in sizes.items()],
     }
 
 
@@ -49,12 +60,10 @@ def describe_pack(pack: Pack) -> Report:
     errors: dict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
     for name, record in pack.records.items():
         for role, spec in pack.parts[name].tensors.items():
-            encoding = record.encodings[role]
-            kept = (
-                ", source levels kept" if encoding.codec.quantized and not encoding.rotated else ""
-            )
-            key = (spec.storage, encoding.format + kept)
-            errors[key].append((_weights(spec), record.errors.get(role, 0)))
+            encoding, weights = record.encodings[role], math.prod(spec.shape) * (spec.experts or 1)
+            kept = encoding.codec.quantized and not encoding.rotated
+            key = spec.storage, encoding.format + (", source levels kept" if kept else "")
+            errors[key].append((weights, record.errors.get(role, 0)))
     experts = sum(n for key, sized in errors.items() for n, _ in sized if key[0] == "expert")
     return {
         "kind": "pack",
@@ -89,16 +98,7 @@ def _model(model: Architecture, origin: Origin) -> Report:
 
 
 def _counts(names: Iterable[str]) -> dict[str, int]:
-    return {pattern: len(members) for pattern, members in by_pattern(names).items()}
-
-
-def _planned(keymap: KeyMap, target: Target) -> Report:
-    sizes = target.sizes(keymap)
-    return {"to": target.to, "bytes": sizes.total, "shard_bytes": sizes.shards}
-
-
-def _weights(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * (spec.experts or 1)
+    return {pattern: len(group) for pattern, group in by_pattern(names).items()}
 
 
 def _error_class(storage: str, format: str, sized: list[tuple[int, float]]) -> Report:
@@ -123,18 +123,11 @@ def _size(pack: Report) -> str:
 def _source_lines(report: Report) -> list[str]:
     rows = [("Source tensors", "Count", "Role", "Shape", "From", "To")]
     for entry in report["map"]:
-        (pattern, _), *companions = entry["names"].items()
-        role = entry["role"]
-        rows.append(
-            (
-                " ".join([pattern, *(f"+{name.rpartition('.')[2]}" for name, _ in companions)]),
-                f"{sum(entry['names'].values()):,}",
-                f"mtp {role.removeprefix('mtp_')}" if entry["kind"] == "mtp" else role,
-                " x ".join(map(str, entry["shape"])),
-                entry["type"],
-                entry["format"],
-            )
-        )
+        (pattern, *scales), role = entry["names"], entry["role"]
+        names = " ".join([pattern, *(f"+{name.rpartition('.')[2]}" for name in scales)])
+        role = f"mtp {role.removeprefix('mtp_')}" if entry["kind"] == "mtp" else role
+        count, shape = sum(entry["names"].values()), " x ".join(map(str, entry["shape"]))
+        rows.append((names, f"{count:,}", role, shape, entry["type"], entry["format"]))
     lines = ["", *_table(rows), ""]
     for reason, patterns in report["skipped"].items():
         more = f" and {len(patterns) - 1} more patterns" if len(patterns) > 1 else ""

@@ -6,30 +6,29 @@ from pathlib import Path
 
 import click
 
-from ktconvert.cli.options import NEW_FILE, PATH, SOURCE, json_option, mtp_origin_option
+from ktconvert.cli.options import json_option, location, mtp_origin_option, new_file, path
 from ktformats.errors import KtError
-from ktruntime.common.console import explain, user_errors
 
 log = logging.getLogger(__name__)
 
 
 @click.command()
-@click.argument("pack", type=PATH)
+@click.argument("pack", type=path)
 @click.option(
-    "--against", type=SOURCE, metavar="SOURCE", help="The checkpoint that the pack was made from."
+    "--against", type=location, metavar="SOURCE", help="The checkpoint that the pack was made from."
 )
 @mtp_origin_option
 @click.option(
     "--text",
-    type=PATH,
+    type=path,
     metavar="FILE",
     help="Measure on the first 2,048 tokens of this text.  [default: 512 tokens of English]",
 )
-@click.option("--report", type=NEW_FILE, metavar="FILE.html", help="Write a page with plots.")
+@click.option("--report", type=new_file, metavar="FILE.html", help="Write a page with plots.")
 @click.option(
-    "--save-reference", type=NEW_FILE, metavar="FILE.npz", help="Keep a small digest of the source."
+    "--save-reference", type=new_file, metavar="FILE.npz", help="Keep a small digest of the source."
 )
-@click.option("--reference", type=PATH, metavar="FILE.npz", help="Compare with such a digest.")
+@click.option("--reference", type=path, metavar="FILE.npz", help="Compare with such a digest.")
 @click.option("--no-card", is_flag=True, help="Do not record the figures in the pack's README.md.")
 @json_option
 def verify(
@@ -48,52 +47,29 @@ def verify(
         raise click.UsageError("--mtp-from and --save-reference need --against.")
     if reference and (against or text):
         raise click.UsageError("--reference excludes --against, and brings its own --text.")
-    with user_errors():
-        from ktconvert.output.folder import holds_pack
-        from ktconvert.verify.checks import verify_pack
-        from ktconvert.verify.findings import card_figures, json_facts, render
-        from ktconvert.verify.report import write_report
+    from ktconvert.output.disk import require_replaceable
+    from ktconvert.output.folder import holds_pack
+    from ktconvert.output.model_card import record_figures
+    from ktconvert.verify.checks import verify_pack
+    from ktconvert.verify.findings import card_figures, json_facts, render
+    from ktconvert.verify.report import write_report
 
-        if against and holds_pack(Path(against)) and not holds_pack(pack):
-            raise KtError(f"{against} is the pack. Give it first, and its source after --against.")
-        _check_destination(report, ".html")
-        _check_destination(save_reference, ".npz")
-        findings = verify_pack(pack, against, mtp_from, text, reference, save_reference)
-        if report:
-            write_report(report, pack, findings)
-            log.info("Wrote %s.", report)
-        if save_reference and not findings.faults:
-            log.info("Wrote %s.", save_reference)
-        elif save_reference:
-            log.warning("%s was not written, since the check failed.", save_reference)
-        if against and not (findings.faults or no_card):
-            _record(pack, card_figures(findings, text is not None))
-        # Last, so that a closed pipe loses none of the files.
-        click.echo(json.dumps(json_facts(findings), indent=1) if as_json else render(findings))
+    if against and holds_pack(Path(against)) and not holds_pack(pack):
+        raise KtError(f"{against} is the pack. Give it first, and its source after --against.")
+    require_replaceable(report, ".html")  # before the work, which may take an hour
+    require_replaceable(save_reference, ".npz")
+    findings = verify_pack(pack, against, mtp_from, text, reference, save_reference)
+    if report:
+        write_report(report, pack, findings)
+        log.info("Wrote %s.", report)
+    if save_reference and not findings.faults:
+        log.info("Wrote %s.", save_reference)
+    elif save_reference:
+        log.warning("%s was not written, since the check failed.", save_reference)
+    if against and not (findings.faults or no_card):
+        record_figures(pack, card_figures(findings, text is not None))
+    # Last, so that a closed pipe loses none of the files.
+    click.echo(json.dumps(json_facts(findings), indent=1) if as_json else render(findings))
     if findings.faults:
         more = len(findings.faults) - 1
         raise click.ClickException(findings.faults[0] + (f" ({more:,} more.)" if more else ""))
-
-
-def _check_destination(path: Path | None, suffix: str) -> None:
-    """Before the work, which may take an hour."""
-    from ktconvert.output.disk import require_writable
-
-    if path is None:
-        return
-    if not path.parent.is_dir():
-        raise KtError(f"{path.parent} is not a folder, so {path} cannot be written. Create it.")
-    if path.exists() and not (path.is_file() and path.suffix == suffix):
-        raise KtError(f"{path} exists, and only a {suffix} file is replaced. Give another name.")
-    require_writable(path.parent)
-
-
-def _record(pack: Path, figures: str) -> None:
-    from ktconvert.output.model_card import CARD, record_figures
-
-    try:
-        record_figures(pack, figures)
-    except (KtError, OSError) as error:
-        log.warning("The figures are not in the model card: %s.", explain(error).rstrip("."))
-    else:
-        log.info("Recorded the figures in %s.", pack / CARD)

@@ -1,1 +1,1 @@
-"""Writes the CPU weight folders of KTransformers."""
+"""A pack in other forms: an archive, or the CPU weight folder of KTransformers."""

@@ -21,6 +21,7 @@ from ktformats.errors import KtError
 from ktformats.pack.manifest import MANIFEST, read_manifest
 from ktformats.pack.reader import Pack
 from ktformats.text import refuse_lfs_pointer, refuse_oversized
+from ktkernels.threads.topology import read_topology
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -31,23 +32,23 @@ PLAIN_NAME = re.compile(r"\w[\w. -]*")
 BEST_RATIO = 100  # weights hardly compress, so an archive that claims more is cut short or a bomb
 MOST_EXTRAS, LARGEST_EXTRAS = 1000, 1 << 30  # of the files that the manifest does not list
 TOO_MANY = f"besides the pack it has over {MOST_EXTRAS:,} files, or over {LARGEST_EXTRAS >> 30} GiB"
-ADVICE = "Free some, or give -o a place on another disk."
 
+_progress = partial(tqdm, unit="B", unit_scale=True, disable=None)
 log = logging.getLogger(__name__)
 
 
-def archive(folder: Path, output: Path, level: int, threads: int) -> None:
+def archive(folder: Path, output: Path, level: int, threads: int | None) -> None:
     pack = Pack(folder)
     sizes = {name: (folder / name).stat().st_size for name in _names(folder)}
     if _too_many([sizes[name] for name in sizes.keys() - {MANIFEST, *pack.manifest.files}]):
         raise KtError(f"{folder} cannot be archived: {TOO_MANY}. Move those elsewhere.")
     total = sum(sizes.values())
-    option = zstd.CompressionParameter
+    option, threads = zstd.CompressionParameter, threads or read_topology().threads
     options = {option.compression_level: level, option.nb_workers: threads, option.checksum_flag: 1}
     with (
-        staged_file(output, total, ADVICE) as file,
+        staged_file(output, total) as file,
         zstd.ZstdFile(file, "w", options={int(key): n for key, n in options.items()}) as stream,
-        _progress(total) as bar,
+        _progress(total=total) as bar,
     ):
         for name, size in sizes.items():
             header, padding = framing(name, size)
@@ -76,7 +77,7 @@ def extract(path: Path, folder: Path) -> None:
 def _unpack(tar: TarReader, folder: Path, most_bytes: float) -> None:
     listed: dict[str, int] = {}
     extras, digests = list[int](), dict[str, str]()
-    with _progress(None) as bar:
+    with _progress() as bar:
         for name, size in tar.headers():
             if not _is_plain(name) or name in digests:
                 raise tarfile.TarError(f"{name!r} is not a plain file of its own in the folder")
@@ -91,7 +92,7 @@ def _unpack(tar: TarReader, folder: Path, most_bytes: float) -> None:
                     raise tarfile.TarError(TOO_MANY)
             elif size != listed[name]:
                 raise tarfile.TarError(f"{name} has {size:,} bytes instead of {listed[name]:,}")
-            require_space([(folder, size)], ADVICE)
+            require_space([(folder, size)])
             with (folder / name).open("xb") as file:
                 digests[name] = _copy(tar.contents(size), file, bar)
             if name == MANIFEST:
@@ -108,7 +109,7 @@ def _listed_sizes(folder: Path, most_bytes: float) -> dict[str, int]:
         sizes = {name: record.size for name, record in read_manifest(folder).files.items()}
     if (total := sum(sizes.values())) > most_bytes:
         raise tarfile.TarError(f"it is far too small for the {total:,} bytes that it lists")
-    require_space([(folder, total)], ADVICE)
+    require_space([(folder, total)])
     return sizes
 
 
@@ -134,11 +135,8 @@ def _names(folder: Path) -> list[str]:
 
 
 def _is_plain(name: str) -> bool:
-    return (
-        bool(PLAIN_NAME.fullmatch(name))
-        and len(name.encode()) <= 255
-        and not name.endswith(STAGING)
-    )
+    short = len(name.encode()) <= 255
+    return short and bool(PLAIN_NAME.fullmatch(name)) and not name.endswith(STAGING)
 
 
 def _too_many(extras: list[int]) -> bool:
@@ -152,7 +150,3 @@ def _copy(chunks: Iterable[bytes], target: IO[bytes] | zstd.ZstdFile, bar: tqdm)
         target.write(data)
         bar.update(len(data))
     return digest.hexdigest()
-
-
-def _progress(total: int | None) -> tqdm:
-    return tqdm(total=total, unit="B", unit_scale=True, disable=None)

@@ -1,7 +1,6 @@
-"""An export: a file per MoE layer, filled in place by jobs of a few rows each."""
+"""KTransformers' CPU weight folder: a file per MoE layer, filled in place by row jobs."""
 
 import math
-import os
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from pathlib import Path
@@ -12,37 +11,39 @@ from tqdm import tqdm
 
 from ktconvert.export import amx
 from ktconvert.origin import open_origin
-from ktconvert.output.disk import SMALL_FILES_ALLOWANCE, require_space
+from ktconvert.output.disk import SMALL_FILES_ALLOWANCE, allocate, require_space, write_rows
 from ktconvert.output.staging import staged
 from ktconvert.verify.findings import Findings
-from ktconvert.verify.tensors import compare_part
-from ktconvert.workers import worker_threads
+from ktconvert.verify.tensors import TensorCheck
+from ktconvert.workers import Job, relative_error, row_jobs, worker_threads
 from ktformats.blocks.dense import PROJECTIONS
 from ktformats.errors import KtError
 from ktformats.pack.layout import Declaration, matrices
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
-from ktformats.parts import Part, TensorSpec, Weights, row_runs
+from ktformats.parts import Part, TensorSpec, Weights
 from ktformats.tensorfile import lay_out
 
 JOB_WEIGHTS = 1 << 20
 
 
 class Export:
-    def __init__(self, pack: Pack, to: str | None, shards: int | None) -> None:
-        self.pack, self.shards = pack, shards or pack.manifest.shards
+    def __init__(self, folder: Path, to: str | None, shards: int | None) -> None:
+        self.pack = pack = Pack(folder)
+        self.shards = shards or pack.manifest.shards
         self.parts = [part for part in pack.parts.values() if "gate" in part.tensors]
         if not self.parts:
             raise KtError(f"{pack.folder} has no routed experts, so there is nothing to export.")
-        self.bits = int(to[-1]) if to else pack.encoding(self.parts[0].tensors["gate"]).codec.bits
+        self.bits = int(to[-1]) if to else pack.codec(self.parts[0].tensors["gate"]).bits
         self.method = f"AMXINT{self.bits}"
         self._check_shape()
 
-    def run(self, output: Path, source: str | None, mtp_from: str | None, threads: int) -> str:
+    def run(
+        self, output: Path, source: str | None, mtp_from: str | None, threads: int | None
+    ) -> str:
         """Returns what the user should know about the folder."""
         size = len(self.parts) * lay_out(self._declarations(self.parts[0])).size
-        advice = "Free some, or give -o a folder on another disk."
-        require_space([(output, size + SMALL_FILES_ALLOWANCE)], advice)
+        require_space([(output, size + SMALL_FILES_ALLOWANCE)])
         with staged(output) as folder, worker_threads(threads) as pool:
             sources = self._sources(source, mtp_from, pool) if source else {}
             errors = {}
@@ -54,14 +55,11 @@ class Export:
             for name in self.pack.manifest.files:
                 if not name.endswith(".safetensors"):
                     (folder / name).write_bytes(self.pack.small_file(name) or b"")
-        return "\n".join(
-            [
-                f"Wrote {len(self.parts)} layer(s) of experts to {output}.",
-                *self._accuracy(errors, set(sources)),
-                "Start SGLang on the original checkpoint, with:",
-                f"  --kt-weight-path {output} --kt-method {self.method} "
-                f"--kt-threadpool-count {self.shards}",
-            ]
+        return (
+            f"Wrote {len(self.parts)} layer(s) of experts to {output}.\n"
+            + "".join(f"{line}\n" for line in self._accuracy(errors, set(sources)))
+            + f"Start SGLang on the original checkpoint, with:\n  --kt-weight-path {output} "
+            f"--kt-method {self.method} --kt-threadpool-count {self.shards}"
         )
 
     def _check_shape(self) -> None:
@@ -85,7 +83,7 @@ class Export:
         keymap, found = open_origin(self.pack, source, mtp_from), Findings()
         for mapped in tqdm(keymap.parts, "Comparing", unit="part", disable=None):
             self._check_files(mapped.part, pool)
-            compare_part(self.pack, keymap, mapped, pool, found)
+            TensorCheck(self.pack, pool, found).compare_part(keymap, mapped)
             if found.faults:
                 raise KtError(
                     f"{mapped.source.origin.name} is not what the pack was made from. "
@@ -115,41 +113,31 @@ class Export:
         """Returns the relative RMS distance of what it wrote from `weights`."""
         layout = lay_out(self._declarations(part))
         path = folder / f"experts-{self._number(part):05}.safetensors"
-        path.write_bytes(layout.header)
-        os.truncate(path, layout.size)
+        allocate(path, layout)
 
-        def write(spec: TensorSpec, expert: int | None, rows: slice) -> np.ndarray:
-            squares, values = np.zeros(2), weights.read(spec, expert, rows).numpy()
+        def write(job: Job) -> np.ndarray:
+            (spec, expert, _), squares, values = job, np.zeros(2), weights.read(*job).numpy()
             if not np.isfinite(values).all():
                 raise KtError(f"{spec.label(expert)} holds NaN or infinite weights. Get it again.")
-            with path.open("r+b") as file:
-                for shard, first, piece in self._cut(spec, rows.start, values):
-                    codes, scales = amx.quantize(piece, self.bits)
-                    for kind, data in ("weight", amx.tile(codes, self.bits)), ("scale", scales):
-                        entry = layout.entries[f"{self._key(spec, expert, shard)}.{kind}"]
-                        file.seek(entry.offset + first * (data.nbytes // len(data)))
-                        file.write(data.tobytes())
-                    squares += np.square(codes * scales[:, None] - piece).sum(), (piece**2).sum()
+            for shard, first, piece in self._cut(job, values):
+                codes, scales = amx.quantize(piece, self.bits)
+                for kind, data in ("weight", amx.tile(codes, self.bits)), ("scale", scales):
+                    entry = layout.entries[f"{self._key(spec, expert, shard)}.{kind}"]
+                    write_rows(path, entry.offset, first, data)
+                squares += np.square(codes * scales[:, None] - piece).sum(), (piece**2).sum()
             return squares
 
-        jobs = [
-            (spec, expert, rows)
-            for spec, expert in matrices(part, dict.fromkeys(PROJECTIONS))
-            for rows in row_runs(spec, JOB_WEIGHTS)
-        ]
-        error, energy = sum(pool.map(write, *zip(*jobs)), np.zeros(2))
-        return math.sqrt(error / energy) if energy else 0.0
+        jobs = row_jobs(part, PROJECTIONS, JOB_WEIGHTS)
+        return relative_error(*sum(pool.map(write, jobs), np.zeros(2)))
 
-    def _cut(
-        self, spec: TensorSpec, start: int, values: np.ndarray
-    ) -> Iterator[tuple[int, int, np.ndarray]]:
-        """Each shard's share of a run of rows, with the first row's number in that shard."""
-        width = self.pack.architecture.moe.width // self.shards
+    def _cut(self, job: Job, values: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Each shard's piece of a job's rows, with the first row's number in that shard."""
+        start, width = job.rows.start, self.pack.architecture.moe.width // self.shards
         for shard in range(self.shards):
             low, high = shard * width, (shard + 1) * width
-            if spec.role == "down":
+            if job.spec.role == "down":
                 yield shard, start, values[:, low:high]
-            elif (first := max(low, start)) < min(high, start + len(values)):
+            elif (first := max(low, start)) < min(high, job.rows.stop):
                 yield shard, first - low, values[first - start : high - start]
 
     def _accuracy(self, errors: dict[str, float], from_source: set[str]) -> Iterator[str]:
@@ -163,5 +151,5 @@ class Export:
                 f"{len(twice)} came from the pack, so were rounded twice: this format's {own:.2%} "
                 f"and the pack's {packed:.2%} put them about {math.hypot(own, packed):.2%} from "
                 f"the source (RMS). {'--mtp-from' if from_source else '--source'} avoids the "
-                "pack's share."
+                "pack's error."
             )

@@ -2,29 +2,26 @@
 
 from concurrent.futures import Executor
 from dataclasses import replace
-
-import torch
+from functools import partial
 
 from ktconvert.mapping.keymap import KeyMap, MappedPart, untied_parts
-from ktformats.parts import MTP_FALLBACKS, TensorSpec, row_runs
+from ktformats.parts import MTP_FALLBACKS, TensorSpec, Weights, row_runs
 
-RUN_WEIGHTS = 1 << 21
+RUN = 1 << 22  # weights
 
 
 def without_copies(mapped: MappedPart, keymap: KeyMap, pool: Executor) -> MappedPart:
     """Drops an MTP layer's embedding and head where they repeat the model's."""
-
-    def is_copy(spec: TensorSpec) -> bool:
-        table, source = keymap.shared_table(spec)
-
-        def same(rows: slice) -> bool:
-            return torch.equal(mapped.source.read(spec, None, rows), source.read(table, None, rows))
-
-        return all(pool.map(same, row_runs(spec, 4 * RUN_WEIGHTS)))
-
-    tensors = mapped.part.tensors.items()
-    kept = {role: spec for role, spec in tensors if role not in MTP_FALLBACKS or not is_copy(spec)}
+    kept = dict(mapped.part.tensors)
+    for role in kept.keys() & MTP_FALLBACKS.keys():
+        spec, (table, source) = kept[role], keymap.shared_table(kept[role])
+        if all(pool.map(partial(_equal, mapped.source, spec, source, table), row_runs(spec, RUN))):
+            del kept[role]
     return replace(mapped, part=replace(mapped.part, tensors=kept))
+
+
+def _equal(one: Weights, spec: TensorSpec, other: Weights, table: TensorSpec, rows: slice) -> bool:
+    return one.read(spec, None, rows).equal(other.read(table, None, rows))
 
 
 def tied_head_fault(keymap: KeyMap) -> str | None:
@@ -36,10 +33,8 @@ def tied_head_fault(keymap: KeyMap) -> str | None:
     stored = source.expected(head)
     if stored.keys().isdisjoint(source.found):
         return None
-    if stored.items() <= source.found.items() and all(
-        torch.equal(source.read(head, None, rows), source.read(table, None, rows))
-        for rows in row_runs(head, RUN_WEIGHTS)
-    ):
+    same = (_equal(source, head, source, table, rows) for rows in row_runs(head, RUN))
+    if stored.items() <= source.found.items() and all(same):
         return None
     return (
         f"{head.name} in {source.origin.name} differs from the embedding, although the config ties "

@@ -1,104 +1,97 @@
-"""The options that decide a pack's bytes, and the formats and sizes that follow from them."""
+"""A recipe gives each matrix a codec, and so decides a pack's bytes. The flags only build one."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
-from ktconvert.cli.options import DENSE_FORMATS, EXPERT_FORMATS
+import xxhash
+
+from ktconvert.mapping import EXPERT_CODECS
 from ktconvert.mapping.keymap import KeyMap, MappedPart
 from ktconvert.sources.source import NIBBLE_TYPES, Source
-from ktformats.errors import KtError
-from ktformats.limits import MOST_SHARDS
+from ktformats.codecs import CODECS
+from ktformats.codecs.codec import Codec
 from ktformats.pack.layout import dense_file, part_files, shard_file
 from ktformats.pack.manifest import Encoding
 from ktformats.parts import TensorSpec
 
-PLAIN_FORMATS: dict[str, str] = {"BF16": "bf16", "F16": "f16", "F32": "f32"}
+FLOAT_CODECS = {name.upper(): codec for name, codec in CODECS.items() if not codec.quantized}
+# The codecs whose encoders can keep a source's 4-bit levels, and those that can be calibrated.
+KEEP_NIBBLES, CALIBRATED = {"int4"}, {"int4"}
 
 
 @dataclass(frozen=True)
-class Sizes:
-    dense: int
-    shards: list[int]
+class Recipe:
+    name: str
+    choose: Callable[[TensorSpec], Codec]  # for each matrix that may be quantized
+    shards: int
+    keep_nibbles: bool
+    calibration: str | None  # the text itself
+    flags: dict[str, str]  # what it was built from; a conversion resumes only under the same
 
-    @property
-    def total(self) -> int:
-        return self.dense + sum(self.shards)
-
-
-@dataclass(frozen=True)
-class Target:
-    to: str = "amxint4"
-    numa: int = 1
-    dense: str = "int8"
-    keep_nibbles: bool = True
-    calibration: str | None = None  # the text itself
-
-    def __post_init__(self) -> None:
-        for name, allowed in {"to": EXPERT_FORMATS, "dense": DENSE_FORMATS}.items():
-            if (value := getattr(self, name)) not in allowed:
-                raise KtError(f"--{name} must be one of {', '.join(allowed)}, not {value!r}.")
-        if not 1 <= self.numa <= MOST_SHARDS:
-            raise KtError(f"--numa must be from 1 to {MOST_SHARDS}, not {self.numa}.")
-
-    def format(self, spec: TensorSpec, source: Source) -> str:
-        if spec.storage == "expert":
-            return EXPERT_FORMATS[self.to]
-        if spec.storage == "dense":
-            return DENSE_FORMATS[self.dense]
+    def codec(self, spec: TensorSpec, source: Source) -> Codec:
+        if spec.storage in ("expert", "dense"):
+            return self.choose(spec)
         if spec.storage == "vector":
-            return "f32"
-        widened: str = "f32" if spec.role == "router" else "bf16"
-        return PLAIN_FORMATS.get(source.stored_type(spec), widened)
-
-    def formats(self, mapped: MappedPart) -> dict[str, str]:
-        tensors = mapped.part.tensors
-        return {role: self.format(spec, mapped.source) for role, spec in tensors.items()}
+            return CODECS["f32"]
+        dequantized = CODECS["f32" if spec.role == "router" else "bf16"]
+        return FLOAT_CODECS.get(source.stored_type(spec), dequantized)
 
     def encodings(self, mapped: MappedPart, rotate: Set[str] = frozenset()) -> dict[str, Encoding]:
         """Quantized matrices are rotated, unless they keep the levels of a 4-bit source.
 
         The roles in `rotate` have proved to be more accurate without those.
         """
-        formats = self.formats(mapped)
+        tensors, source = mapped.part.tensors, mapped.source
+        codecs = {role: self.codec(spec, source) for role, spec in tensors.items()}
         offered = {
             role
-            for role, spec in mapped.part.tensors.items()
-            if self.keep_nibbles and formats[role] == "int4" and _has_nibbles(spec, mapped.source)
-        } - rotate
+            for role in (tensors.keys() - rotate if self.keep_nibbles else ())
+            if codecs[role].name in KEEP_NIBBLES
+            and NIBBLE_TYPES.issuperset(source.stored_type(tensors[role]).split("+"))
+        }
         # Gate and up read the same activations, so they share one basis.
         kept = {r for r in offered if {r.replace("gate", "up"), r.replace("up", "gate")} <= offered}
         return {
-            role: Encoding(format=format, rotated=format in ("int4", "int8") and role not in kept)
-            for role, format in formats.items()
+            role: Encoding(format=codec.name, rotated=codec.quantized and role not in kept)
+            for role, codec in codecs.items()
         }
 
     def calibrated(self, mapped: MappedPart, rotate: Set[str] = frozenset()) -> list[str]:
-        """The roles that are rounded to suit the text: experts that get new 4-bit levels."""
-        if self.calibration is None:
-            return []
-        rounded = Encoding(format="int4", rotated=True)
-        encodings, tensors = self.encodings(mapped, rotate), mapped.part.tensors
-        return [r for r, spec in tensors.items() if spec.experts and encodings[r] == rounded]
+        """The roles that are rounded to suit the text: routed experts that get new levels."""
+        encodings = {} if self.calibration is None else self.encodings(mapped, rotate)
+        return [
+            role
+            for role, encoding in encodings.items()
+            if mapped.part.tensors[role].experts and encoding.rotated
+            if encoding.format in CALIBRATED
+        ]
 
-    def sizes(self, keymap: KeyMap) -> Sizes:
-        """Of the tensor files. An MTP embedding or head that proves to be a copy takes none."""
+    def sizes(self, keymap: KeyMap) -> list[int]:
+        """Bytes of the dense files, then of each shard. Duplicate MTP tables are counted."""
         known: dict[object, list[int]] = {}  # most layers are alike
         rows = []
         for mapped in keymap.parts:
-            part, formats = mapped.part, self.formats(mapped)
-            key = tuple((role, formats[role], spec.shape) for role, spec in part.tensors.items())
+            part, specs = mapped.part, mapped.part.tensors.values()
+            key = tuple((s.role, self.codec(s, mapped.source).name, s.shape) for s in specs)
             if key not in known:
-                encodings = {role: Encoding(format=format) for role, format in formats.items()}
-                files = part_files(part, encodings, self.numa)
-                names = [
-                    dense_file(part.name),
-                    *(shard_file(part.name, n) for n in range(self.numa)),
-                ]
+                encodings = {role: Encoding(format=name) for role, name, _ in key}
+                files = part_files(part, encodings, self.shards)
+                shards = [shard_file(part.name, shard) for shard in range(self.shards)]
+                names = dense_file(part.name), *shards
                 known[key] = [files[name].size if name in files else 0 for name in names]
             rows.append(known[key])
-        dense, *shards = map(sum, zip(*rows))
-        return Sizes(dense, shards)
+        return list(map(sum, zip(*rows)))
 
 
-def _has_nibbles(spec: TensorSpec, source: Source) -> bool:
-    return NIBBLE_TYPES.issuperset(source.stored_type(spec).split("+"))
+def uniform_recipe(
+    to: str = "amxint4",
+    numa: int = 1,
+    dense: str = "int8",
+    keep_nibbles: bool = True,
+    calibration: str | None = None,
+) -> Recipe:
+    """One codec for all routed experts, and one for all dense matrices."""
+    codecs = {"expert": CODECS[EXPERT_CODECS[to]], "dense": CODECS[dense]}
+    flags = {"--to": to, "--numa": str(numa), "--dense": dense, "--keep-nibbles": str(keep_nibbles)}
+    flags["--calibrate"] = xxhash.xxh3_128_hexdigest(repr(calibration).encode())
+    return Recipe(to, lambda spec: codecs[spec.storage], numa, keep_nibbles, calibration, flags)

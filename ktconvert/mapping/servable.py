@@ -5,9 +5,11 @@ import logging
 
 from ktformats.errors import KtError
 from ktformats.pack.manifest import Origin
-from ktformats.pack.reader import CHAT_TEMPLATE, GENERATION_CONFIG
+from ktformats.pack.reader import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 from ktformats.text import decode_text
 from ktruntime.engine.defaults import configured_sampling
+
+COPIED_FILES = TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ def check_sampling(small_files: dict[str, bytes], origin: Origin) -> None:
 
 
 def warn_of_bad_template(template: bytes | None) -> None:
-    """It is no fault, because serving can be given another."""
+    """Only a warning, because `serve` can be given another template."""
     # Late, to stay out of a conversion's peak memory.
     from ktruntime.text.templates.loading import unwrapped
     from ktruntime.text.templates.template import Template

@@ -1,4 +1,4 @@
-"""Whether a folder can take what is to be written there, and how it gets there safely."""
+"""Checks of permissions and free space, locks, and writing in place."""
 
 import fcntl
 import os
@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from ktformats.errors import KtError
+from ktformats.tensorfile import FileLayout
 
 SMALL_FILES_ALLOWANCE = 32 << 20
+SPACE_ADVICE = "Free some, or give -o a place on another disk."
 
 
 def human(size: float) -> str:
@@ -34,7 +37,17 @@ def require_writable(path: Path) -> Path:
     return existing
 
 
-def require_space(needs: list[tuple[Path, int]], advice: str) -> None:
+def require_replaceable(path: Path | None, suffix: str) -> None:
+    if path is None:
+        return
+    if not path.parent.is_dir():
+        raise KtError(f"{path.parent} is not a folder, so {path} cannot be written. Create it.")
+    if path.exists() and not (path.is_file() and path.suffix == suffix):
+        raise KtError(f"{path} exists, and only a {suffix} file is replaced. Give another name.")
+    require_writable(path.parent)
+
+
+def require_space(needs: list[tuple[Path, int]], advice: str = SPACE_ADVICE) -> None:
     """Needs on one file system add up. The folders need not exist yet."""
     totals: Counter[int] = Counter()
     for folder, size in needs:
@@ -46,6 +59,19 @@ def require_space(needs: list[tuple[Path, int]], advice: str) -> None:
                 f"Not enough disk space for {folder}: {human(totals[device])} is needed and "
                 f"{human(free)} is free. {advice}"
             )
+
+
+def allocate(path: Path, layout: FileLayout) -> None:
+    """Creates a tensor file that is all header and holes, for jobs to fill in any order."""
+    path.write_bytes(layout.header)
+    os.truncate(path, layout.size)
+
+
+def write_rows(path: Path, offset: int, first_row: int, rows: np.ndarray) -> None:
+    """Into the tensor that begins at `offset`."""
+    with path.open("r+b") as file:
+        file.seek(offset + first_row * (rows.nbytes // len(rows)))
+        file.write(np.ascontiguousarray(rows).data)
 
 
 @contextmanager

@@ -1,22 +1,23 @@
 """The folder that a pack is written to: what may be replaced there, and when."""
 
+import errno
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from ktconvert.mapping.servable import COPIED_FILES
 from ktconvert.output.disk import sync
 from ktconvert.output.model_card import write_card
 from ktconvert.output.workspace import WORKSPACE, Workspace, used_bytes
 from ktformats.errors import KtError
 from ktformats.pack.folder import TENSOR_FILE, is_pack
 from ktformats.pack.manifest import MANIFEST, Manifest, write_manifest
-from ktformats.pack.reader import (
-    CHAT_TEMPLATE,
-    CONFIG,
-    GENERATION_CONFIG,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-)
+from ktformats.pack.reader import CONFIG
 
-COMMON_NAMES = {MANIFEST, CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE}
+COMMON_NAMES = {MANIFEST, CONFIG, *COPIED_FILES}
+
+log = logging.getLogger(__name__)
 
 
 def holds_pack(folder: Path) -> bool:
@@ -45,7 +46,7 @@ class Output:
         if not (force or allowed) and names - {WORKSPACE, "lost+found"}:
             state = "already holds a pack" if self.replaces_pack else "exists and is not empty"
             raise KtError(f"{folder} {state}. Give -o another folder, or add --force.")
-        self._own, self.finishing = own, False
+        self._own = own
 
     def held_bytes(self) -> int:
         """Disk space that the conversion will reuse, or free before it begins."""
@@ -53,15 +54,32 @@ class Output:
         moved = (self.folder / name for name in names if not (self.work.folder / name).exists())
         return self.work.held_bytes() + used_bytes(moved)
 
-    def begin(self) -> None:
-        """A finished pack stays whole. Files without a manifest are of no use to anyone."""
-        self.work.begin()
-        if not self.replaces_pack:
-            self._delete_old_files()
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """After any failure, an old pack is still whole, and the same command resumes."""
+        try:
+            self.work.begin()
+            if not self.replaces_pack:  # files without a manifest are of no use to anyone
+                self._delete_old_files()
+            yield
+        except BaseException as error:
+            self.work.discard_unfinished_files()
+            if self.replaces_pack:
+                log.info(
+                    "The old pack is unchanged. The new one's parts are in %s.", self.work.folder
+                )
+            if isinstance(error, KeyboardInterrupt):
+                log.info("Interrupted. The same command goes on from the last finished layer.")
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise KtError(
+                    f"The disk has no room for {self.folder} ({error.strerror}). Free some space, "
+                    "then run the same command: it goes on from the last finished layer."
+                ) from None
+            raise
 
     def finish(self, manifest: Manifest, card: str) -> None:
         """The folder has no manifest only while files are deleted and renamed."""
-        self.finishing = True
+        self.replaces_pack = False
         (self.folder / MANIFEST).unlink(missing_ok=True)
         sync(self.folder)
         self._delete_old_files()
@@ -75,7 +93,7 @@ class Output:
         self.work.remove()
 
     def _delete_old_files(self) -> None:
-        """Tensors go last and come first, so that they always mark the others as ours."""
+        """Tensor files mark the others as ours, so they are deleted last, and moved in first."""
         old = self._own - self.work.finished_files().keys()
         for name in sorted(old, key=COMMON_NAMES.__contains__, reverse=True):
             (self.folder / name).unlink(missing_ok=True)

@@ -14,6 +14,7 @@ from ktconvert.sources.safetensors import SafetensorsSource
 from ktconvert.sources.source import Source
 from ktformats.errors import KtError
 from ktformats.pack.manifest import Manifest, Origin, write_atomically
+from ktruntime.common.console import explain
 
 if TYPE_CHECKING:
     from ktconvert.sources.gguf.source import GgufSource
@@ -81,13 +82,20 @@ def write_card(folder: Path, text: str) -> None:
 
 
 def record_figures(folder: Path, figures: str) -> None:
-    """Changes only what lies between the markers. Raises with the reason if it may not."""
-    path = folder / CARD
+    try:
+        _replace_between_markers(folder / CARD, figures)
+    except (KtError, OSError) as error:
+        log.warning("The figures are not in the model card: %s.", explain(error).rstrip("."))
+    else:
+        log.info("Recorded the figures in %s.", folder / CARD)
+
+
+def _replace_between_markers(path: Path, figures: str) -> None:
     if not path.is_file():
         raise KtError(f"the pack has no {CARD}")
     if path.is_symlink():
         raise KtError(f"{CARD} is a link, as in the Hub cache")
-    if not all(each.stat().st_mode & 0o222 for each in (folder, path)):
+    if not all(each.stat().st_mode & 0o222 for each in (path.parent, path)):
         raise KtError("the pack is read-only")
     before, begin, rest = path.read_bytes().rpartition(BEGIN.encode())
     _, end, after = rest.partition(END.encode())

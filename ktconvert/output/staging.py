@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from ktconvert.output.disk import lock, locked, require_space, require_writable
+from ktconvert.output.disk import lock, locked, require_space, require_writable, sync
 from ktformats.errors import KtError
 from ktformats.pack.manifest import MANIFEST
 
@@ -30,8 +30,7 @@ def staged(folder: Path) -> Iterator[Path]:
             yield staging
             paths = sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST)
             for path in paths:
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+                sync(path)
             for path in paths:
                 path.rename(folder / path.name)
         finally:
@@ -42,7 +41,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staged_file(path: Path, size: int, advice: str) -> Iterator[IO[bytes]]:
+def staged_file(path: Path, size: int) -> Iterator[IO[bytes]]:
     """What a killed run left has the same name, so its space is used again."""
     _require_new(path)
     require_writable(path)
@@ -53,7 +52,7 @@ def staged_file(path: Path, size: int, advice: str) -> Iterator[IO[bytes]]:
         try:
             _require_new(path)  # another run may just have renamed this very file
             file.truncate(0)
-            require_space([(path, size)], advice)
+            require_space([(path, size)])
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -17,7 +17,7 @@ from ktformats.parts import part_name
 WORKSPACE = "ktconvert-unfinished"
 JOURNAL = "journal.json"
 DOWNLOADS = "downloads"
-STATES = "calibration"  # the calibration text as it leaves the latest parts
+STATES = "calibration"  # the calibration text's hidden states after the latest parts
 
 log = logging.getLogger(__name__)
 
@@ -88,15 +88,15 @@ class Workspace:
 
     def commit(self, record: PartRecord, names: Iterable[str]) -> None:
         """Counts a part as finished, once its files are safely on the disk."""
-        files = {}
-        for name in names:
-            files[name] = describe_file(self.folder / name)
-            sync(self.folder / name)
+        files = {name: self._sync(name) for name in names}
         self.parts[part_name(record.kind, record.index)] = Finished(record=record, files=files)
         self._save_journal()
 
     def add_small_file(self, name: str, data: bytes) -> FileRecord:
         (self.folder / name).write_bytes(data)
+        return self._sync(name)
+
+    def _sync(self, name: str) -> FileRecord:
         sync(self.folder / name)
         return describe_file(self.folder / name)
 

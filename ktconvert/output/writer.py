@@ -1,10 +1,8 @@
 """Converts one part: independent jobs, each writing a run of rows straight to its place."""
 
 import math
-import os
 from collections.abc import Iterator, Set
 from concurrent.futures import Executor
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,66 +11,57 @@ from torch import Tensor
 
 from ktconvert.calibration.calibrator import Calibrator
 from ktconvert.mapping.keymap import MappedPart
-from ktconvert.mapping.recipe import Target
+from ktconvert.mapping.recipe import Recipe
+from ktconvert.output.disk import allocate, write_rows
+from ktconvert.workers import Job, relative_error, row_jobs
 from ktformats.codecs.tiles import BLOCK, PANEL
 from ktformats.errors import KtError
 from ktformats.families.family import Stacked
-from ktformats.pack.layout import dense_file, matrices, part_files, pieces
+from ktformats.pack.layout import dense_file, part_files, pieces
 from ktformats.pack.manifest import ERROR_DIGITS, PartRecord
-from ktformats.parts import TensorSpec, row_runs
+from ktformats.parts import TensorSpec
 from ktkernels.codecs.quantize import Quantized, quantize
 
-JOB_WEIGHTS = 1 << 21  # enough that a job's Python, which holds the GIL, is a small share of it
+JOB_WEIGHTS = 1 << 21  # enough that a job's Python, which holds the GIL, takes little of its time
 UNROTATED_INPUT_ERROR = 0.02  # the most that 8-bit activations lose without the rotation
 WORST_ROW_RATIO = 1.25  # rows scatter, so the worst with kept levels may be this much further off
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
-    spec: TensorSpec
-    expert: int | None
-    rows: slice
+Squares = tuple[float, float]  # the sums of squares of the error, and of the weights
 
 
 class PartWriter:
     """Writes the part's `files` into `folder`."""
 
     def __init__(
-        self, mapped: MappedPart, target: Target, folder: Path, calibrator: Calibrator | None = None
+        self, mapped: MappedPart, recipe: Recipe, folder: Path, calibrator: Calibrator | None
     ) -> None:
-        self._mapped, self._target, self._calibrator = mapped, target, calibrator
-        self._rotate: set[str] = set()  # roles for which the source's levels proved worse
-        self._calibrated = target.calibrated(mapped)
+        self._mapped, self._recipe, self._calibrator = mapped, recipe, calibrator
         self._part, self._source, self._folder = mapped.part, mapped.source, folder
-        self._shards, self._encodings = target.numa, target.encodings(mapped)
-        self.files = part_files(self._part, self._encodings, self._shards)
+        self._encodings, self._calibrated = recipe.encodings(mapped), recipe.calibrated(mapped)
+        self._rotate: set[str] = set()  # roles for which the source's levels proved worse
         self._squares: dict[str, np.ndarray] = {}  # by role
+        self.files = part_files(self._part, self._encodings, recipe.shards)
 
     def write(self, pool: Executor) -> Iterator[float]:
-        """Yields the share of the work that is done, up to 1."""
+        """Yields the fraction of the work that is done."""
         for name, layout in self.files.items():
-            (self._folder / name).write_bytes(layout.header)
-            os.truncate(self._folder / name, layout.size)
-        routed = max(spec.experts for spec in self._part.tensors.values())
-        plain_share = 0.1 if self._calibrator and routed else 1
-        for share in self._write_roles(self._encodings.keys(), pool):
-            yield plain_share * share
-        tried, self._encodings = self._encodings, self._target.encodings(self._mapped, self._rotate)
-        self._calibrated = self._target.calibrated(self._mapped, self._rotate)
+            allocate(self._folder / name, layout)
+        experts = max(spec.experts for spec in self._part.tensors.values())
+        plain = 0.1 if self._calibrator and experts else 1
+        for done in self._write_roles(self._encodings.keys(), pool):
+            yield plain * done
+        tried, self._encodings = self._encodings, self._recipe.encodings(self._mapped, self._rotate)
+        self._calibrated = self._recipe.calibrated(self._mapped, self._rotate)
         for _ in self._write_roles({r for r in tried if tried[r] != self._encodings[r]}, pool):
-            yield plain_share
+            yield plain
         if self._calibrator:
             for count, _ in enumerate(self._calibrate(self._calibrator, pool), 1):
-                yield plain_share + (1 - plain_share) * count / routed
+                yield plain + (1 - plain) * count / experts
 
     def _write_roles(self, roles: Set[str], pool: Executor) -> Iterator[float]:
         self._squares |= {role: np.zeros(2) for role in self._encodings if role in roles}
-        jobs = [
-            Job(spec, expert, rows)
-            for spec, expert in matrices(self._part, self._encodings)
-            if spec.role in roles and spec.role not in self._calibrated
-            for rows in row_runs(spec, JOB_WEIGHTS)
-        ]
+        jobs = row_jobs(self._part, roles - set(self._calibrated), JOB_WEIGHTS)
         # Summed in the jobs' order, so that the manifest does not depend on the threads.
         for count, (job, squares) in enumerate(zip(jobs, pool.map(self._run, jobs)), 1):
             self._squares[job.spec.role] += squares
@@ -83,44 +72,42 @@ class PartWriter:
 
         def store(spec: TensorSpec, expert: int, result: Quantized) -> None:
             job = Job(spec, expert, slice(0, spec.shape[0]))
-            squares[expert, spec.role] = self._checked(job, *self._place(job, result))
+            squares[expert, spec.role] = self._finite(job, self._place(job, result))
 
-        yield from calibrator.advance(self._mapped, self._calibrated, store, pool)
+        codecs = {role: self._encodings[role].codec for role in self._calibrated}
+        yield from calibrator.advance(self._mapped, codecs, store, pool)
         for (_, role), pair in sorted(squares.items()):
             self._squares[role] += pair
 
     def record(self) -> PartRecord:
         errors = {
-            role: float(f"{math.sqrt(error / energy) if energy else 0:.{ERROR_DIGITS}g}")
+            role: float(f"{relative_error(error, energy):.{ERROR_DIGITS}g}")
             for role, (error, energy) in self._squares.items()
             if error or self._encodings[role].codec.quantized
         }
-        part = self._part
         return PartRecord(
-            kind=part.kind,
-            index=part.index,
+            kind=self._part.kind,
+            index=self._part.index,
             encodings=self._encodings,
             errors=errors,
             calibrated=self._calibrated or None,
             routing=self._calibrator.routing if self._calibrator else None,
         )
 
-    def _run(self, job: Job) -> tuple[float, float]:
-        """Returns the sums of squares of the error and of the weights."""
+    def _run(self, job: Job) -> Squares:
         encoding = self._encodings[job.spec.role]
         if job.spec.role in self._rotate and not encoding.rotated:
             return 0, 0  # it will be written again
-        values = self._source.read(job.spec, job.expert, job.rows).contiguous()
         store = self._quantize if encoding.codec.quantized else self._copy
-        return self._checked(job, *store(job, values))
+        return self._finite(job, store(job, self._source.read(*job).contiguous()))
 
-    def _checked(self, job: Job, error: float, energy: float) -> tuple[float, float]:
-        if not math.isfinite(error + energy):
+    def _finite(self, job: Job, squares: Squares) -> Squares:
+        if not math.isfinite(sum(squares)):
             raise KtError(
                 f"{self._name(job)} ({job.spec.label(job.expert)}) in {self._source.origin.name} "
                 "holds NaN, infinite or absurdly large weights. Download that checkpoint again."
             )
-        return error, energy
+        return squares
 
     def _name(self, job: Job) -> str:
         """What the checkpoint calls the job's tensor, unless its format has another name."""
@@ -129,24 +116,27 @@ class PartWriter:
         stored = self._source.expected(job.spec)
         return next((candidate for candidate in stored if name in candidate), next(iter(stored)))
 
-    def _copy(self, job: Job, values: Tensor) -> tuple[float, float]:
+    def _copy(self, job: Job, values: Tensor) -> Squares:
         role, file = job.spec.role, dense_file(self._part.name)
         stored = values.to(self._encodings[role].codec.dtype)
-        self._write_rows(file, role, job.rows.start, stored.view(torch.uint8).numpy())
+        data = stored.view(len(stored), -1).view(torch.uint8).numpy()
+        self._write_rows(file, role, job.rows.start, data)
         values, error = values.flatten(), (stored - values).flatten()
         return float(error @ error), float(values @ values)
 
-    def _quantize(self, job: Job, values: Tensor) -> tuple[float, float]:
+    def _quantize(self, job: Job, values: Tensor) -> Squares:
         encoding = self._encodings[job.spec.role]
-        nibbles = None if encoding.rotated else self._source.nibbles(job.spec, job.expert, job.rows)
+        nibbles = None if encoding.rotated else self._source.nibbles(*job)
         result = quantize(values.numpy(), encoding.codec.bits, encoding.rotated, nibbles)
-        if not encoding.rotated and not _beats(result, quantize(values.numpy(), 4, rotated=True)):
+        if not encoding.rotated and not _beats(
+            result, quantize(values.numpy(), encoding.codec.bits, True)
+        ):
             self._rotate.add(job.spec.role)  # all experts of a role read their input in one basis
         return self._place(job, result)
 
-    def _place(self, job: Job, result: Quantized) -> tuple[float, float]:
+    def _place(self, job: Job, result: Quantized) -> Squares:
         start = job.rows.start
-        for piece in pieces(job.spec, job.expert, self._shards):
+        for piece in pieces(job.spec, job.expert, self._recipe.shards):
             origin, columns = piece.rows.start * BLOCK, piece.columns
             low, high = max(start, origin), min(start + len(result.scales), piece.rows.stop * BLOCK)
             if low < high:
@@ -158,13 +148,7 @@ class PartWriter:
         return result.error, result.energy
 
     def _write_rows(self, file: str, name: str, first: int, data: np.ndarray) -> None:
-        entry = self.files[file].entries[name]
-        self._write(file, entry.offset + first * (entry.size // entry.shape[0]), data)
-
-    def _write(self, file: str, offset: int, data: np.ndarray) -> None:
-        with (self._folder / file).open("r+b") as stream:
-            stream.seek(offset)
-            stream.write(np.ascontiguousarray(data).data)
+        write_rows(self._folder / file, self.files[file].entries[name].offset, first, data)
 
 
 def _beats(kept: Quantized, rotated: Quantized) -> bool:

@@ -1,25 +1,18 @@
-"""Asks the three questions in turn. A later one means nothing once an earlier one has failed."""
+"""Checks the files, the tensors, and then the layers. It stops after the first that fails."""
 
 from pathlib import Path
 
 from ktconvert.calibration.text import read_corpus
-from ktconvert.mapping.servable import warn_of_bad_template
+from ktconvert.mapping.servable import COPIED_FILES, warn_of_bad_template
 from ktconvert.origin import open_origin, outline, require_same_model
 from ktconvert.sources.source import Source
 from ktconvert.verify.findings import Findings
 from ktconvert.verify.layers import LayerCheck
 from ktconvert.verify.reference import LEAST_TOKENS, MOST_WINDOWS, WINDOW, Reference
-from ktconvert.verify.tensors import check_files, compare_sketches, compare_tensors
+from ktconvert.verify.tensors import TensorCheck
 from ktconvert.workers import worker_threads
 from ktformats.errors import DamagedPackError, KtError
-from ktformats.pack.reader import (
-    CHAT_TEMPLATE,
-    GENERATION_CONFIG,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    Pack,
-)
-from ktkernels.threads.topology import read_topology
+from ktformats.pack.reader import CHAT_TEMPLATE, Pack
 from ktruntime.common.console import USER_ERRORS, explain
 from ktruntime.engine.defaults import default_sampling
 from ktruntime.text.sample_text import sample_ids
@@ -38,7 +31,7 @@ def verify_pack(
         pack = Pack(folder)
         found.source = pack.manifest.source.name
         reference = Reference.load(reference_file) if reference_file else None
-        # Whatever a slip of the user's can cause comes before the checksums, which take minutes.
+        # Mistyped arguments are found before the checksums, which take minutes.
         windows = reference.windows if reference else _windows(pack, text)
         keymap = open_origin(pack, against, mtp_from) if against else None
         differences = _compare_small_files(pack, keymap.source) if keymap else []
@@ -46,8 +39,9 @@ def verify_pack(
             require_same_model(pack, reference.model, reference_file)
         default_sampling(pack)
         warn_of_bad_template(pack.small_file(CHAT_TEMPLATE))
-        with worker_threads(read_topology().threads) as workers:
-            check_files(pack, workers, found)
+        with worker_threads() as workers:
+            tensors = TensorCheck(pack, workers, found)
+            tensors.check_files()
             if found.faults:
                 return found
             if keymap:
@@ -56,10 +50,10 @@ def verify_pack(
                 if (donor := pack.manifest.mtp_source) and not mtp_from:
                     found.not_checked.append(f"the MTP layers' origin. Add --mtp-from {donor.name}")
                 found.faults += differences
-                compare_tensors(pack, keymap, workers, found, reference)
+                tensors.compare_source(keymap, reference)
             elif reference:
                 found.compared_with = "reference file"
-                compare_sketches(pack, reference, workers, found)
+                tensors.compare_sketches(reference)
             else:
                 found.not_checked.append(
                     "whether the tensors are the right ones, and how far the pack is from its "
@@ -80,7 +74,7 @@ def _compare_small_files(pack: Pack, source: Source) -> list[str]:
     originals = source.small_files()
     return [
         f"{name} is not as in the source. Convert again, or check that this is the pack's source."
-        for name in (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG)
+        for name in COPIED_FILES
         if pack.small_file(name) != originals.get(name)
     ]
 

@@ -1,6 +1,6 @@
 """How far the pack's own routes and logits are from the source's.
 
-A running source's outputs are recorded in the `Reference`. Without one, they are read from it.
+With the source at hand, its outputs are recorded in the `Reference`; otherwise they come from it.
 """
 
 from collections import defaultdict
@@ -8,10 +8,15 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ktconvert.verify.findings import KLD_BOUNDS, STEADY_POSITIONS, Findings
+from ktconvert.verify.findings import Findings
 from ktconvert.verify.reference import Reference
 from ktformats.pack.reader import Pack
 
+# KL divergence grows with the square of a codec's error, and twice as fast for dense matrices. That
+# allows 0.05 for int8, 0.2 for int4 experts and 0.4 for int4 throughout, where Granite measures
+# 0.0035, 0.033 and 0.12.
+LEAST_KLD_BOUND, KLD_PER_SQUARED_ERROR = 0.05, {"expert": 8.9, "dense": 17.8}
+STEADY_POSITIONS = 64  # the mean over fewer is noisy, so its bound widens
 TOP_TOKENS = 128
 WORST_LAYERS = 3
 ROWS_AT_ONCE = 16  # a row is as long as the vocabulary
@@ -69,20 +74,22 @@ class Divergence:
 
 def _kld_bound(pack: Pack) -> float:
     specs = (spec for part in pack.parts.values() for spec in part.tensors.values())
-    narrow = {spec.storage for spec in specs if pack.codec(spec).bits == 4}
-    return KLD_BOUNDS["dense" if "dense" in narrow else "experts" if narrow else "nothing"]
+    bounds = (
+        KLD_PER_SQUARED_ERROR.get(s.storage, 0) * pack.codec(s).error_bound ** 2 for s in specs
+    )
+    return round(max(LEAST_KLD_BOUND, *bounds), 2)
 
 
 def _worst_layers(found: Findings) -> str:
     """A reference file holds routes, but no layer's output."""
     layers = [each for each in found.layers if not each.part.startswith("mtp")]
     if found.compared_with == "source":
-        what, shares = "off by", {each.part: each.error or 0 for each in layers}
+        what, scores = "off by", {each.part: each.error or 0 for each in layers}
     else:
         routed = [each for each in layers if each.route_agreement is not None]
-        what, shares = "changed routes", {e.part: 1 - (e.route_agreement or 0) for e in routed}
-    worst = sorted(shares, key=shares.__getitem__, reverse=True)[:WORST_LAYERS]
-    return f"The worst layers are {', '.join(f'{p} ({what} {shares[p]:.0%})' for p in worst)}."
+        what, scores = "changed routes", {e.part: 1 - (e.route_agreement or 0) for e in routed}
+    worst = sorted(scores, key=scores.__getitem__, reverse=True)[:WORST_LAYERS]
+    return f"The worst layers are {', '.join(f'{p} ({what} {scores[p]:.0%})' for p in worst)}."
 
 
 def coarse_divergence(exact: Tensor, own: Tensor) -> Tensor:

@@ -5,16 +5,10 @@ from typing import Any, Literal
 
 from ktformats.codecs import CODECS
 
-ROW_BOUND = 0.5  # for any single row
 KERNEL_BOUND = 0.10  # of a branch's output, which 8-bit activations alone put at 0.01 to 0.03
-LEAST_ROUTE_AGREEMENT = 0.95  # on equal input; only near-ties may differ
-# By what has 4 bits. Granite measures 0.0035, 0.033 and 0.12.
-KLD_BOUNDS = {"nothing": 0.05, "experts": 0.2, "dense": 0.4}
-STEADY_POSITIONS = 64  # the mean over fewer scatters, so its bound widens
 NOTICEABLE_KLD = 0.1
 SLIGHT_KLD = 0.01
 MOST_FAULTS_SHOWN = 12
-WORST_EXPERTS = 10
 
 
 @dataclass
@@ -22,7 +16,7 @@ class LayerFinding:
     part: str
     kernel_error: float  # the kernels against the pack's weights in float32
     error: float | None  # the kernels against the source
-    route_agreement: float | None = None  # the share of the source's experts that the pack chose
+    route_agreement: float | None = None  # the fraction of the source's experts that the pack chose
 
 
 @dataclass
@@ -48,7 +42,7 @@ class Findings:
     kld: float | None = None
     top_token_agreement: float | None = None
     divergences: list[float] = field(default_factory=list)  # by position
-    undecided: bool = False  # the only fault is one that kept the pack from being checked
+    undecided: bool = False  # the only fault is one that kept the checks from running
 
     @property
     def bounds(self) -> dict[str, float]:
@@ -57,8 +51,8 @@ class Findings:
 
     @property
     def route_agreement(self) -> float | None:
-        shares = [each.route_agreement for each in self.layers if each.route_agreement is not None]
-        return sum(shares) / len(shares) if shares else None
+        known = [each.route_agreement for each in self.layers if each.route_agreement is not None]
+        return sum(known) / len(known) if known else None
 
 
 def json_facts(found: Findings) -> dict[str, Any]:
@@ -108,19 +102,12 @@ def card_figures(found: Findings, own_text: bool) -> str:
         "KL divergence from the source in float32": f"{found.kld:.4f}",
         "Same top token": f"{found.top_token_agreement:.1%}",
         "Same experts": found.route_agreement and f"{found.route_agreement:.1%}",
-        **{
-            f"Worst {name} matrix": f"{error:.2%} off"
-            for name, error in found.tensor_errors.items()
-        },
-    }
+    } | {f"Worst {name} matrix": f"{off:.2%} off" for name, off in found.tensor_errors.items()}
     text = "a text given with `--text`" if own_text else "the default text"
-    return "\n".join(
-        [
-            f"`ktconvert verify` compared {found.matrices:,} tensors with the source, and ran "
-            f"{found.tokens:,} tokens of {text} on the {found.kernels} kernels."
-            + (" The MTP layers' origin was not checked." if found.not_checked else ""),
-            "\n| Figure | Value |\n|---|---|",
-            *(f"| {label} | {value} |" for label, value in rows.items() if value),
-            "",
-        ]
+    table = "".join(f"| {label} | {value} |\n" for label, value in rows.items() if value)
+    return (
+        f"`ktconvert verify` compared {found.matrices:,} tensors with the source, and ran "
+        f"{found.tokens:,} tokens of {text} on the {found.kernels} kernels."
+        + (" The MTP layers' origin was not checked." if found.not_checked else "")
+        + f"\n\n| Figure | Value |\n|---|---|\n{table}"
     )

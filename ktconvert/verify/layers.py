@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import closing
-from dataclasses import dataclass
-from statistics import fmean
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,9 +20,8 @@ from tqdm import tqdm
 
 from ktconvert.mapping.keymap import KeyMap
 from ktconvert.verify.divergence import Divergence
-from ktconvert.verify.findings import KERNEL_BOUND, LEAST_ROUTE_AGREEMENT, Findings, LayerFinding
-from ktconvert.verify.forcing import Forceable
-from ktconvert.verify.parallel import ParallelReference
+from ktconvert.verify.findings import KERNEL_BOUND, Findings, LayerFinding
+from ktconvert.verify.forcing import Forceable, ParallelReference
 from ktconvert.verify.reference import Reference
 from ktconvert.verify.streaming import StreamingBackend
 from ktformats.pack.reader import Pack
@@ -36,17 +35,17 @@ from ktruntime.model.layers.layer import Layer
 from ktruntime.model.layers.weights import PartWeights
 from ktruntime.model.mtp import MtpInput
 
+LEAST_ROUTE_AGREEMENT = 0.95  # on equal input; only near-ties may differ
 
-@dataclass
+Module = TypeVar("Module")
+
+
 class Window:
-    """One sequence on its way through the model."""
+    """One sequence's hidden states: the reference's, and the pack's own."""
 
-    number: int
-    ids: Tensor
-    reference: Tensor
-    own: Tensor
-    reference_selection: Tensor | None = None
-    own_selection: Tensor | None = None
+    def __init__(self, number: int, ids: Tensor, reference: Tensor, own: Tensor) -> None:
+        self.number, self.ids, self.reference, self.own = number, ids, reference, own
+        self.batch, self.own_batch = Batch.of_sequence(len(ids)), Batch.of_sequence(len(ids))
 
 
 def distance(got: Tensor, expected: Tensor) -> float:
@@ -56,6 +55,7 @@ def distance(got: Tensor, expected: Tensor) -> float:
 
 
 def as_bits(selection: Tensor) -> Tensor:
+    """The reference's selection, in the CPU back end's form."""
     padded = np.pad(selection.numpy(), ((0, 0), (0, -selection.shape[1] % 16)))
     return torch.from_numpy(np.packbits(padded, 1, "little").view(np.int16))
 
@@ -74,7 +74,6 @@ class LayerCheck:
         self.stored = ParallelReference(PackWeights(pack), workers)
         self.workers, self.divergence = workers, Divergence(saved) if saved else None
         self.thread_pool = ThreadPool(deal_threads(read_topology()))
-        self._errors: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
 
     def run(self, texts: list[list[int]]) -> None:
         found = self.found
@@ -82,149 +81,120 @@ class LayerCheck:
         embedding, *parts = self.pack.parts.values()
         steps = {"layer": self._layer, "head": self._head, "mtp": self._mtp}
         with closing(self.thread_pool):
-            windows = [self._embed(embedding, n, torch.tensor(ids)) for n, ids in enumerate(texts)]
+            self._enter(embedding)
+            windows = list(map(self._embed, range(len(texts)), map(torch.tensor, texts)))
             for part in tqdm(parts, "Layers", unit="part", disable=None):
+                self._enter(part)
                 for window in windows:
-                    steps[part.kind](part, window)
-                self._judge(part)
+                    steps[part.kind](window)
+                self._judge()
                 if found.faults:
                     return
         if self.divergence:
             self.divergence.conclude(self.pack, found)
 
-    def _reference(self, part: Part) -> Forceable:
-        return ParallelReference(self.sources.get(part.name) or self.stored.weights, self.workers)
+    def _enter(self, part: Part) -> None:
+        self.part, weights = part, self.sources.get(part.name) or self.stored.weights
+        self.teacher = ParallelReference(weights, self.workers)
+        self.errors: dict[str, list[tuple[float, float]]] = defaultdict(list)  # by branch
 
-    def _embed(self, part: Part, number: int, ids: Tensor) -> Window:
-        spec, scale = part.tensors["embedding"], self.model.embedding_scale
-        tables = self._reference(part).table(spec), self.stored.table(spec)
-        return Window(number, ids, *(table(ids, scale) for table in tables))
-
-    def _compare(
-        self,
-        part: Part,
-        branch: str,
-        rows: int,
-        compute: Callable[[Forceable], Tensor],
-        want: Tensor,
-    ) -> None:
-        got = compute(StreamingBackend(self.pack, self.thread_pool, rows))
-        exact = compute(self.stored) if part.name in self.sources else want
-        self._errors[part.name, branch].append((distance(got, exact), distance(got, want)))
-
-    def _open(self, ops: Backend, part: Part) -> Layer:
-        layer = Layer(PartWeights(ops, self.model, part))
+    def _load(self, ops: Backend, build: Callable[[PartWeights], Module]) -> Module:
+        module = build(PartWeights(ops, self.model, self.part))
         ops.finish_loading()
-        return layer
+        return module
 
-    def _layer(self, part: Part, window: Window) -> None:
+    def _compare(self, branch: str, compute: Callable[[Forceable], Tensor], want: Tensor) -> Tensor:
+        """Notes how far the kernels are from the pack's weights, and from `want`."""
+        got = compute(StreamingBackend(self.pack, self.thread_pool, len(want)))
+        exact = compute(self.stored) if self.part.name in self.sources else want
+        self.errors[branch].append((distance(got, exact), distance(got, want)))
+        return want
+
+    def _embed(self, number: int, ids: Tensor) -> Window:
+        tables = (ops.table(self.part.tensors["embedding"]) for ops in (self.teacher, self.stored))
+        return Window(number, ids, *(table(ids, self.model.embedding_scale) for table in tables))
+
+    def _layer(self, window: Window) -> None:
         """Runs the reference's layer, with a comparison around each of its two blocks."""
-        rows, teacher = len(window.reference), self._reference(part)
-        layer, batch = (
-            self._open(teacher, part),
-            Batch.of_sequence(rows, window.reference_selection),
-        )
+        teacher, layer = self.teacher, self._load(self.teacher, Layer)
         mixer, ffn = layer.mixer, layer.ffn
 
         def attend(x: Tensor, batch: Batch) -> Tensor:
             def again(ops: Forceable) -> Tensor:
                 ops.teacher, chosen = teacher, batch.selection
                 chosen = chosen if chosen is None or ops is self.stored else as_bits(chosen)
-                return self._open(ops, part).mixer(x, Batch.of_sequence(rows, chosen))
+                return self._load(ops, Layer).mixer(x, Batch.of_sequence(len(x), chosen))
 
-            self._compare(part, "attention", rows, again, want := mixer(x, batch))
-            return want
+            return self._compare("attention", again, mixer(x, batch))
 
         def feed(x: Tensor, batch: Batch) -> Wait:
             def again(ops: Forceable) -> Tensor:
                 ops.teacher = teacher
-                result = self._open(ops, part).ffn(x, batch)()
+                result = self._load(ops, Layer).ffn(x, batch)()
                 if teacher.routing and ops.routing:
-                    self._check_routes(part, ops.routing, teacher.routing)
+                    self._check_routes(ops.routing, teacher.routing)
                 return result
 
-            self._compare(part, "feed-forward", rows, again, want := ffn(x, batch)())
+            want = self._compare("feed-forward", again, ffn(x, batch)())
             return lambda: want
 
         layer.mixer, layer.ffn = attend, feed
-        window.reference = layer(window.reference, batch)
-        window.reference_selection = batch.selection
-        if self.divergence and part.kind == "layer":
-            own = self._carry(part, window)
-            if own and teacher.routing:
+        window.reference = layer(window.reference, window.batch)
+        if self.divergence and self.part.kind == "layer":  # the pack on its own, without a teacher
+            ops = StreamingBackend(self.pack, self.thread_pool, len(window.own))
+            window.own = self._load(ops, Layer)(window.own, window.own_batch)
+            if ops.routing and teacher.routing:
                 expected = teacher.routing.ids if self.sources else None
-                self.divergence.add_routes(part.name, window.number, own.ids, expected)
+                self.divergence.add_routes(self.part.name, window.number, ops.routing.ids, expected)
 
-    def _carry(self, part: Part, window: Window) -> Routing | None:
-        """The pack on its own: its hidden state, its routes and its attended positions."""
-        ops = StreamingBackend(self.pack, self.thread_pool, len(window.own))
-        batch = Batch.of_sequence(len(window.own), window.own_selection)
-        window.own = self._open(ops, part)(window.own, batch)
-        window.own_selection = batch.selection
-        return ops.routing
-
-    def _check_routes(self, part: Part, got: Routing, expected: Routing) -> None:
-        """A router widened from a quantized source is exact too, so both sides should agree."""
-        ours, theirs = [
-            torch.zeros(len(each.ids), self.model.router.experts).scatter(
-                1, each.ids.long(), each.topk_weights
-            )
-            for each in (got, expected)
-        ]
+    def _check_routes(self, got: Routing, expected: Routing) -> None:
+        """A router is never quantized, so on equal input both sides should agree."""
+        zeros = torch.zeros(len(got.ids), self.model.router.experts)
+        ours, theirs = (zeros.scatter(1, ids.long(), weights) for ids, weights in (got, expected))
         agreement = float(torch.isclose(ours, theirs, rtol=0.01, atol=1e-6).all(1).float().mean())
         if agreement < LEAST_ROUTE_AGREEMENT:
             self.found.faults.append(
-                f"{part.name} routes only {agreement:.0%} of tokens as the reference does "
+                f"{self.part.name} routes only {agreement:.0%} of tokens as the reference does "
                 f"(bound {LEAST_ROUTE_AGREEMENT:.0%}). Convert again."
             )
 
-    def _head(self, part: Part, window: Window) -> None:
+    def _head(self, window: Window) -> None:
         """Scores the second half, where every token has some context."""
-        model, half, reference = self.model, len(window.ids) // 2, self._reference(part)
-        rows = len(window.ids) - half
+        half, norm, eps = len(window.ids) // 2, self.part.tensors["final_norm"], self.model.eps
 
-        def logits(ops: Backend, x: Tensor = window.reference) -> Tensor:
-            weights = PartWeights(ops, model, part)
-            norm, head = weights.vector("final_norm"), Head(weights, "head")
-            ops.finish_loading()
-            return head(ops.norm(x[half:], norm, model.eps), torch.arange(rows).int())
+        def logits(ops: Backend, x: Tensor = window.reference[half:]) -> Tensor:
+            weight, head = ops.vector(norm), self._load(ops, partial(Head, role="head"))
+            return head(ops.norm(x, weight, eps), torch.arange(len(x)).int())
 
-        expected = logits(reference)
-        self._compare(part, "output", rows, logits, expected)
+        expected = self._compare("output", logits, logits(self.teacher))
         if self.divergence:
-            got = logits(StreamingBackend(self.pack, self.thread_pool, rows), window.own)
+            ops = StreamingBackend(self.pack, self.thread_pool, len(expected))
+            got = logits(ops, window.own[half:])
             self.divergence.add_logits(window.number, got, expected if self.sources else None)
-        weight = reference.vector(part.tensors["final_norm"])
-        window.reference = reference.norm(window.reference, weight, model.eps)
+        window.reference = self.teacher.norm(window.reference, self.teacher.vector(norm), eps)
 
-    def _mtp(self, part: Part, window: Window) -> None:
+    def _mtp(self, window: Window) -> None:
         shared = self.pack.parts["embedding"].tensors["embedding"]
-        table = part.tensors.get("mtp_embedding", shared)
-        embedded, hidden = self.stored.table(table)(window.ids[1:], 1.0), window.reference[:-1]
+        table = self.stored.table(self.part.tensors.get("mtp_embedding", shared))
+        embedded = table(window.ids[1:], 1.0)
 
         def merge(ops: Backend) -> Tensor:
-            inputs = MtpInput(PartWeights(ops, self.model, part))
-            ops.finish_loading()
-            return inputs(embedded, hidden)
+            return self._load(ops, MtpInput)(embedded, window.reference[:-1])
 
-        merged = merge(self._reference(part))
-        self._compare(part, "input", len(merged), merge, merged)
-        self._layer(part, Window(window.number, window.ids[1:], merged, merged))
+        merged = self._compare("input", merge, merge(self.teacher))
+        self._layer(Window(window.number, window.ids[1:], merged, merged))
 
-    def _judge(self, part: Part) -> None:
-        branches = {
-            branch: [fmean(column) for column in zip(*pairs)]
-            for (name, branch), pairs in self._errors.items()
-            if name == part.name
-        }
+    def _judge(self) -> None:
+        name, found = self.part.name, self.found
+        branches = {branch: np.mean(pairs, 0).tolist() for branch, pairs in self.errors.items()}
         kernel_error, error = map(max, zip(*branches.values()))
-        known = error if part.name in self.sources else None
-        agreement = self.divergence.route_agreement(part.name) if self.divergence else None
-        self.found.layers.append(LayerFinding(part.name, kernel_error, known, agreement))
+        known = error if name in self.sources else None
+        agreement = self.divergence.route_agreement(name) if self.divergence else None
+        found.layers.append(LayerFinding(name, kernel_error, known, agreement))
         for branch, (kernel_error, _) in branches.items():
             if kernel_error > KERNEL_BOUND:
-                self.found.faults.append(
-                    f"The {self.found.kernels} kernels compute the {branch} of {part.name} "
+                found.faults.append(
+                    f"The {found.kernels} kernels compute the {branch} of {name} "
                     f"{100 * kernel_error:.3g}% away from its weights (bound {KERNEL_BOUND:.0%}). "
                     "Try KTKERNELS_ISA=portable; if that fails too, convert again."
                 )

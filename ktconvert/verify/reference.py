@@ -19,16 +19,7 @@ from ktformats.pack.manifest import write_atomically
 VERSION = 1
 WINDOW, MOST_WINDOWS, LEAST_TOKENS = 512, 4, 4
 SKETCH = 8  # a matrix W is kept as L W R, of this many rows and columns
-DAMAGE = (
-    BadZipFile,
-    zlib.error,
-    EOFError,
-    KeyError,
-    TypeError,
-    ValueError,
-    RuntimeError,
-    MemoryError,
-)
+BAD_ZIP = BadZipFile, zlib.error, EOFError, RuntimeError, MemoryError
 
 
 @cache
@@ -37,11 +28,11 @@ def _signs(count: int, seed: int) -> Tensor:
     return torch.from_numpy(np.random.RandomState(seed).randint(2, size=(count, SKETCH)) * 2.0 - 1)
 
 
-def sketch(values: Tensor, rows: slice, shape: tuple[int, ...]) -> Tensor:
-    """The share of a run of rows. It is linear, and keeps a matrix's norm on average."""
+def sketch(values: Tensor, rows: slice, shape: tuple[int, ...]) -> np.ndarray:
+    """Of a run of rows. The runs' sketches add up, and keep a matrix's norm on average."""
     values = values.reshape(len(values), -1)
     right = values @ _signs(values.shape[1], 1).float()
-    return (_signs(shape[0], 0)[rows].T @ right.double()).flatten() / SKETCH
+    return (_signs(shape[0], 0)[rows].T @ right.double()).flatten().numpy() / SKETCH
 
 
 @dataclass
@@ -75,7 +66,7 @@ class Reference:
             if not _are_windows(windows, model["vocab"]):
                 raise ValueError
             return cls(about["source"], model, windows, by_label, arrays)
-        except DAMAGE:
+        except (*BAD_ZIP, KeyError, TypeError, ValueError):
             raise KtError(
                 f"{path} is damaged, or is not a reference file. Copy it again, or make one with "
                 "--against SOURCE --save-reference FILE."

@@ -40,7 +40,7 @@ class Chart:
 
 def write_report(path: Path, pack: Path, found: Findings) -> None:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    environment.filters["percent"] = lambda share, digits=1: f"{share:.{digits}%}"
+    environment.filters["percent"] = lambda value, digits=1: f"{value:.{digits}%}"
     template = files("ktconvert.verify").joinpath("report.html").read_text("utf-8")
     ranked = sorted(found.divergences)
     page = environment.from_string(template).render(
@@ -49,7 +49,7 @@ def write_report(path: Path, pack: Path, found: Findings) -> None:
         verdict=verdict(found),
         errors=_layer_errors(found),
         histogram=_histogram(ranked),
-        quantiles=[ranked[int(share * len(ranked))] for share in (0.5, 0.9, 0.99) if ranked],
+        quantiles=[ranked[int(level * len(ranked))] for level in (0.5, 0.9, 0.99) if ranked],
         routes=_changed_routes(found),
         kernel_bound=KERNEL_BOUND,
         most_faults=MOST_FAULTS_SHOWN,
@@ -111,10 +111,10 @@ def _layer_errors(found: Findings) -> Chart | None:
 
 
 def _changed_routes(found: Findings) -> Chart | None:
-    shares = {e.part: e.route_agreement for e in found.layers if e.route_agreement is not None}
+    agreed = {e.part: e.route_agreement for e in found.layers if e.route_agreement is not None}
     bars = [
-        Bar(_label(list(shares), index), f"{part}: {share:.1%} agree", 1 - share)
-        for index, (part, share) in enumerate(shares.items())
+        Bar(_label(list(agreed), index), f"{part}: {same:.1%} agree", 1 - same)
+        for index, (part, same) in enumerate(agreed.items())
     ]
     return _chart(bars, "%")
 
@@ -128,14 +128,9 @@ def _histogram(divergences: list[float]) -> Chart | None:
         return None
     first = min(counts) // BINS_PER_DECADE * BINS_PER_DECADE
     last = min(max(counts) // BINS_PER_DECADE * BINS_PER_DECADE + BINS_PER_DECADE, len(edges) - 1)
-    bars = [
-        Bar(
-            ""
-            if n % BINS_PER_DECADE
-            else f"{'' if n else '≤ '}{edges[n]:f}".rstrip("0").rstrip("."),
-            f"{counts[n]} positions from {edges[n] if n else 0:.2g}",
-            counts[n] / len(divergences),
-        )
-        for n in range(first, last + 1)
-    ]
+    bars = []
+    for n in range(first, last + 1):
+        label = f"{'' if n else '≤ '}{edges[n]:f}".rstrip("0").rstrip(".")
+        hint = f"{counts[n]} positions from {edges[n] if n else 0:.2g}"
+        bars.append(Bar("" if n % BINS_PER_DECADE else label, hint, counts[n] / len(divergences)))
     return _chart(bars, "%", labels_at_edges=True)

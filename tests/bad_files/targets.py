@@ -22,7 +22,7 @@ from bad_files.mutations import mutate_bytes, mutate_json, mutate_tar, tar_of
 from ktconvert.cli import summary as report
 from ktconvert.export.archive import extract, zstd
 from ktconvert.mapping.keymap import map_keys
-from ktconvert.mapping.recipe import Target as Options
+from ktconvert.mapping.recipe import uniform_recipe
 from ktconvert.sources.gguf.header import Header, StoredTensor, read_header
 from ktconvert.sources.gguf.source import GgufSource
 from ktconvert.sources.open import open_source
@@ -101,7 +101,7 @@ def _read_last_rows(weights, parts):
 
 def _use_source(source):
     keymap = map_keys(source)
-    report.render(report.describe_source(keymap, [Options()])).encode()
+    report.render(report.describe_source(keymap, [uniform_recipe()])).encode()
     _read_last_rows(source, [mapped.part for mapped in keymap.parts])
 
 

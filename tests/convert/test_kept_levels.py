@@ -9,7 +9,7 @@ import tiny_gguf
 from convert.tools import distance, edit_tensors
 from ktconvert.convert import Conversion
 from ktconvert.mapping.keymap import open_keymap
-from ktconvert.mapping.recipe import Target
+from ktconvert.mapping.recipe import uniform_recipe
 from ktconvert.sources.open import open_source
 from ktformats.blocks.dense import PROJECTIONS
 from ktformats.pack.reader import Pack
@@ -29,7 +29,7 @@ SIZES = {"intermediate_size": 128, "head_dim": 16, "num_hidden_layers": 1, "num_
 def both(editable, tmp_path):
     """The source, then its default pack and its rotated one, after a change of each matrix."""
 
-    def make(change, hidden=HIDDEN, **target):
+    def make(change, hidden=HIDDEN, **flags):
         folder = editable("mixtral", hidden_size=hidden, **SIZES)
         generator = torch.Generator().manual_seed(0)
 
@@ -41,8 +41,8 @@ def both(editable, tmp_path):
         edit_tensors(folder, redraw)
         [path] = tiny_gguf.write(folder, tmp_path / "m.gguf", types="Q4_1")
         for keep in (True, False):
-            options = Target(keep_nibbles=keep, **target)
-            Conversion(open_keymap(path), options, tmp_path / str(keep)).run(1)
+            recipe = uniform_recipe(keep_nibbles=keep, **flags)
+            Conversion(open_keymap(path), recipe, tmp_path / str(keep), force=False).run(1)
         return open_source(path), Pack(tmp_path / "True"), Pack(tmp_path / "False")
 
     return make

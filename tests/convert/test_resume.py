@@ -62,15 +62,15 @@ def stop(ktconvert, output, monkeypatch):
     """Converts until the second layer's experts are written, which raises `error`."""
 
     def run(source, error=KeyboardInterrupt, *flags):
-        write = PartWriter._write
+        write = PartWriter._write_rows
 
-        def failing(self, file, offset, data):
+        def failing(self, file, *rest):
             if file.startswith("layer-001.experts"):
                 raise error
-            write(self, file, offset, data)
+            write(self, file, *rest)
 
         with monkeypatch.context() as patch:
-            patch.setattr(PartWriter, "_write", failing)
+            patch.setattr(PartWriter, "_write_rows", failing)
             return ktconvert(source, "-o", output, *OPTIONS, *flags, status=1).stderr
 
     return run
@@ -143,14 +143,14 @@ def test_a_change_is_noticed(editable, ktconvert, stop, output, change, flags, e
 
 def test_a_second_converter_is_kept_out(checkpoint, tiny_pack, output, monkeypatch):
     source, whole = checkpoint("qwen3_moe")[0], contents(tiny_pack("qwen3_moe"))
-    begun, proceed, write = Event(), Event(), PartWriter._write
+    begun, proceed, write = Event(), Event(), PartWriter._write_rows
 
     def waiting(*args):
         begun.set()
         proceed.wait()
         write(*args)
 
-    monkeypatch.setattr(PartWriter, "_write", waiting)
+    monkeypatch.setattr(PartWriter, "_write_rows", waiting)
     with ThreadPoolExecutor(2) as pool:
         try:
             first = pool.submit(convert, source, output, "amxint8", 2)

@@ -6,6 +6,7 @@ import torch
 import codes
 from ktconvert.calibration import rounding
 from ktconvert.calibration.rounding import covariances, factor, rotated, round_with_feedback
+from ktformats.codecs.int4 import INT4
 from ktkernels.codecs.quantize import quantize
 
 ROWS, COLUMNS = 100, 600  # neither is a whole number of blocks
@@ -23,7 +24,8 @@ def inputs(count, topic, seed):
 
 
 def calibrated(weights, seen):
-    return round_with_feedback(weights, [factor(each, len(seen)) for each in covariances(seen)])
+    factors = [factor(each, len(seen)) for each in covariances(seen)]
+    return round_with_feedback(weights, factors, INT4)
 
 
 @pytest.fixture

@@ -1,0 +1,118 @@
+"""`ktconvert SOURCE` and `ktconvert inspect`"""
+
+import json
+import logging
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ktconvert.calibration import BUILT_IN
+from ktconvert.cli import options
+from ktconvert.mapping import DENSE_CODECS
+from ktformats.limits import MOST_SHARDS
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("source", type=options.location, default=".")
+@options.output_option(
+    metavar="PACK", default="pack", show_default=True, help="The folder to write."
+)
+@click.option("--to", type=options.EXPERT_FORMAT, required=True, help="The experts' format.")
+@click.option(
+    "--numa",
+    type=click.IntRange(1, MOST_SHARDS),
+    help="Shards to cut each expert into.  [default: this machine's NUMA nodes]",
+)
+@click.option(
+    "--dense",
+    type=click.Choice(DENSE_CODECS, case_sensitive=False),
+    default="int8",
+    show_default=True,
+    help="The format of attention, shared experts, dense layers and the head.",
+)
+@click.option(
+    "--calibrate",
+    is_flag=False,
+    flag_value=BUILT_IN,
+    type=options.path,
+    metavar="[TEXT]",
+    help="Round 4-bit experts to suit a text file, or a built-in mix. Slower, and more accurate.",
+)
+@click.option(
+    "--mtp-from",
+    type=options.location,
+    metavar="SOURCE",
+    help="Take the MTP layers from another checkpoint.",
+)
+@options.threads_option
+@click.option(
+    "--low-disk", is_flag=True, help="For a Hub id: download, convert and delete shard by shard."
+)
+@click.option("--dry-run", is_flag=True, help="Print the tensor map and sizes; write nothing.")
+@click.option("--force", is_flag=True, help="Replace the pack in PACK, once the new one is done.")
+@click.option(
+    "--keep-nibbles/--no-keep-nibbles",
+    default=True,
+    help="Keep a 4-bit source's levels in a 4-bit pack, or round anew.  [default: keep]",
+)
+@click.version_option(package_name="ktpack")
+def convert(
+    source: str,
+    output: Path,
+    numa: int | None,
+    calibrate: Path | None,
+    mtp_from: str | None,
+    threads: int | None,
+    low_disk: bool,
+    dry_run: bool,
+    force: bool,
+    **formats: Any,
+) -> None:
+    """Convert a Mixture-of-Experts checkpoint to a pack.
+
+    SOURCE is a folder (by default the current one), a GGUF file or a Hugging Face id. After an
+    interruption, the same command goes on where it stopped.
+    """
+    from ktconvert.calibration.text import read_calibration_text
+    from ktconvert.cli import summary
+    from ktconvert.convert import Conversion
+    from ktconvert.mapping.keymap import open_keymap
+    from ktconvert.mapping.recipe import uniform_recipe
+    from ktconvert.output.disk import human
+    from ktformats.pack.reader import Pack
+
+    text = read_calibration_text(calibrate) if calibrate else None
+    recipe = uniform_recipe(numa=numa or _node_count(), calibration=text, **formats)
+    conversion = Conversion(open_keymap(source, mtp_from), recipe, output, force, low_disk)
+    if dry_run:
+        click.echo(summary.render(summary.describe_source(conversion.keymap, [recipe])))
+        if fetched := conversion.downloads().peak_bytes():
+            click.echo(f"Downloads need {human(fetched)} more.")
+        conversion.warn_of_refusals()
+    else:
+        conversion.run(threads)
+        click.echo(summary.render(summary.describe_pack(Pack(output))))
+        check = ["ktconvert", "verify", str(output), "--against", source]
+        check += ["--mtp-from", mtp_from] if mtp_from else []
+        log.info("Wrote %s. Check it with `%s`.", output, shlex.join(check))
+
+
+@click.command()
+@click.argument("name", type=options.location, metavar="PACK|SOURCE")
+@options.json_option
+def inspect(name: str, as_json: bool) -> None:
+    """Describe a pack, or map a checkpoint's tensors from its headers."""
+    from ktconvert.cli import summary
+
+    facts = summary.describe(name, _node_count())
+    click.echo(json.dumps(facts, indent=1) if as_json else summary.render(facts))
+
+
+def _node_count() -> int:
+    from ktkernels.threads.topology import read_topology
+
+    return min(len(read_topology().nodes), MOST_SHARDS)
