@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Generator
+from itertools import chain
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from ktconvert.mapping.keymap import MappedPart
 from ktconvert.output.disk import human
-from ktconvert.sources.hub import HubRepo
-from ktconvert.sources.safetensors import SafetensorsSource
+from ktconvert.sources.files import Files
 from ktruntime.common.hub import CONNECTIONS
 
 log = logging.getLogger(__name__)
 
-Shard = tuple[HubRepo, str]
+Shard = tuple[Files, str]
 
 
 class Downloads:
@@ -30,7 +30,7 @@ class Downloads:
         for number in range(len(self._parts)):
             held.update(*self._needs[number : number + 2])
             peak = max(peak, sum(repo.sizes[file] for repo, file in held))
-            held -= self._spent(number)
+            held -= self._unneeded_after(number)
         return peak
 
     def fetched_parts(self) -> Generator[MappedPart]:
@@ -41,31 +41,28 @@ class Downloads:
         with ThreadPool(CONNECTIONS) as pool:
             started = {}
             for number, mapped in enumerate(self._parts):
-                for shards in self._needs[number : number + 2]:
-                    for shard in shards:
-                        if shard not in started:
-                            started[shard] = pool.apply_async(self._download, shard)
+                for shard in chain(*self._needs[number : number + 2]):
+                    if shard not in started:
+                        started[shard] = pool.apply_async(self._download, shard)
                 for shard in self._needs[number]:
                     started[shard].get()
                 yield mapped
-                for repo, file in self._spent(number):
+                for repo, file in self._unneeded_after(number):
                     repo.local.pop(file).unlink()
 
-    def _download(self, repo: HubRepo, file: str) -> None:
-        repo.download(file, self._staging and self._staging / str(repo.revision))
+    def _download(self, repo: Files, file: str) -> None:
+        repo.fetch(file, self._staging and self._staging / str(repo.revision))
 
-    def _spent(self, number: int) -> set[Shard]:
+    def _unneeded_after(self, number: int) -> set[Shard]:
         return {s for s in self._needs[number] if self._staging and self._last_use[s] == number}
 
 
-def hub_repo(mapped: MappedPart) -> HubRepo | None:
-    files = mapped.source.files if isinstance(mapped.source, SafetensorsSource) else None
-    return files if isinstance(files, HubRepo) else None
+def hub_repo(mapped: MappedPart) -> Files | None:
+    return mapped.source.repo
 
 
 def _absent_shards(mapped: MappedPart) -> list[Shard]:
-    source, repo = mapped.source, hub_repo(mapped)
-    if not repo or not isinstance(source, SafetensorsSource):
+    if not (repo := mapped.source.repo):
         return []
-    files = set().union(*map(source.stored_files, mapped.part.tensors.values()))
+    files = set().union(*map(mapped.source.stored_files, mapped.part.tensors.values()))
     return [(repo, file) for file in sorted(files - repo.local.keys())]

@@ -1,4 +1,4 @@
-"""Builds tokenizer.json for byte-level BPE, with each vocabulary's rule for splitting text."""
+"""Builds tokenizer.json for BPE, and knows each byte-level vocabulary's pre-tokenizer."""
 
 import json
 from collections.abc import Mapping
@@ -58,7 +58,7 @@ RULES = {
 
 
 def merges_by_rank(ranks: Mapping[str, float]) -> Merges:
-    """For vocabularies that list no merges: neighbours join if that makes a token, lowest first."""
+    """For vocabularies that list no merges: pairs that form a token merge, lowest rank first."""
     if sum(len(token) ** 2 for token in ranks) > MOST_MERGE_WORK:
         raise _damaged(f"its tokens are too long, at up to {max(map(len, ranks)):,} bytes")
     pairs = [

@@ -1,8 +1,9 @@
-"""Where a checkpoint's files are, apart from what they hold."""
+"""Access to a checkpoint's files by name, whatever their format."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -14,54 +15,45 @@ from ktformats.text import decode_json, decode_text, refuse_broken_link, refuse_
 SUFFIXES = (".gguf", ".jinja", ".json", ".model", ".safetensors")
 
 
-class Files(Protocol):
+@dataclass(eq=False)
+class Files:
     name: str  # a Hub id, or an absolute path
     revision: str | None
-    sizes: Mapping[str, int]  # by file name
+    sizes: dict[str, int]
+    local: dict[str, Path]  # those that are on the disk
+    remote = False
 
-    def read(self, file: str, offset: int, count: int) -> np.ndarray: ...
-
-    def contents(self, file: str) -> bytes:
-        """All of a small file."""
-        ...
-
-    def fingerprint(self, files: list[str]) -> str: ...
-
-
-class Folder:
-    def __init__(self, path: Path, name: str | None = None, revision: str | None = None) -> None:
-        self.path, self.name, self.revision = path, name or str(path.resolve()), revision
-        files = list(path.iterdir())
-        for file in files:
-            if file.suffix.lower() in SUFFIXES and not file.name.startswith("."):
-                refuse_broken_link(file)
-        self.sizes: Mapping[str, int] = {f.name: f.stat().st_size for f in files if f.is_file()}
+    def fetch(self, file: str, folder: Path | None = None) -> Path:
+        """A file that is not on the disk is downloaded into `folder`, or else into the cache."""
+        return self.local[file]
 
     def read(self, file: str, offset: int, count: int) -> np.ndarray:
-        return read_bytes(self.path / file, offset, count)
+        return read_bytes(self.local[file], offset, count)
 
     def contents(self, file: str) -> bytes:
-        return (self.path / file).read_bytes()
+        return self.fetch(file).read_bytes()
 
-    def fingerprint(self, files: list[str]) -> str:
-        return self.revision or local_fingerprint(self.path / file for file in files)
+    def text(self, file: str) -> str:
+        return decode_text(*self._small_file(file))
+
+    def json(self, file: str) -> dict[str, Any]:
+        """Empty if the checkpoint has no such file."""
+        return decode_json(*self._small_file(file)) if file in self.sizes else {}
+
+    def _small_file(self, file: str) -> tuple[bytes, str]:
+        refuse_oversized(self.sizes[file], name := f"{self.name}/{file}")
+        return self.contents(file), name
+
+
+def open_folder(path: Path, name: str | None = None, revision: str | None = None) -> Files:
+    for file in path.iterdir():
+        if file.suffix.lower() in SUFFIXES and not file.name.startswith("."):
+            refuse_broken_link(file)
+    local = {file.name: file for file in path.iterdir() if file.is_file()}
+    sizes = {file.name: file.stat().st_size for file in local.values()}
+    return Files(name or str(path.resolve()), revision, sizes, local)
 
 
 def local_fingerprint(paths: Iterable[Path]) -> str:
     stamps = [(path.name, (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
     return xxhash.xxh3_128_hexdigest(repr(stamps).encode())
-
-
-def text_of(files: Files, file: str) -> str:
-    return decode_text(*_small_file(files, file))
-
-
-def json_of(files: Files, file: str) -> dict[str, Any]:
-    """Empty if the checkpoint has no such file."""
-    return decode_json(*_small_file(files, file)) if file in files.sizes else {}
-
-
-def _small_file(files: Files, file: str) -> tuple[bytes, str]:
-    name = f"{files.name}/{file}"
-    refuse_oversized(files.sizes[file], name)
-    return files.contents(file), name

@@ -1,7 +1,6 @@
 """A repository on the Hugging Face Hub, pinned to one commit."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +9,18 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-from ktconvert.sources.files import Files, Folder
+from ktconvert.sources.files import Files, open_folder
 from ktformats.errors import KtError
 from ktformats.pack.reader import CONFIG
-from ktformats.tensorfile import read_bytes
 from ktruntime.common.hub import UnreachableError, ask_hub, download
 
 log = logging.getLogger(__name__)
 
 
-class HubRepo:
+class HubRepo(Files):
     """Files that have been downloaded are read from disk, and the others by range requests."""
+
+    remote = True
 
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, api = name, HfApi(endpoint=constants.ENDPOINT)
@@ -29,7 +29,7 @@ class HubRepo:
         )
         self.revision = info.sha
         listing = ask_hub(name, lambda: list(api.list_repo_tree(name, revision=self.revision)))
-        self.sizes: Mapping[str, int] = {f.path: f.size for f in listing if isinstance(f, RepoFile)}
+        self.sizes = {f.path: f.size for f in listing if isinstance(f, RepoFile)}
         cached = {f: try_to_load_from_cache(name, f, revision=self.revision) for f in self.sizes}
         self.local = {file: Path(path) for file, path in cached.items() if isinstance(path, str)}
         for file, path in self.local.items():
@@ -39,18 +39,15 @@ class HubRepo:
                     f"{self.sizes[file]:,}. Delete it, so that it is downloaded again."
                 )
 
-    def download(self, file: str, folder: Path | None = None) -> Path:
-        """Into `folder`, or else into the Hub cache."""
+    def fetch(self, file: str, folder: Path | None = None) -> Path:
         if file not in self.local:
             self.local[file] = download(self.name, file, self.revision, folder)
         return self.local[file]
 
     def read(self, file: str, offset: int, count: int) -> np.ndarray:
-        if path := self.local.get(file):
-            return read_bytes(path, offset, count)
-        if not count:
-            return np.empty(0, np.uint8)
-        data = ask_hub(self.name, lambda: self._range(file, offset, count))
+        if file in self.local:
+            return super().read(file, offset, count)
+        data = ask_hub(self.name, lambda: self._range(file, offset, count)) if count else b""
         if len(data) != count:
             raise KtError(
                 f"The Hub did not send the requested part of {file}. "
@@ -61,18 +58,11 @@ class HubRepo:
     def _range(self, file: str, offset: int, count: int) -> bytes:
         url = hf_hub_url(self.name, file, revision=self.revision, endpoint=constants.ENDPOINT)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
-        request = http_stream_backoff(
+        with http_stream_backoff(
             "GET", url, headers=headers, follow_redirects=True, timeout=60
-        )
-        with request as response:
+        ) as response:
             hf_raise_for_status(response)
             return response.read() if response.status_code == 206 else b""
-
-    def contents(self, file: str) -> bytes:
-        return self.download(file).read_bytes()
-
-    def fingerprint(self, files: list[str]) -> str:
-        return str(self.revision)
 
 
 def open_repo(name: str, revision: str | None) -> Files:
@@ -82,7 +72,7 @@ def open_repo(name: str, revision: str | None) -> Files:
         if not (snapshot := _cached_snapshot(name, revision)):
             raise
     log.warning("The Hub cannot be reached; using the cached copy of %s.", name)
-    return Folder(snapshot, name, revision=snapshot.name)
+    return open_folder(snapshot, name, revision=snapshot.name)
 
 
 def _cached_snapshot(name: str, revision: str | None) -> Path | None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ktconvert.sources.files import Files, Folder
+from ktconvert.sources.files import Files, open_folder
 from ktconvert.sources.safetensors import SafetensorsSource
 from ktconvert.sources.source import Source
 from ktformats.errors import KtError
@@ -12,7 +12,7 @@ from ktformats.text import refuse_broken_link, refuse_lfs_pointer
 from ktruntime.common.hub import HUB_ID
 
 NESTED = (f"*/{CONFIG}", "*/*.gguf", f"snapshots/*/{CONFIG}", "snapshots/*/*.gguf")
-KINDS = "Give a checkpoint folder, a GGUF file or a Hub id."
+KINDS = "Give a checkpoint folder, a GGUF file or a Hub id"
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
@@ -21,23 +21,18 @@ def open_source(location: str | Path) -> Source:
     path = Path(location)
     refuse_broken_link(path)
     if path.is_dir():
-        folder = Folder(path)
+        folder = open_folder(path)
         if _is_gguf(folder):
             return open_gguf(path)
         if CONFIG not in folder.sizes:
             _point_to_subfolders(path)
         return _open_safetensors(folder)
     if path.is_file():
-        if path.suffix in (".safetensors", ".json"):
-            raise KtError(f"{path} is one file of a checkpoint. Give the folder that holds it.")
-        _refuse_other_files(path)
+        _require_gguf(path)
         return open_gguf(path)
     hub_id = HUB_ID.fullmatch(location.rstrip("/")) if isinstance(location, str) else None
     if not hub_id or path.suffix == ".gguf":
-        raise KtError(
-            f"{location} does not exist. Give a checkpoint folder, a GGUF file or a Hub id "
-            "such as owner/model."
-        )
+        raise KtError(f"{location} does not exist. {KINDS} such as owner/model.")
     from ktconvert.sources.hub import open_repo
 
     repo = open_repo(*hub_id.groups())
@@ -49,8 +44,10 @@ def open_source(location: str | Path) -> Source:
     return _open_safetensors(repo)
 
 
-def _refuse_other_files(path: Path) -> None:
-    """Only a file that claims to be GGUF, by name or by content, can be a damaged one."""
+def _require_gguf(path: Path) -> None:
+    """Names what a file is instead, so that it is not reported as a damaged GGUF file."""
+    if path.suffix in (".safetensors", ".json"):
+        raise KtError(f"{path} is one file of a checkpoint. Give the folder that holds it.")
     with path.open("rb") as file:
         refuse_lfs_pointer(head := file.read(64), path)
     if head.startswith(ZSTD_MAGIC):
@@ -59,7 +56,7 @@ def _refuse_other_files(path: Path) -> None:
             "unpack it with `ktconvert extract`."
         )
     if path.suffix.lower() != ".gguf" and not head.startswith(b"GGUF"):
-        raise KtError(f"{path} is not a GGUF file. {KINDS}")
+        raise KtError(f"{path} is not a GGUF file. {KINDS}.")
 
 
 def _is_gguf(files: Files) -> bool:
@@ -88,6 +85,6 @@ def _open_safetensors(files: Files) -> Source:
         raise KtError(f"{files.name} is a pack. Give the checkpoint that it was made from.")
     if CONFIG not in files.sizes:
         raise KtError(
-            f"{files.name} has no {CONFIG} and no GGUF file, so it is not a checkpoint. {KINDS}"
+            f"{files.name} has no {CONFIG} and no GGUF file, so it is not a checkpoint. {KINDS}."
         )
     return SafetensorsSource(files)

@@ -1,16 +1,17 @@
 """A Hugging Face checkpoint: config.json, safetensors files and a tokenizer."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ktconvert.sources.files import Files, json_of
-from ktconvert.sources.schemes import Int4, Plain, find_scheme, read_fp8_block
+from ktconvert.sources.files import Files, local_fingerprint
+from ktconvert.sources.schemes import Plain, find_scheme, read_fp8_block
 from ktconvert.sources.shards import Shards
 from ktconvert.sources.small_files import collect_small_files
-from ktconvert.sources.source import Shapes
+from ktconvert.sources.source import Shapes, Source
 from ktformats.errors import KtError
 from ktformats.families import read_architecture, text_config
 from ktformats.families.config import Config
@@ -20,14 +21,18 @@ from ktformats.pack.reader import CONFIG
 from ktformats.parts import ALL_ROWS, TensorSpec
 
 TEXT_PREFIX = "language_model."
-VISION_PREFIXES = ("vision_tower.", "mm_projector.")
+SKIPPED = {  # by a pattern of the tensor's name, why it is left out
+    r"\.rotary_emb\.inv_freq$": "rope frequencies are computed from the config",
+    r"^(vision_tower|mm_projector)\.": "vision tower; the pack serves text only",
+    r"\.(input|k|v)_scale$": "activation scales are computed at run time",
+}
 
 
-class SafetensorsSource:
+class SafetensorsSource(Source):
     def __init__(self, files: Files) -> None:
-        self.files = files
+        self.files, self.repo = files, files if files.remote else None
         self.origin = Origin(name=files.name, revision=files.revision, format="safetensors")
-        self.config = json_of(files, CONFIG)
+        self.config = files.json(CONFIG)
         read_architecture(self.config)  # refuses an unknown model before any header is fetched
         quantization = Config(self.config | text_config(self.config)).section("quantization_config")
         self._block = read_fp8_block(quantization)
@@ -49,13 +54,7 @@ class SafetensorsSource:
         return shapes
 
     def skip_reason(self, name: str) -> str | None:
-        if name.endswith(".rotary_emb.inv_freq"):
-            return "rope frequencies are computed from the config"
-        if name.startswith(VISION_PREFIXES):
-            return "vision tower; the pack serves text only"
-        if name.endswith((".input_scale", ".k_scale", ".v_scale")):
-            return "activation scales are computed at run time"
-        return None
+        return next((why for pattern, why in SKIPPED.items() if re.search(pattern, name)), None)
 
     def stored_type(self, spec: TensorSpec) -> str:
         return "+".join(sorted({scheme.type() for scheme in self._schemes(spec)}))
@@ -65,7 +64,7 @@ class SafetensorsSource:
         return total // spec.name.of if isinstance(spec.name, Stacked) else total
 
     def stored_files(self, spec: TensorSpec) -> set[str]:
-        return {self._shards.homes[name] for name in self.expected(spec)}
+        return {self._shards.file_of[name] for name in self.expected(spec)}
 
     def read(self, spec: TensorSpec, expert: int | None = None, rows: slice = ALL_ROWS) -> Tensor:
         stack, start, stop = _locate(spec, expert, rows)
@@ -74,22 +73,21 @@ class SafetensorsSource:
         return self._scheme(spec, expert).read(stack, start, stop)
 
     def nibbles(self, spec: TensorSpec, expert: int | None, rows: slice) -> np.ndarray | None:
-        scheme = self._scheme(spec, expert)
-        return scheme.nibbles(*_locate(spec, expert, rows)) if isinstance(scheme, Int4) else None
+        return self._scheme(spec, expert).nibbles(*_locate(spec, expert, rows))
 
     def small_files(self) -> dict[str, bytes]:
         return collect_small_files(self.files)
 
     def fingerprint(self) -> str:
-        return self.files.fingerprint(self._shards.names)
+        return self.files.revision or local_fingerprint(map(self.files.fetch, self._shards.names))
 
     def _scheme(self, spec: TensorSpec, expert: int | None) -> Plain:
         if isinstance(spec.name, Stacked):
-            rows, columns = spec.shape
-            name, shape = spec.name.name, (spec.experts, spec.name.of * rows, columns)
-            return find_scheme(self._shards, self._prefix + name, shape, self._block)
-        name = spec.name.format(expert=expert)
-        return find_scheme(self._shards, self._prefix + name, spec.shape, self._block)
+            name = spec.name.name
+            shape = (spec.experts, spec.name.of * spec.shape[0], *spec.shape[1:])
+        else:
+            name, shape = spec.name.format(expert=expert), spec.shape
+        return find_scheme(self._shards, self._prefix + name, shape, self._block)
 
     def _schemes(self, spec: TensorSpec) -> Iterator[Plain]:
         count = 1 if isinstance(spec.name, Stacked) else spec.experts or 1

@@ -1,4 +1,4 @@
-"""How one weight is spread over a checkpoint's tensors: as floats, FP8 or packed INT4."""
+"""Quantization schemes of safetensors checkpoints: plain floats, block FP8 and packed INT4."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,8 +24,6 @@ Stored = dict[str, tuple[Shape, tuple[str, ...]]]
 
 @dataclass(slots=True)
 class Plain:
-    """Rows are counted within matrix `stack` of a tensor that holds several."""
-
     shards: Shards
     name: str
     shape: Shape
@@ -37,11 +35,10 @@ class Plain:
         return {self.name: (self.shape, FLOATS)}
 
     def read(self, stack: int, start: int, stop: int) -> Tensor:
-        return self._rows(self.name, stack, start, stop).float()
+        return self.shards.rows(self.name, stack, start, stop).float()
 
-    def _rows(self, name: str, stack: int, start: int, stop: int) -> Tensor:
-        first = stack and stack * self.shards.entries[name].shape[-2]
-        return self.shards.rows(name, first + start, first + stop)
+    def nibbles(self, stack: int, start: int, stop: int) -> np.ndarray | None:
+        return None
 
 
 @dataclass(slots=True)
@@ -60,12 +57,12 @@ class Fp8(Plain):
         return {self.name: (self.shape, ("F8_E4M3",)), self.scale: (grid, SCALES)}
 
     def read(self, stack: int, start: int, stop: int) -> Tensor:
-        from ktkernels.codecs.quantize import widen_fp8  # numba is slow to import for a dry run
-
-        bands = np.arange(start, stop) // self.block[0]
-        scales = self._rows(self.scale, stack, int(bands[0]), int(bands[-1]) + 1).float().numpy()
-        codes = self._rows(self.name, stack, start, stop).numpy()
-        return torch.from_numpy(widen_fp8(codes, scales[bands - bands[0]], self.block[1]))
+        bands = torch.arange(start, stop) // self.block[0]
+        scales = self.shards.rows(self.scale, stack, int(bands[0]), int(bands[-1]) + 1).float()
+        scales = scales.index_select(1, torch.arange(self.shape[-1]) // self.block[1])
+        return (
+            self.shards.rows(self.name, stack, start, stop).float().mul_(scales[bands - bands[0]])
+        )
 
 
 class Int4(Plain):
@@ -83,12 +80,12 @@ class Int4(Plain):
         }
 
     def nibbles(self, stack: int, start: int, stop: int) -> np.ndarray:
-        pairs = self._rows(f"{self.name}_packed", stack, start, stop).numpy().astype("<u2")
-        spread = (pairs | pairs << 4) & 0x0F0F
-        return np.ascontiguousarray(spread.view(np.uint8)[:, : self.shape[-1]])
+        pairs = self.shards.rows(f"{self.name}_packed", stack, start, stop).numpy().astype("<u2")
+        unpacked = (pairs | pairs << 4) & 0x0F0F
+        return np.ascontiguousarray(unpacked.view(np.uint8)[:, : self.shape[-1]])
 
     def read(self, stack: int, start: int, stop: int) -> Tensor:
-        scales = self._rows(f"{self.name}_scale", stack, start, stop).float()
+        scales = self.shards.rows(f"{self.name}_scale", stack, start, stop).float()
         values = torch.from_numpy(self.nibbles(stack, start, stop)).float().sub_(8)
         return values.mul_(scales.repeat_interleave(INT4_GROUP, 1)[:, : self.shape[-1]])
 

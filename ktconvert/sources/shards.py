@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from ktconvert.sources.files import Files, json_of
+from ktconvert.sources.files import Files
 from ktformats.errors import KtError
 from ktformats.tensorfile import ITEM_BYTES, Entry, parse_header
 
@@ -17,7 +17,7 @@ TYPES = {
     "F16": torch.float16,
     "F32": torch.float32,
     "F8_E8M0": torch.float8_e8m0fnu,
-    "F8_E4M3": torch.uint8,  # widened by our own kernel
+    "F8_E4M3": torch.float8_e4m3fn,
     "I32": torch.uint8,  # packed nibbles
 }
 
@@ -30,23 +30,24 @@ class Shards:
         index = self._index()
         self.names = self._shard_names(set(index.values()))
         self.entries: dict[str, Entry] = {}
-        self.homes: dict[str, str] = {}
+        self.file_of: dict[str, str] = {}
         with ThreadPoolExecutor(8 if files.revision else 1) as pool:  # hides the Hub's latency
             for file, header in zip(self.names, pool.map(self._header, self.names)):
                 self._add(file, header, index)
 
-    def rows(self, name: str, start: int, stop: int) -> Tensor:
-        """Rows are counted through all axes but the last."""
+    def rows(self, name: str, stack: int, start: int, stop: int) -> Tensor:
+        """Where the tensor stacks several matrices, `stack` picks one."""
         entry = self.entries[name]
         row = ITEM_BYTES[entry.dtype] * (entry.shape[-1] if len(entry.shape) > 1 else 1)
-        data = self.files.read(self.homes[name], entry.offset + start * row, (stop - start) * row)
+        offset = entry.offset + (start + (stack and stack * entry.shape[-2])) * row
+        data = self.files.read(self.file_of[name], offset, (stop - start) * row)
         values = torch.from_numpy(data).view(TYPES[entry.dtype])
         return values.view(stop - start, -1) if len(entry.shape) > 1 else values
 
     def _index(self) -> dict[str, str]:
         if INDEX not in self.files.sizes:
             return {}
-        index = json_of(self.files, INDEX).get("weight_map")
+        index = self.files.json(INDEX).get("weight_map")
         if not isinstance(index, dict) or not all(isinstance(f, str) for f in index.values()):
             raise KtError(
                 f"{self.files.name}/{INDEX} has no valid weight_map. Restore the original file."
@@ -84,10 +85,10 @@ class Shards:
         for name in sorted(header.keys() & self.entries.keys()):
             if name not in index:
                 raise KtError(
-                    f"{name} is in both {self.homes[name]} and {file}. "
+                    f"{name} is in both {self.file_of[name]} and {file}. "
                     f"Keep only one checkpoint in {self.files.name}."
                 )
             if index[name] != file:
                 del header[name]
         self.entries |= header
-        self.homes |= dict.fromkeys(header, file)
+        self.file_of |= dict.fromkeys(header, file)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ktconvert.sources.files import Files, json_of, text_of
+from ktconvert.sources.files import Files
 from ktconvert.sources.tiktoken import TIKTOKEN, tokenizer_json
 from ktformats.errors import KtError
 from ktformats.pack.reader import (
@@ -17,15 +17,12 @@ from ktformats.tokenizer import parse_tokenizer
 
 
 def collect_small_files(files: Files) -> dict[str, bytes]:
-    settings = json_of(files, TOKENIZER_CONFIG)
+    settings = files.json(TOKENIZER_CONFIG)
     # Older checkpoints name their special tokens in a file of their own.
-    for key, token in json_of(files, "special_tokens_map.json").items():
+    for key, token in files.json("special_tokens_map.json").items():
         settings[key] = settings.get(key) or token
-    objects = {
-        CONFIG: json_of(files, CONFIG),
-        GENERATION_CONFIG: json_of(files, GENERATION_CONFIG),
-        TOKENIZER_CONFIG: settings,
-    }
+    objects = {name: files.json(name) for name in (CONFIG, GENERATION_CONFIG)}
+    objects[TOKENIZER_CONFIG] = settings
     texts = {name: json.dumps(value, indent=1) + "\n" for name, value in objects.items() if value}
     texts[TOKENIZER] = _tokenizer(files, settings)
     if template := _chat_template(files, settings):
@@ -35,10 +32,10 @@ def collect_small_files(files: Files) -> dict[str, bytes]:
 
 def _tokenizer(files: Files, settings: dict[str, Any]) -> str:
     if TOKENIZER in files.sizes:
-        parse_tokenizer(text := text_of(files, TOKENIZER), f"{files.name}/{TOKENIZER}")
+        parse_tokenizer(text := files.text(TOKENIZER), f"{files.name}/{TOKENIZER}")
         return text
     if TIKTOKEN in files.sizes:
-        return tokenizer_json(text_of(files, TIKTOKEN), settings).decode()
+        return tokenizer_json(files.text(TIKTOKEN), settings).decode()
     raise KtError(
         f"{files.name} has neither {TOKENIZER} nor {TIKTOKEN}, so the pack could not be served. "
         "Copy the model's tokenizer files there."
@@ -47,13 +44,13 @@ def _tokenizer(files: Files, settings: dict[str, Any]) -> str:
 
 def _chat_template(files: Files, settings: dict[str, Any]) -> str | None:
     if CHAT_TEMPLATE in files.sizes:
-        if not (text := text_of(files, CHAT_TEMPLATE)).strip():
+        if not (text := files.text(CHAT_TEMPLATE)).strip():
             raise KtError(
                 f"{files.name}/{CHAT_TEMPLATE} is empty. Download it again, or delete it if the "
                 "model has no template of that name."
             )
         return text
-    template = (settings | json_of(files, "chat_template.json")).get("chat_template")
+    template = (settings | files.json("chat_template.json")).get("chat_template")
     if isinstance(template, list):
         named = (item for item in template if isinstance(item, dict))
         template = next((t.get("template") for t in named if t.get("name") == "default"), None)

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ktconvert.sources.files import Files
 from ktformats.pack.manifest import Origin
 from ktformats.parts import TensorSpec, Weights
 
@@ -18,31 +19,29 @@ class Source(Weights, Protocol):
     origin: Origin
     config: dict[str, Any]  # config.json, rebuilt from metadata where the format has none
     found: Shapes  # every stored tensor, in torch's axis order
+    repo: Files | None = None  # the Hub repository, if files are downloaded from one
 
     def expected(self, spec: TensorSpec) -> Shapes:
         """The stored tensors that should make up `spec`: all its experts, and their scales."""
-        ...
 
     def skip_reason(self, name: str) -> str | None:
         """Why a stored tensor that no spec expects may be left out, if it may."""
-        ...
 
     def stored_type(self, spec: TensorSpec) -> str:
         """Such as BF16, F16, F32, FP8, INT4 or Q4_K. Several are joined by +."""
-        ...
 
     def stored_bytes(self, spec: TensorSpec) -> int:
-        """What reading all of `spec` takes from the files."""
-        ...
+        """The size of all of `spec` in the files."""
+
+    def stored_files(self, spec: TensorSpec) -> set[str]:
+        """The files of `repo` that hold `spec`."""
+        return set()
 
     def nibbles(self, spec: TensorSpec, expert: int | None, rows: slice) -> np.ndarray | None:
         """Each weight's level from 0 to 15, where every 32 weights lie on one even 4-bit grid."""
-        ...
 
     def small_files(self) -> dict[str, bytes]:
         """The config, tokenizer and chat template, under their names in a pack."""
-        ...
 
     def fingerprint(self) -> str:
         """Changes when the files do."""
-        ...

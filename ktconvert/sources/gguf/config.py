@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from ktconvert.sources.gguf.metadata import Metadata
+from ktconvert.sources.gguf.metadata import Metadata, Value
 from ktconvert.sources.source import Shapes
 from ktformats.errors import KtError
 from ktformats.limits import MOST_LAYERS
@@ -15,23 +14,18 @@ Values = dict[str, Any]
 SIGMOID = 2  # as `expert_gating_func`
 
 
-@dataclass
-class Facts:
-    """What a file says about its model, and what had to be assumed."""
+class ModelKeys(Metadata):
+    """The keys under the architecture's name, and the settings that had to be assumed."""
 
-    keys: Metadata
-    shapes: Shapes
-    vocabulary: str  # `tokenizer.ggml.pre`, which tells DeepSeek from Kimi
-    assumed: Values = field(default_factory=dict)
+    def __init__(self, metadata: Metadata, shapes: Shapes) -> None:
+        architecture = metadata.get("general.architecture", str)
+        super().__init__(metadata.values, metadata.name, f"{architecture}.")
+        self.shapes = shapes
+        self.vocabulary = metadata.get("tokenizer.ggml.pre", str, "")  # tells DeepSeek from Kimi
+        self.assumed: Values = {}
 
-    def count(self, key: str, default: int | None = None) -> int:
-        return self.keys.get(key, int, default)
-
-    def number(self, key: str, default: float | None = None) -> float:
-        return self.keys.get(key, float, default)
-
-    def or_assume(self, name: str, value: object, usual: object) -> Values:
-        if value is None:
+    def or_assume(self, name: str, key: str, kind: type[Value], usual: Value) -> Values:
+        if (value := self.find(key, kind)) is None:
             value = self.assumed[name] = usual
         return {name: value}
 
@@ -42,224 +36,214 @@ class Facts:
     def layers(self) -> int:
         layers = self.count("block_count") - self.count("nextn_predict_layers", 0)
         if not 0 < layers <= MOST_LAYERS:
-            raise self.keys.error(f"it claims {layers} layers")
+            raise self.error(f"it claims {layers} layers")
         return layers
 
 
-def decoder(facts: Facts) -> Values:
-    if not facts.count("expert_count", 0):
-        raise KtError(f"{facts.keys.name} has no experts. Give a Mixture-of-Experts model.")
-    heads = facts.count("attention.head_count")
-    table = facts.shapes.get("token_embd.weight") or (None,)
+def decoder(keys: ModelKeys) -> Values:
+    if not keys.count("expert_count", 0):
+        raise KtError(f"{keys.name} has no experts. Give a Mixture-of-Experts model.")
+    heads = keys.count("attention.head_count")
+    table = keys.shapes.get("token_embd.weight") or (None,)
     return {
-        "num_hidden_layers": facts.layers,
-        "hidden_size": facts.count("embedding_length"),
-        "intermediate_size": facts.count("feed_forward_length"),
-        "vocab_size": facts.count("vocab_size", table[0]),
-        "max_position_embeddings": facts.count("context_length"),
+        "num_hidden_layers": keys.layers,
+        "hidden_size": keys.count("embedding_length"),
+        "intermediate_size": keys.count("feed_forward_length"),
+        "vocab_size": keys.count("vocab_size", table[0]),
+        "max_position_embeddings": keys.count("context_length"),
         "num_attention_heads": heads,
-        "num_key_value_heads": facts.count("attention.head_count_kv", heads),
-        "num_experts_per_tok": facts.count("expert_used_count"),
+        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
+        "num_experts_per_tok": keys.count("expert_used_count"),
         "hidden_act": "silu",
-        "rms_norm_eps": facts.number("attention.layer_norm_rms_epsilon"),
-        "rope_theta": facts.number("rope.freq_base"),
-        "rope_scaling": rope_scaling(facts),
-        "tie_word_embeddings": "output.weight" not in facts.shapes,
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "rope_theta": keys.number("rope.freq_base"),
+        "rope_scaling": rope_scaling(keys),
+        "tie_word_embeddings": "output.weight" not in keys.shapes,
     }
 
 
-def rope_scaling(facts: Facts) -> Values | None:
-    kind = facts.keys.get("rope.scaling.type", str, "none")
+def rope_scaling(keys: ModelKeys) -> Values | None:
+    kind = keys.get("rope.scaling.type", str, "none")
     if kind == "none":
         return None
     if kind != "yarn":
-        raise KtError(f"{facts.keys.name}: {kind:.40} rope scaling is not implemented, only YaRN.")
+        raise KtError(f"{keys.name}: {kind:.40} rope scaling is not implemented, only YaRN.")
     values: Values = {
         "type": kind,
-        "factor": facts.number("rope.scaling.factor"),
-        "original_max_position_embeddings": facts.count("rope.scaling.original_context_length"),
+        "factor": keys.number("rope.scaling.factor"),
+        "original_max_position_embeddings": keys.count("rope.scaling.original_context_length"),
     }
-    for name, usual in {
-        "beta_fast": 1 if facts.vocabulary == "kimi-k2" else 32,
-        "beta_slow": 1,
-    }.items():
-        values |= facts.or_assume(name, facts.keys.find(f"rope.scaling.yarn_{name}", float), usual)
-    if multiplier := facts.number("rope.scaling.yarn_log_multiplier", 0):
-        values["mscale_all_dim"] = round(10 * multiplier, 6)
-        values |= facts.or_assume("mscale", None, values["mscale_all_dim"])
-    if amplitude := facts.number("rope.scaling.yarn_attn_factor", 0):
+    fast = 1 if keys.vocabulary == "kimi-k2" else 32
+    values |= keys.or_assume("beta_fast", "rope.scaling.yarn_beta_fast", float, fast)
+    values |= keys.or_assume("beta_slow", "rope.scaling.yarn_beta_slow", float, 1)
+    if multiplier := keys.number("rope.scaling.yarn_log_multiplier", 0):
+        keys.assumed["mscale"] = mscale = round(10 * multiplier, 6)
+        values |= {"mscale_all_dim": mscale, "mscale": mscale}
+    if amplitude := keys.number("rope.scaling.yarn_attn_factor", 0):
         values["attention_factor"] = amplitude
-    if not facts.keys.get("rope.scaling.yarn_truncate", bool, True):
+    if not keys.get("rope.scaling.yarn_truncate", bool, True):
         values["truncate"] = False
     return values
 
 
-def gqa(facts: Facts) -> Values:
-    even_share = facts.count("embedding_length") // max(facts.count("attention.head_count"), 1)
-    size = facts.count("attention.key_length", even_share)
-    rotated = facts.count("rope.dimension_count", size)
-    if not size or facts.count("attention.value_length", size) != size:
-        raise facts.keys.error("keys and values must have one size")
+def gqa(keys: ModelKeys) -> Values:
+    usual = keys.count("embedding_length") // max(keys.count("attention.head_count"), 1)
+    size = keys.count("attention.key_length", usual)
+    rotated = keys.count("rope.dimension_count", size)
+    if not size or keys.count("attention.value_length", size) != size:
+        raise keys.error("keys and values must have one size")
     partial = {"rotary_dim": rotated, "partial_rotary_factor": rotated / size}
     return {
         "head_dim": size,
-        "attention_bias": facts.has(".attn_q.bias", ".attn_qkv.bias"),
+        "attention_bias": keys.has(".attn_q.bias", ".attn_qkv.bias"),
         **(partial if rotated != size else {}),
     }
 
 
-def mla(facts: Facts) -> Values:
+def mla(keys: ModelKeys) -> Values:
     # Newer files describe the absorbed form in the plain keys.
     key, value = (
-        facts.count(f"attention.{name}_length_mla", facts.count(f"attention.{name}_length"))
+        keys.count(f"attention.{name}_length_mla", keys.count(f"attention.{name}_length"))
         for name in ("key", "value")
     )
-    rope = facts.count("rope.dimension_count")
+    rope = keys.count("rope.dimension_count")
     return {
-        "num_key_value_heads": facts.count("attention.head_count"),
-        "q_lora_rank": facts.count("attention.q_lora_rank"),
-        "kv_lora_rank": facts.count("attention.kv_lora_rank"),
+        "num_key_value_heads": keys.count("attention.head_count"),
+        "q_lora_rank": keys.count("attention.q_lora_rank"),
+        "kv_lora_rank": keys.count("attention.kv_lora_rank"),
         "qk_nope_head_dim": key - rope,
         "qk_rope_head_dim": rope,
         "v_head_dim": value,
     }
 
 
-def indexer(facts: Facts) -> Values:
+def indexer(keys: ModelKeys) -> Values:
     return {
-        "index_n_heads": facts.count("attention.indexer.head_count"),
-        "index_head_dim": facts.count("attention.indexer.key_length"),
-        "index_topk": facts.count("attention.indexer.top_k"),
+        "index_n_heads": keys.count("attention.indexer.head_count"),
+        "index_head_dim": keys.count("attention.indexer.key_length"),
+        "index_topk": keys.count("attention.indexer.top_k"),
     }
 
 
-def local_experts(facts: Facts) -> Values:
-    return {"num_local_experts": facts.count("expert_count")}
-
-
-def shared_experts(facts: Facts) -> Values:
-    usual_gate = SIGMOID if facts.has(".exp_probs_b.bias") else 0
-    if facts.count("expert_gating_func", usual_gate) != SIGMOID:
+def shared_experts(keys: ModelKeys) -> Values:
+    usual_gate = SIGMOID if keys.has(".exp_probs_b.bias") else 0
+    if keys.count("expert_gating_func", usual_gate) != SIGMOID:
         raise KtError(
-            f"{facts.keys.name} has no sigmoid router, so it is DeepSeek-V2 or another relative "
+            f"{keys.name} has no sigmoid router, so it is DeepSeek-V2 or another relative "
             "that is not supported. DeepSeek-V3 and later are."
         )
-    groups, chosen = (8, 4) if facts.vocabulary == "deepseek-v3" else (1, 1)
+    groups, chosen = (8, 4) if keys.vocabulary == "deepseek-v3" else (1, 1)
     # llama.cpp may drop the MTP layer. Declaring it leaves a place for --mtp-from.
-    mtp, usual_mtp = (
-        facts.keys.find("nextn_predict_layers", int),
-        int(facts.vocabulary != "kimi-k2"),
-    )
+    mtp = int(keys.vocabulary != "kimi-k2")
     return {
-        "n_routed_experts": facts.count("expert_count"),
-        "n_shared_experts": facts.count("expert_shared_count"),
-        "moe_intermediate_size": facts.count("expert_feed_forward_length"),
-        "first_k_dense_replace": facts.count("leading_dense_block_count", 0),
+        "n_routed_experts": keys.count("expert_count"),
+        "n_shared_experts": keys.count("expert_shared_count"),
+        "moe_intermediate_size": keys.count("expert_feed_forward_length"),
+        "first_k_dense_replace": keys.count("leading_dense_block_count", 0),
         "scoring_func": "sigmoid",
-        "routed_scaling_factor": facts.number("expert_weights_scale", 1),
-        "norm_topk_prob": facts.keys.get("expert_weights_norm", bool, False),
-        **facts.or_assume("n_group", facts.keys.find("expert_group_count", int), groups),
-        **facts.or_assume("topk_group", facts.keys.find("expert_group_used_count", int), chosen),
-        **facts.or_assume("num_nextn_predict_layers", mtp, usual_mtp),
+        "routed_scaling_factor": keys.number("expert_weights_scale", 1),
+        "norm_topk_prob": keys.get("expert_weights_norm", bool, False),
+        **keys.or_assume("n_group", "expert_group_count", int, groups),
+        **keys.or_assume("topk_group", "expert_group_used_count", int, chosen),
+        **keys.or_assume("num_nextn_predict_layers", "nextn_predict_layers", int, mtp),
     }
 
 
-def kimi(facts: Facts) -> Values:
-    return {"model_type": "kimi_k2"} if facts.vocabulary == "kimi-k2" else {}
+def kimi(keys: ModelKeys) -> Values:
+    return {"model_type": "kimi_k2"} if keys.vocabulary == "kimi-k2" else {}
 
 
-def glm4(facts: Facts) -> Values:
-    rotated = gqa(facts).get("partial_rotary_factor", 1.0)
-    return {"partial_rotary_factor": rotated, "use_qk_norm": facts.has(".attn_q_norm.weight")}
+def glm4(keys: ModelKeys) -> Values:
+    rotated = gqa(keys).get("partial_rotary_factor", 1.0)
+    return {"partial_rotary_factor": rotated, "use_qk_norm": keys.has(".attn_q_norm.weight")}
 
 
-def glm5(facts: Facts) -> Values:
-    full = facts.keys.items("attention.indexer.types", bool)
-    if not full and facts.count("context_length") >= 1 << 20:  # GLM-5.2, from an early converter
-        full = [layer < 2 or layer % 4 == 2 for layer in range(facts.layers)]
-        facts.assumed["indexer_types"] = "those of GLM-5.2"
+def glm5(keys: ModelKeys) -> Values:
+    full = keys.items("attention.indexer.types", bool)
+    if not full and keys.count("context_length") >= 1 << 20:  # GLM-5.2, from an early converter
+        full = [layer < 2 or layer % 4 == 2 for layer in range(keys.layers)]
+        keys.assumed["indexer_types"] = "those of GLM-5.2"
     return {"indexer_types": ["full" if own else "shared" for own in full]} if full else {}
 
 
-def minimax(facts: Facts) -> Values:
-    sigmoid = facts.count("expert_gating_func", SIGMOID) == SIGMOID
+def minimax(keys: ModelKeys) -> Values:
+    sigmoid = keys.count("expert_gating_func", SIGMOID) == SIGMOID
     return {
-        "intermediate_size": facts.count("expert_feed_forward_length"),
+        "num_local_experts": keys.count("expert_count"),
+        "intermediate_size": keys.count("expert_feed_forward_length"),
         "scoring_func": "sigmoid" if sigmoid else "softmax",
     }
 
 
-def qwen3(facts: Facts) -> Values:
-    dense = [i for i in range(facts.layers) if f"blk.{i}.ffn_down.weight" in facts.shapes]
+def qwen3(keys: ModelKeys) -> Values:
+    dense = [i for i in range(keys.layers) if f"blk.{i}.ffn_down.weight" in keys.shapes]
     return {
-        "num_experts": facts.count("expert_count"),
-        "moe_intermediate_size": facts.count("expert_feed_forward_length"),
+        "num_experts": keys.count("expert_count"),
+        "moe_intermediate_size": keys.count("expert_feed_forward_length"),
         "mlp_only_layers": dense,
-        **facts.or_assume("norm_topk_prob", facts.keys.find("expert_weights_norm", bool), True),
+        **keys.or_assume("norm_topk_prob", "expert_weights_norm", bool, True),
     }
 
 
-def mixtral(facts: Facts) -> Values:
-    return {"sliding_window": facts.keys.find("attention.sliding_window", int)}
+def mixtral(keys: ModelKeys) -> Values:
+    window = keys.find("attention.sliding_window", int)
+    return {"num_local_experts": keys.count("expert_count"), "sliding_window": window}
 
 
-def granite(facts: Facts) -> Values:
+def granite(keys: ModelKeys) -> Values:
     return {
-        "attention_multiplier": facts.number("attention.scale"),
-        "embedding_multiplier": facts.number("embedding_scale"),
-        "residual_multiplier": facts.number("residual_scale"),
-        "logits_scaling": facts.number("logit_scale"),
+        "num_local_experts": keys.count("expert_count"),
+        "attention_multiplier": keys.number("attention.scale"),
+        "embedding_multiplier": keys.number("embedding_scale"),
+        "residual_multiplier": keys.number("residual_scale"),
+        "logits_scaling": keys.number("logit_scale"),
     }
 
 
-@dataclass(frozen=True)
-class Dialect:
+class GgufFamily(NamedTuple):
     model_type: str
     model_class: str
-    sections: tuple[Callable[[Facts], Values], ...]  # later ones override earlier ones
+    sections: tuple[Callable[[ModelKeys], Values], ...]  # later ones override earlier ones
     permuted: bool = False  # llama.cpp interleaves the two halves of each Q and K head
 
 
 # By `general.architecture`.
-DIALECTS = {
-    "deepseek2": Dialect("deepseek_v3", "DeepseekV3", (mla, shared_experts, kimi)),
-    "deepseek32": Dialect("deepseek_v32", "DeepseekV32", (mla, shared_experts, indexer)),
-    "glm-dsa": Dialect("glm_moe_dsa", "GlmMoeDsa", (mla, shared_experts, indexer, glm5)),
-    "glm4moe": Dialect("glm4_moe", "Glm4Moe", (gqa, shared_experts, glm4)),
-    "granitemoe": Dialect("granitemoe", "GraniteMoe", (gqa, local_experts, granite), permuted=True),
-    "llama": Dialect("mixtral", "Mixtral", (gqa, local_experts, mixtral), permuted=True),
-    "minimax-m2": Dialect("minimax_m2", "MiniMaxM2", (gqa, local_experts, minimax)),
-    "qwen3moe": Dialect("qwen3_moe", "Qwen3Moe", (gqa, qwen3)),
+FAMILIES = {
+    "deepseek2": GgufFamily("deepseek_v3", "DeepseekV3", (mla, shared_experts, kimi)),
+    "deepseek32": GgufFamily("deepseek_v32", "DeepseekV32", (mla, shared_experts, indexer)),
+    "glm-dsa": GgufFamily("glm_moe_dsa", "GlmMoeDsa", (mla, shared_experts, indexer, glm5)),
+    "glm4moe": GgufFamily("glm4_moe", "Glm4Moe", (gqa, shared_experts, glm4)),
+    "granitemoe": GgufFamily("granitemoe", "GraniteMoe", (gqa, granite), permuted=True),
+    "llama": GgufFamily("mixtral", "Mixtral", (gqa, mixtral), permuted=True),
+    "minimax-m2": GgufFamily("minimax_m2", "MiniMaxM2", (gqa, minimax)),
+    "qwen3moe": GgufFamily("qwen3_moe", "Qwen3Moe", (gqa, qwen3)),
 }
 
 
-def find_dialect(metadata: Metadata) -> Dialect:
+def find_family(metadata: Metadata) -> GgufFamily:
     name = metadata.get("general.architecture", str)
-    if name not in DIALECTS:
+    if name not in FAMILIES:
         raise KtError(
             f"Unknown architecture: {metadata.name} has general.architecture {name!r:.60}. "
-            f"Supported: {', '.join(DIALECTS)}."
+            f"Supported: {', '.join(FAMILIES)}."
         )
-    return DIALECTS[name]
+    return FAMILIES[name]
 
 
 def rebuild_config(metadata: Metadata, shapes: Shapes) -> Values:
-    dialect = find_dialect(metadata)
+    family = find_family(metadata)
     if metadata.under("prism.hadamard").unasked():
         raise metadata.error("its weights are rotated (prism.hadamard), which cannot be undone")
-    keys = metadata.under(metadata.get("general.architecture", str))
-    facts = Facts(keys, shapes, metadata.get("tokenizer.ggml.pre", str, ""))
+    keys = ModelKeys(metadata, shapes)
     config: Values = {
-        "architectures": [f"{dialect.model_class}ForCausalLM"],
-        "model_type": dialect.model_type,
+        "architectures": [f"{family.model_class}ForCausalLM"],
+        "model_type": family.model_type,
     }
-    for section in (decoder, *dialect.sections):
-        config |= section(facts)
-    if facts.assumed:
-        listed = ", ".join(f"{name} = {value}" for name, value in facts.assumed.items())
+    for section in (decoder, *family.sections):
+        config |= section(keys)
+    if keys.assumed:
+        listed = ", ".join(f"{name} = {value}" for name, value in keys.assumed.items())
         log.info("The GGUF file leaves out some settings. Assuming, as released: %s.", listed)
-    if ignored := keys.unasked():
-        log.warning(
-            "These GGUF settings are not known, and have no effect: %s.", ", ".join(ignored)
-        )
+    if ignored := ", ".join(keys.unasked()):
+        log.warning("These GGUF settings are not known, and have no effect: %s.", ignored)
     return config

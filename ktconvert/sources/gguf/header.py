@@ -5,16 +5,17 @@ gguf.GGUFReader takes seconds on a large vocabulary, and cannot name a tensor of
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from ktconvert.sources.gguf.blocks import readable_type
 from ktformats.errors import KtError, damaged
 from ktformats.limits import LARGEST_LISTING, LARGEST_VOCAB
-from ktformats.tensorfile import LONGEST_NAME
+from ktformats.tensorfile import LONGEST_NAME, read_bytes
 from ktformats.text import refuse_lfs_pointer
 
 MAGIC = b"GGUF"
@@ -44,9 +45,13 @@ class StoredTensor:
     def size(self) -> int:
         return math.prod(self.shape) // self.columns * self.row_bytes
 
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        width = self.row_bytes
+        data = read_bytes(self.path, self.offset + start * width, (stop - start) * width)
+        return data.reshape(-1, width)
 
-@dataclass(frozen=True)
-class Header:
+
+class Header(NamedTuple):
     path: Path
     metadata: dict[str, Any]
     tensors: dict[str, StoredTensor]
@@ -55,9 +60,9 @@ class Header:
 class Cursor:
     """Reads values in turn. No length is believed until the file is known to hold it."""
 
-    def __init__(self, file: BinaryIO, path: Path) -> None:
+    def __init__(self, file: BinaryIO, path: Path, position: int) -> None:
         self.file, self.path = file, path
-        self.position, self.size = 0, path.stat().st_size
+        self.position, self.size = position, path.stat().st_size
 
     def take(self, count: int) -> bytes:
         self.position += count
@@ -80,9 +85,8 @@ class Cursor:
         try:
             return self.take(self.integer(8)).decode()
         except UnicodeDecodeError:
-            raise damaged(
-                self.path, f"the text before byte {self.position:,} is not UTF-8"
-            ) from None
+            problem = f"the text before byte {self.position:,} is not UTF-8"
+            raise damaged(self.path, problem) from None
 
     def values(self, kind: int, count: int) -> list[Any]:
         if kind == STRING:
@@ -102,20 +106,15 @@ class Cursor:
 def read_header(path: Path) -> Header:
     with path.open("rb") as file:
         _check_start(file.read(64), path)
-        file.seek(0)
-        cursor = Cursor(file, path)
-        cursor.take(8)
+        cursor = Cursor(file, path, file.seek(8))
         tensor_count, key_count = cursor.count(8, MOST_TENSORS), cursor.count(8, MOST_KEYS)
         metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
-        entries = _entries(cursor, tensor_count)
+        tensors = _tensors(cursor, tensor_count)
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or not 0 < alignment < LARGEST_LISTING:
             raise damaged(path, f"its alignment is {alignment!r:.40}")
         start = cursor.position + -cursor.position % alignment
-        tensors = {
-            name: StoredTensor(path, start + offset, shape, kind)
-            for name, (shape, kind, offset) in entries.items()
-        }
+        tensors = {name: replace(t, offset=start + t.offset) for name, t in tensors.items()}
         _check_size(cursor, _data_end(tensors, cursor.position), alignment)
     return Header(path, metadata, tensors)
 
@@ -129,10 +128,8 @@ def _check_start(head: bytes, path: Path) -> None:
         raise KtError(f"{path} is {kind}. Use a little-endian file of version 2 or 3.")
 
 
-def _entries(
-    cursor: Cursor, count: int
-) -> dict[str, tuple[tuple[int, ...], GGMLQuantizationType, int]]:
-    """Each tensor's shape, type and offset."""
+def _tensors(cursor: Cursor, count: int) -> dict[str, StoredTensor]:
+    """Their offsets still count from the start of the data."""
     entries = {}
     for _ in range(count):
         if len(name := cursor.string()) > LONGEST_NAME:
@@ -141,7 +138,7 @@ def _entries(
             raise damaged(cursor.path, "its header lists a tensor twice")
         shape = tuple(reversed([cursor.integer(8) for _ in range(cursor.count(4, most=4))]))
         kind = readable_type(cursor.integer(4), f"{cursor.path}: {name}")
-        entries[name] = shape, kind, cursor.integer(8)
+        entries[name] = StoredTensor(cursor.path, cursor.integer(8), shape, kind)
     return entries
 
 

@@ -46,6 +46,12 @@ class Metadata:
             raise self.error(f"{self.prefix}{key} is missing")
         return default
 
+    def count(self, key: str, default: int | None = None) -> int:
+        return self.get(key, int, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return self.get(key, float, default)
+
     def items(self, key: str, kind: type[Value]) -> list[Value]:
         values = self._raw(key) or []
         if not isinstance(values, list) or (values and type(values[0]) is not kind):

@@ -1,28 +1,28 @@
 """Reads tensors from GGUF files, with llama.cpp's reorderings undone."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from gguf import GGMLQuantizationType
+from torch import Tensor
 
 from ktconvert.sources.files import local_fingerprint
 from ktconvert.sources.gguf.blocks import NIBBLE_LAYOUTS, to_floats, to_nibbles
-from ktconvert.sources.gguf.config import find_dialect, rebuild_config
+from ktconvert.sources.gguf.config import find_family, rebuild_config
 from ktconvert.sources.gguf.header import Header, StoredTensor
 from ktconvert.sources.gguf.metadata import Metadata
 from ktconvert.sources.gguf.tokenizer import Vocabulary, to_json
-from ktconvert.sources.source import Shapes
+from ktconvert.sources.source import Shapes, Source
 from ktformats.errors import KtError
 from ktformats.families import read_architecture
 from ktformats.pack.manifest import Origin
 from ktformats.pack.reader import CONFIG
 from ktformats.parts import ALL_ROWS, TensorSpec
-from ktformats.tensorfile import read_bytes
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """A stored tensor that holds a spec, perhaps among others."""
 
     name: str
@@ -30,14 +30,14 @@ class Place:
     first_row: int = 0  # within each expert, where there are several
 
 
-class GgufSource:
+class GgufSource(Source):
     def __init__(self, headers: list[Header]) -> None:
         self.paths = [header.path for header in headers]
         self.tensors = {name: t for header in headers for name, t in header.tensors.items()}
         self.found: Shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
         self.origin = Origin(name=str(self.paths[0]), format="gguf")
         self.metadata = metadata = Metadata(headers[0].metadata, self.paths[0])
-        self.permuted = find_dialect(metadata).permuted
+        self.permuted = find_family(metadata).permuted
         self.config = rebuild_config(metadata, self.found)
         self.vocabulary = Vocabulary(metadata)
         self.config["eos_token_id"] = self.vocabulary.stop_ids()
@@ -45,7 +45,7 @@ class GgufSource:
             self.layers = read_architecture(self.config).layers
         except KtError as error:
             raise KtError(
-                f"{self.paths[0]} describes a model that cannot run. As {error}"
+                f"{metadata.name} describes a model that cannot run. As {error}"
             ) from None
         if self.permuted and self.config["head_dim"] % 2:
             raise metadata.error("its heads have an odd size, and so no halves to interleave")
@@ -73,22 +73,17 @@ class GgufSource:
             return sum(tensor.size for tensor in tensors)
         return tensors[0].row_bytes * spec.shape[0] * (spec.experts or 1)
 
-    def read(
-        self, spec: TensorSpec, expert: int | None = None, rows: slice = ALL_ROWS
-    ) -> torch.Tensor:
+    def read(self, spec: TensorSpec, expert: int | None = None, rows: slice = ALL_ROWS) -> Tensor:
         if self._is_split(spec):
-            return torch.from_numpy(self._join_kv_b(spec, rows))
-        tensor, first = self._locate(spec, expert)
-        values = to_floats(self._stored_rows(spec, tensor, first, rows), tensor.type)
+            return torch.from_numpy(self._concat_kv_b(spec, rows))
+        values = to_floats(*self._stored_rows(spec, expert, rows))
         return torch.from_numpy(values.reshape(len(values), *spec.shape[1:]))
 
     def nibbles(self, spec: TensorSpec, expert: int | None, rows: slice) -> np.ndarray | None:
-        if self._is_split(spec):
-            return None  # the blocks of attn_k_b run along the other axis
-        tensor, first = self._locate(spec, expert)
-        if tensor.type not in NIBBLE_LAYOUTS:
+        # The blocks of a separate attn_k_b run along the other axis.
+        if self._is_split(spec) or self._locate(spec, expert)[0].type not in NIBBLE_LAYOUTS:
             return None
-        return to_nibbles(self._stored_rows(spec, tensor, first, rows), tensor.type)
+        return to_nibbles(*self._stored_rows(spec, expert, rows))
 
     def small_files(self) -> dict[str, bytes]:
         return {CONFIG: to_json(self.config), **self.vocabulary.files()}
@@ -143,38 +138,33 @@ class GgufSource:
         return self.tensors[places[0].name], skipped + places[0].first_row
 
     def _stored_rows(
-        self, spec: TensorSpec, tensor: StoredTensor, first: int, rows: slice
-    ) -> np.ndarray:
-        start, stop, _ = rows.indices(spec.shape[0])
-        if not (self.permuted and spec.role in ("q", "k", "q_bias", "k_bias")):
-            return _read_rows(tensor, first + start, first + stop)
-        size = self.config["head_dim"]
-        low, high = _covering_heads(start, stop, size)
-        stored = _read_rows(tensor, first + low * size, first + high * size)
-        halves = stored.reshape(high - low, size // 2, 2, tensor.row_bytes).swapaxes(1, 2)
-        return halves.reshape(stored.shape)[start - low * size : stop - low * size]
+        self, spec: TensorSpec, expert: int | None, rows: slice
+    ) -> tuple[np.ndarray, GGMLQuantizationType]:
+        tensor, first = self._locate(spec, expert)
+        permuted = self.permuted and spec.role in ("q", "k", "q_bias", "k_bias")
+        size = self.config["head_dim"] if permuted else 1
+        low, high, wanted = _covering_heads(spec, rows, size)
+        stored = tensor.rows(first + low * size, first + high * size)
+        if permuted:
+            pairs = stored.reshape(high - low, size // 2, 2, tensor.row_bytes)
+            stored = pairs.swapaxes(1, 2).reshape(stored.shape)
+        return stored[wanted], tensor.type
 
-    def _join_kv_b(self, spec: TensorSpec, rows: slice) -> np.ndarray:
+    def _concat_kv_b(self, spec: TensorSpec, rows: slice) -> np.ndarray:
         """Each head's key rows, which are stored transposed, and then its value rows."""
-        pair = [self.tensors[place.name] for place in self._places(spec)]
-        size = spec.shape[0] // pair[0].shape[0]
-        start, stop, _ = rows.indices(spec.shape[0])
-        low, high = _covering_heads(start, stop, size)
+        keys, values = (self.tensors[place.name] for place in self._places(spec))
+        low, high, wanted = _covering_heads(spec, rows, spec.shape[0] // keys.shape[0])
 
         def heads(tensor: StoredTensor) -> np.ndarray:
-            stored = _read_rows(tensor, low * tensor.shape[1], high * tensor.shape[1])
+            stored = tensor.rows(low * tensor.shape[1], high * tensor.shape[1])
             return to_floats(stored, tensor.type).reshape(high - low, *tensor.shape[1:])
 
-        joined = np.concatenate([heads(pair[0]).swapaxes(1, 2), heads(pair[1])], axis=1)
-        run = joined.reshape(-1, spec.shape[1])[start - low * size : stop - low * size]
-        return np.ascontiguousarray(run)
+        both = np.concatenate([heads(keys).swapaxes(1, 2), heads(values)], axis=1)
+        return np.ascontiguousarray(both.reshape(-1, spec.shape[1])[wanted])
 
 
-def _covering_heads(start: int, stop: int, size: int) -> tuple[int, int]:
-    return start // size, -(-stop // size)
-
-
-def _read_rows(tensor: StoredTensor, start: int, stop: int) -> np.ndarray:
-    width = tensor.row_bytes
-    data = read_bytes(tensor.path, tensor.offset + start * width, (stop - start) * width)
-    return data.reshape(-1, width)
+def _covering_heads(spec: TensorSpec, rows: slice, size: int) -> tuple[int, int, slice]:
+    """The range of heads of `size` rows that hold `rows`, and where those lie within it."""
+    start, stop, _ = rows.indices(spec.shape[0])
+    low = start // size
+    return low, -(-stop // size), slice(start - low * size, stop - low * size)

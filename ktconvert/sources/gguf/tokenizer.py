@@ -1,6 +1,7 @@
 """Rebuilds the tokenizer, chat template and generation settings from GGUF metadata."""
 
 import json
+from operator import neg
 from typing import Any
 
 from gguf import TokenType
@@ -13,12 +14,7 @@ from ktformats.pack.reader import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, T
 # These end a reply wherever they are control tokens. Files often declare only one of them.
 STOP_TOKENS = ("<|endoftext|>", "<|im_end|>", "[EOS]", "[e~[")
 GLM_STOP_TOKENS = ("<|user|>", "<|observation|>")
-NAMED_TOKENS = {
-    "bos_token": "bos",
-    "eos_token": "eos",
-    "unk_token": "unknown",
-    "pad_token": "padding",
-}
+NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # GGUF's names for them
 ADDED = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
 SPACE = "▁"
 
@@ -28,7 +24,7 @@ def to_json(values: dict[str, Any]) -> bytes:
 
 
 class Vocabulary:
-    """Making one refuses what cannot be rebuilt. The slow work waits for `files`."""
+    """The constructor only validates. `files` does the slow work of building the tokenizer."""
 
     def __init__(self, metadata: Metadata) -> None:
         self.metadata, self.keys = metadata, metadata.under("tokenizer.ggml")
@@ -47,7 +43,7 @@ class Vocabulary:
             raise metadata.error("the tokenizer's lists are missing or differ in length")
         self.ids = {
             name: number
-            for name in (*NAMED_TOKENS.values(), "eot", "eom")
+            for name in (*NAMED.values(), "eot", "eom")
             if (number := self.keys.find(f"{name}_token_id", int)) is not None
             and 0 <= number < len(self.tokens)  # llama.cpp writes -1 for none
         }
@@ -60,12 +56,11 @@ class Vocabulary:
 
     def files(self) -> dict[str, bytes]:
         add_bos = "bos" in self.ids and self.keys.get("add_bos_token", bool, self.sentencepiece)
-        named = {key: self.tokens[self.ids[n]] for key, n in NAMED_TOKENS.items() if n in self.ids}
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "add_bos_token": add_bos,
-            **named,
+            **{f"{k}_token": self.tokens[self.ids[n]] for k, n in NAMED.items() if n in self.ids},
         }
         files = {
             TOKENIZER: self._tokenizer_json(add_bos),
@@ -102,9 +97,7 @@ class Vocabulary:
 
     def _merges(self) -> Merges:
         if self.sentencepiece or self.pre == "kimi-k2":  # defined by ranks, not by a list
-            ranks = (
-                [-score for score in self.scores] if self.sentencepiece else range(len(self.types))
-            )
+            ranks = map(neg, self.scores) if self.sentencepiece else range(len(self.types))
             ranked = zip(self.tokens, ranks, self.types)
             return merges_by_rank({t: rank for t, rank, kind in ranked if kind == TokenType.NORMAL})
         if not (merges := self.keys.items("merges", str)):
