@@ -1,4 +1,4 @@
-"""Turns a conversation into a prompt, a grammar, and a way to read the answer."""
+"""Turns a conversation into a prompt, a grammar, and a parser for the answer."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import ChatOptions
-from ktruntime.text import sandbox as confined
-from ktruntime.text.control_tokens import MARK
-from ktruntime.text.dialects import dialect_of
-from ktruntime.text.grammar import answer_grammar
+from ktruntime.text import sandbox
+from ktruntime.text.control_tokens import END_THINK, MARK, THINK
+from ktruntime.text.grammar import REFUSAL, answer_grammar
 from ktruntime.text.output import Reply
-from ktruntime.text.parsing.parser import END_THINK, THINK, AnswerParser
+from ktruntime.text.parsing.parser import AnswerParser
 from ktruntime.text.schemas import Schema, Tool
 from ktruntime.text.templates import history
 from ktruntime.text.templates.loading import find_template
@@ -45,15 +44,12 @@ class Chat:
         source = find_template(pack, tokenizer, options.chat_template)
         tokens = tokenizer.named_tokens, tokenizer.control
         self._template = Template.for_chat(source, *tokens) if source else None
-        self.dialect = dialect_of(source or "")
+        self.has_template = self._template is not None
+        self.dialect = self._template.dialect if self._template else None
         self._has_think_block = END_THINK in (source or "")
         self._thinking = {"auto": None, "on": True, "off": False}[options.thinking]
         if self._thinking and not self.can_think:
             raise KtError("This model's chat template has no think block. Drop --thinking on.")
-
-    @property
-    def has_template(self) -> bool:
-        return self._template is not None
 
     @property
     def can_think(self) -> bool:
@@ -67,20 +63,9 @@ class Chat:
     def reply(self, conversation: Conversation, prompt: Prompt, stops: list[str]) -> Reply:
         thinking, constrained = _ends_with(prompt.text, THINK), prompt.grammar is not None
         parser = AnswerParser(thinking, self.dialect, conversation.tools, constrained)
-        markup = THINK + END_THINK
-        if self.dialect and conversation.tools:
-            markup += self.dialect.write([("", {"": ""})]) + self.dialect.markup
-        return Reply(
-            self._tokenizer,
-            stops,
-            parser=parser,
-            markup=markup,
-            one_call=not conversation.parallel_calls,
-        )
-
-    def render(self, conversation: Conversation) -> str:
-        """For reading only: it no longer shows which control tokens are the template's."""
-        return self._marked(conversation).replace(MARK, "")
+        markup = self.dialect.markup if self.dialect and conversation.tools else ""
+        markup, one_call = markup + THINK + END_THINK, not conversation.parallel_calls
+        return Reply(self._tokenizer, stops, parser=parser, markup=markup, one_call=one_call)
 
     def encode(self, conversation: Conversation, context: int | None = None) -> list[int]:
         return self._tokenizer.encode_prompt(self._marked(conversation), context)
@@ -93,15 +78,13 @@ class Chat:
             )
         if conversation.tools:
             history.required(self.dialect)
-        messages = history.adapted(
-            conversation.messages, conversation.tools, template, self.dialect
-        )
+        messages = history.adapted(conversation.messages, conversation.tools, template)
         variables, thinking = conversation.variables, self._wants_thinking(conversation)
         if thinking is not None:
             variables = variables | dict.fromkeys(SWITCHES, thinking)
         tools = [tool.definition for tool in conversation.tools]
         text = template.render(messages, tools, variables)
-        template.refuse_losses(messages, tools, variables)
+        template.check_complete(messages, tools, variables)
         if thinking is None or not self._has_think_block or template.has_thinking_switch:
             return text
         # The template has no switch, so the think block is opened or closed here.
@@ -109,7 +92,7 @@ class Chat:
         return opened if thinking else f"{opened}\n{MARK}{END_THINK}\n\n"
 
     def _wants_thinking(self, conversation: Conversation) -> bool | None:
-        """Clients send "off" to every model, and it holds for one that cannot think."""
+        """Turning it off is accepted for any model, because clients send that to all."""
         wishes = {name: conversation.variables.get(name) for name in SWITCHES}
         for name, wish in wishes.items():
             if wish not in (None, True, False):
@@ -133,10 +116,7 @@ class Chat:
         if not thinking and self._has_think_block and not _ends_with(text, END_THINK):
             thinking = None
         parts = (self._tokenizer.atoms, thinking, calls, None if must_call else schema)
-        try:
-            return confined.run(MOST_GRAMMAR_SECONDS, answer_grammar, *parts)
-        except confined.OverLimitError as error:
-            raise KtError(f"The schema cannot be enforced: it {error}. Simplify it.") from None
+        return sandbox.run(MOST_GRAMMAR_SECONDS, REFUSAL, answer_grammar, *parts)
 
 
 def _ends_with(text: str, tag: str) -> bool:

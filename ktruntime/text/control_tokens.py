@@ -1,8 +1,8 @@
-"""Tells the control tokens that a template writes from the same text in a client's message.
+"""Keeps clients from injecting control tokens, such as `<|im_end|>`, into a prompt.
 
-The template's own are given a secret mark before it runs, and in a prompt only a marked token is
-read as a token. So nothing that a client sends can become one, however the template cuts, joins or
-encodes it. Nor does a template that looks for `</think>` in a message find it there.
+The tokens in a template's source get a secret prefix before it runs, and the prompt is tokenized
+so that only a token with that prefix counts. The same text in a message stays text, however the
+template cuts, concatenates or encodes it. Nor does a template find `</think>` in a message.
 """
 
 import re
@@ -10,16 +10,17 @@ import secrets
 from dataclasses import dataclass
 from functools import lru_cache
 
+THINK, END_THINK = "<think>", "</think>"
 MARK = f"{secrets.randbits(80):025d}"  # digits pass through every filter of a template unchanged
 
 
 @dataclass(frozen=True)
-class Marker:
-    """Marks the texts that we or the template wrote."""
+class ControlTokens:
+    """Puts the prefix on the control tokens of trusted text."""
 
     tokens: frozenset[str] = frozenset()
     assembled: frozenset[str] = frozenset()  # those written in parts, as by `<|{{ role }}|>`
-    mark: str = MARK  # a field, because the helper process draws another
+    mark: str = MARK  # a field, because the sandbox process has another MARK
 
     def marked(self, text: str) -> str:
         starts = frozenset(one[:end] for one in self.assembled for end in range(1, len(one)))
@@ -36,6 +37,6 @@ class Marker:
 
 @lru_cache(16)
 def any_of(texts: frozenset[str]) -> str:
-    """A pattern that takes the longest, as a tokenizer does."""
+    """A regex that matches any of the texts, and prefers the longest, as a tokenizer does."""
     ranked = sorted(texts, key=lambda text: (-len(text), text))
     return f"(?:{'|'.join(map(re.escape, ranked)) or '(?!)'})"

@@ -1,6 +1,6 @@
 """Writes the grammar of a whole answer, in llguidance's Lark syntax: reasoning, calls, JSON.
 
-A schema from a request can take any time or memory here, so call this through `confined`.
+A schema from a request can take any time or memory here, so call this through `sandbox`.
 """
 
 import json
@@ -11,8 +11,8 @@ from typing import NoReturn
 from llguidance import LLMatcher, LLTokenizer
 
 from ktformats.errors import KtError
+from ktruntime.text.control_tokens import END_THINK, THINK
 from ktruntime.text.dialects.dialect import Dialect, Tags
-from ktruntime.text.parsing.parser import END_THINK, THINK
 from ktruntime.text.schemas import Parameter, Schema, Tool, as_json
 
 # Fixed spacing, because a model that may write white space freely may never write anything else.
@@ -23,11 +23,13 @@ PLAIN_ENUM_WORDS = frozenset({"type", "enum", "title", "description", "default"}
 GAP = r"/[ \n]{1,2}/?"
 LONGEST_GRAMMAR = 4 << 20  # characters
 TRIED_BYTES = 4
+REFUSAL = "The schema cannot be enforced: it {}. Simplify it."
 # What a tool's schema may say about its arguments as a whole, when they are written one by one.
 TAGGED_WORDS = frozenset(
     {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
     | {"title", "description", "$schema", "$id", "$comment", "examples", "default"}
 )
+_byte_tokenizer = cache(LLTokenizer)
 
 
 def answer_grammar(
@@ -52,7 +54,7 @@ class Grammar:
     """Each method returns an expression, and may add rules for it."""
 
     def __init__(self, atoms: dict[str, int]) -> None:
-        """`atoms` are the tokens that llguidance does not take for text, but knows by id."""
+        """`atoms` are the special tokens, which a grammar must name by id and not by their text."""
         self._atoms = atoms
         self._rules: list[str] = []
         self._schemas: dict[str, str] = {}  # by its body, the name of a rule
@@ -81,7 +83,7 @@ class Grammar:
 
     def calls(self, dialect: Dialect, tools: list[Tool], several: bool, optional: bool) -> str:
         """`optional` allows any text instead of the calls, or before them."""
-        trigger, start = dialect.triggers[0], dialect.opening + dialect.head
+        trigger, start = dialect.markers.starts[0], dialect.opening + dialect.head
         bodies = [self._body(dialect, tool) for tool in tools]
 
         def call(head: str) -> str:
@@ -137,8 +139,9 @@ class Grammar:
     def _argument(self, tags: Tags, tool: Tool, key: str) -> str:
         parameter, schema = Parameter(tool, key), tool.properties[key]
         schema = schema if isinstance(schema, dict) else {}
-        before_text = self._literal(tags.before.replace("KEY", key))
-        before_json = self._literal((tags.before_json or tags.before).replace("KEY", key))
+        before_text, before_json = (
+            self._literal(tags.opening(key, text)) for text in (True, False)
+        )
         if parameter.free_text:
             value = self._free_value(tags)
             null = f" | {before_json} {self._literal('null' + tags.after)}"
@@ -178,7 +181,7 @@ class Grammar:
 
 def _try_opening(grammar: str) -> None:
     """Some schemas compile, and then fail or take minutes on the bytes that they force."""
-    matcher = LLMatcher(_bytes_as_tokens(), grammar, log_level=0)
+    matcher = LLMatcher(_byte_tokenizer("byte"), grammar, log_level=0)
     for _ in range(TRIED_BYTES):
         allowed = int.from_bytes(matcher.compute_bitmask(), "little")
         if matcher.is_error():
@@ -186,11 +189,6 @@ def _try_opening(grammar: str) -> None:
         if allowed.bit_count() != 1 or matcher.is_accepting():
             return
         matcher.consume_token(allowed.bit_length() - 1)
-
-
-@cache
-def _bytes_as_tokens() -> LLTokenizer:
-    return LLTokenizer("byte")
 
 
 def _refuse(report: str) -> NoReturn:

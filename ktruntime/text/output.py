@@ -1,4 +1,4 @@
-"""Follows one answer from token ids to pieces of text, and ends its content at a stop string."""
+"""Processes one answer's tokens: detokenizes, parses, and applies the stop strings."""
 
 from collections.abc import Iterator, Sequence
 
@@ -44,8 +44,8 @@ class Reply:
         pieces = [piece for piece in self._until_stop(pieces) if piece.text]
         if self.finish == "stop" and parser and self.calls:
             # Clients run the calls of an answer that ends with "stop". Only "length" warns them.
-            clear = all(map(self.is_whole, self._call_ids)) and not parser.has_stray_call
-            self.finish = "tool_calls" if clear else "length"
+            whole = all(map(parser.is_whole, self._call_ids)) and not parser.content.has_stray_call
+            self.finish = "tool_calls" if whole else "length"
         self._pieces += pieces
         return pieces
 

@@ -1,4 +1,4 @@
-"""Runs functions in a helper process, with limits on their time, memory and stack.
+"""Runs functions in a subprocess, with limits on their time, memory and stack.
 
 A chat template is a program from a checkpoint, and a schema is compiled by native code that
 overflows its stack on a long chain of references. Neither could be stopped inside a thread.
@@ -17,25 +17,28 @@ from typing import Any, TypeVar
 
 from ktformats.errors import KtError
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 MOST_MEMORY = 1 << 30
 USUAL_STACK = 8 << 20
-OUT_OF_MEMORY = 3  # as an exit status
+OUT_OF_MEMORY = 3  # an exit status
 
 
-class OverLimitError(Exception):
-    """Its text completes a sentence about what was run: "It ..."."""
+class OverLimitError(KtError):
+    """The function ran out of time, memory or stack."""
 
 
-class Helper:
-    """Starts its process when it is needed. That ends when it sees the connection close."""
+class Sandbox:
+    """The process starts on first use, and exits when its connection closes."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
-        """`seconds` are CPU time. The function's module is imported there, so keep it light."""
+    def run(self, seconds: float, refusal: str, function: Callable[..., T], *arguments: Any) -> T:
+        """`seconds` are CPU time. Over a limit, `refusal` is raised with the cause in its `{}`.
+
+        The function's module is imported in the subprocess, so keep it light.
+        """
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._process = self._start()
@@ -43,7 +46,7 @@ class Helper:
                 self._connection.send((seconds, function, arguments))
                 result = self._connection.recv()
             except (EOFError, ConnectionError):
-                raise _cause(self._process.wait(), seconds) from None
+                raise _failure(self._process.wait(), seconds, refusal) from None
             except BaseException:  # its answer would be taken for that of the next call
                 self._process.kill()
                 self._process.wait()
@@ -65,7 +68,7 @@ class Helper:
             )
 
 
-def _cause(status: int, seconds: float) -> Exception:
+def _failure(status: int, seconds: float, refusal: str) -> Exception:
     memory = f"needs more than {MOST_MEMORY >> 30} GiB of memory"
     problem = {
         -signal.SIGPROF: f"takes more than {seconds:g} s",
@@ -75,7 +78,7 @@ def _cause(status: int, seconds: float) -> Exception:
     }.get(status)
     if problem is None:
         return RuntimeError(f"The helper for templates and schemas ended with status {status}.")
-    return OverLimitError(problem)
+    return OverLimitError(refusal.format(problem))
 
 
 def _serve(connection: Connection) -> None:
@@ -85,12 +88,11 @@ def _serve(connection: Connection) -> None:
     _lower(resource.RLIMIT_AS, MOST_MEMORY)
     # A grammar that compiles here must also do so in the engine, which has the whole stack.
     _lower(resource.RLIMIT_STACK, _lower(resource.RLIMIT_STACK, USUAL_STACK) // 4)
-    with suppress(EOFError, ConnectionError):
-        try:
-            while True:
-                connection.send(_call(*connection.recv()))
-        except MemoryError:
-            os._exit(OUT_OF_MEMORY)
+    try:
+        while True:
+            connection.send(_call(*connection.recv()))
+    except MemoryError:
+        os._exit(OUT_OF_MEMORY)
 
 
 def _lower(kind: int, most: int) -> int:
@@ -110,7 +112,8 @@ def _call(seconds: float, function: Callable[..., object], arguments: tuple[Any,
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-run = Helper().run
+run = Sandbox().run
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    with suppress(EOFError, ConnectionError):
+        _serve(Connection(int(sys.argv[1])))

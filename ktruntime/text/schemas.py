@@ -1,25 +1,14 @@
-"""The little of JSON Schema that is needed to give tool arguments their types."""
+"""Tools, and as much of JSON Schema as is needed to give their arguments types."""
 
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pydantic_core import from_json
-
-from ktruntime.text.parsing.json_repair import PYTHON_WORDS, mended
-
 Schema = dict[str, Any]
 STRING_RULES = frozenset({"enum", "const", "pattern", "format", "minLength", "maxLength"})
-TYPE_NAMES = {
-    str: "string",
-    bool: "boolean",
-    int: "number",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
+TYPE_NAMES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+TYPE_NAMES |= {int: "number", float: "number"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +27,7 @@ class Tool:
         return target | rest if isinstance(target, dict) else self.parameters
 
     def standalone(self, key: str) -> Schema:
-        """One argument's schema, with its references still leading into the whole."""
+        """One argument's schema, with the whole one embedded if its `$ref`s need that."""
 
         def moved(value: Any, name: str = "") -> Any:
             if name == "$ref" and isinstance(value, str) and value.startswith("#"):
@@ -89,23 +78,7 @@ class Parameter:
             if isinstance(branch.get("$ref"), str):
                 branches.append(_follow(tool.parameters, branch["$ref"]))
         self.free_text = not restricted and self.types - {"null"} == {"string"}
-
-    def allows_text(self) -> bool:
-        return not self.types or "string" in self.types
-
-    def to_json(self, text: str, marked_as_json: bool = False) -> str:
-        source = PYTHON_WORDS.get(text.strip(), text)
-        if not self.allows_text() or (marked_as_json and not self.types):
-            source = mended(text) or text
-        try:
-            value = from_json(source, allow_inf_nan=False)
-            encoded = json.dumps(value, ensure_ascii=False, allow_nan=False)
-        except ValueError:
-            return as_json(text)
-        if isinstance(value, str):  # a grammar quotes the strings that have rules
-            return as_json(text) if self.free_text and not marked_as_json else encoded
-        fits = "string" not in self.types or TYPE_NAMES[type(value)] in self.types
-        return encoded if fits else as_json(text)
+        self.allows_text = not self.types or "string" in self.types
 
 
 def _listed(value: object) -> list[Any]:

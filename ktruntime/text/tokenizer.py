@@ -104,7 +104,7 @@ class Tokenizer:
 
     @cached_property
     def atoms(self) -> dict[str, int]:
-        """The tokens that llguidance does not take for text."""
+        """The tokens that llguidance treats as special, so that a grammar must name them by id."""
         special = self.for_grammars.is_special_token
         return {text: id for text, id in self.added.items() if special(id)}
 
@@ -114,9 +114,9 @@ class Tokenizer:
 
     @cached_property
     def _for_prompts(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A twin that knows control tokens only with the mark, and our ids of its added tokens."""
-        twin = tokenizers.Tokenizer(self.backend.model)  # shared, not copied
-        twin.normalizer, twin.pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
+        """A copy that matches control tokens only when marked, and a map from its ids to ours."""
+        copy = tokenizers.Tokenizer(self.backend.model)  # shared, not copied
+        copy.normalizer, copy.pre_tokenizer = self.backend.normalizer, self.backend.pre_tokenizer
         added = {
             id: tokenizers.AddedToken(
                 MARK + token.content if token.content in self.control else token.content,
@@ -128,20 +128,20 @@ class Tokenizer:
             for id, token in self.backend.get_added_tokens_decoder().items()
         }
         # New ids begin at the number of the model's tokens, so gaps in its ids must be filled.
-        ids = twin.get_vocab().values()
-        twin.add_tokens([f"{MARK}_{gap}" for gap in range(max(ids, default=0) + 1 - len(ids))])
-        twin.add_tokens(list(added.values()))
-        new = {token.content: id for id, token in twin.get_added_tokens_decoder().items()}
-        return twin, {new[token.content]: id for id, token in added.items()}
+        ids = copy.get_vocab().values()
+        copy.add_tokens([f"{MARK}_{gap}" for gap in range(max(ids, default=0) + 1 - len(ids))])
+        copy.add_tokens(list(added.values()))
+        new = {token.content: id for id, token in copy.get_added_tokens_decoder().items()}
+        return copy, {new[token.content]: id for id, token in added.items()}
 
     def _ids(self, text: str, backend: tokenizers.Tokenizer, special: bool = False) -> list[int]:
         """Unlike the library's `encode`, this releases the GIL."""
         return backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
 
     def _refuse_early(self, text: str, backend: tokenizers.Tokenizer, context: int | None) -> None:
-        """A text far beyond `context` would take seconds and gigabytes, so slices are counted.
+        """Tokenizing a huge text takes seconds and gigabytes, so it is first counted in slices.
 
-        A cut may add some tokens, so only twice the context is taken for proof.
+        Slicing may add some tokens, so it is refused only at twice the context.
         """
         try:
             size = len(text.encode())

@@ -1,6 +1,6 @@
-"""One module for each way of writing tool calls. The chat template shows which a model uses."""
+"""The tool-call formats, one module for each maker. The chat template shows which a model uses."""
 
-from ktruntime.text.dialects import deepseek, dsml, glm, granite, kimi, minimax, qwen, qwen_coder
+from ktruntime.text.dialects import deepseek, dsml, glm, granite, kimi, minimax, qwen
 from ktruntime.text.dialects.dialect import Dialect
 
 DIALECTS = (  # the first that fits is taken
@@ -11,7 +11,7 @@ DIALECTS = (  # the first that fits is taken
     minimax.MINIMAX,
     glm.GLM45,
     glm.GLM47,
-    qwen_coder.QWEN_CODER,
+    qwen.CODER,
     granite.GRANITE,
     qwen.QWEN,
 )

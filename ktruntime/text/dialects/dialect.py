@@ -1,5 +1,6 @@
-"""The pieces of an answer, and how a dialect of tool calls is described."""
+"""A tool-call format as data, from which the parser, the grammar and the writer all work."""
 
+import re
 from collections.abc import Callable, Container
 from dataclasses import astuple, dataclass
 from itertools import chain
@@ -8,20 +9,24 @@ from typing import Any
 from ktruntime.text.schemas import as_json
 
 Spellings = tuple[str, ...]
+Mark = Callable[[str], str]  # marks the control tokens in trusted text
 
 
 @dataclass(frozen=True)
 class Tags:
-    """Arguments written one by one: `before` with KEY filled in, the value, then `after`."""
+    """XML-style arguments: `before` with KEY filled in, the value, then `after`."""
 
     before: str
     after: str
-    before_json: str | None = None  # where a value that is not a string is marked as such
+    before_json: str | None = None  # replaces `before` where the value is not a string
+
+    def opening(self, key: str, is_text: bool, mark: Mark = str) -> str:
+        return mark(self.before if is_text else self.before_json or self.before).replace("KEY", key)
 
 
 @dataclass(frozen=True)
 class Markers:
-    """What is read as each part of the markup: the format's own spelling first, then models'."""
+    """The spellings that the parser accepts: the official one first, then common mistakes."""
 
     opens: Spellings = ()  # a section of calls
     closes: Spellings = ()
@@ -41,6 +46,24 @@ class Markers:
     @property
     def ends(self) -> Spellings:
         return self.end_calls + self.closes
+
+
+def xml_markers(opens: Spellings, calls: Spellings, keys: Spellings) -> Markers:
+    """From opening tags such as `<invoke name=`, which have the usual closing tags."""
+
+    def closing(tags: Spellings, end: str = ">") -> Spellings:
+        return tuple("</" + re.split("[ =>]", tag)[0][1:] + end for tag in tags)
+
+    return Markers(
+        opens=opens,
+        closes=closing(opens),
+        calls=calls,
+        end_calls=closing(calls),
+        after_name=('"', "'", ">", "/>"),
+        keys=keys,
+        end_keys=(">",),
+        end_values=closing(keys, end=""),
+    )
 
 
 def plain_name(word: str, known: Container[str]) -> str:
@@ -66,32 +89,33 @@ class Dialect:
     closing: str = ""
     tags: Tags | None = None  # without them, the arguments are one JSON object
     name_in: Callable[[str, Container[str]], str] = plain_name  # given a head's word and the tools
-
-    @property
-    def triggers(self) -> Spellings:
-        return self.markers.starts
+    gap: str = "\n\n"  # between a message's text and its calls
+    id_prefix: str = ""  # with NAME filled in, where the model reads ids that end in their INDEX
+    template: str = ""  # for a model that is published without one, and has `signs` as tokens
+    # Given a prompt and its template's source, corrects a fault of the released templates.
+    fix_prompt: Callable[[str, str, Mark], str] | None = None
 
     @property
     def markup(self) -> str:
-        """Has every special token that the parser must see."""
-        return " ".join(chain.from_iterable(astuple(self.markers)))
+        """Contains every special token that the parser must see."""
+        return " ".join([self.write([("", {"": ""})]), *chain(*astuple(self.markers))])
 
-    def head_for(self, name: str, index: int | str) -> str:
-        return self.head.replace("INDEX", str(index)).replace("NAME", name)
-
-    def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+    def write(self, calls: list[tuple[str, dict[str, Any]]], mark: Mark = str) -> str:
+        """`mark` is applied to the format's own text, and never to a name or an argument."""
         written = (
-            self.head_for(name, index) + self._write_arguments(arguments) + self.tail
+            mark(self.head).replace("INDEX", str(index)).replace("NAME", name)
+            + self._write_arguments(arguments, mark)
+            + mark(self.tail)
             for index, (name, arguments) in enumerate(calls)
         )
-        return self.opening + self.separator.join(written) + self.closing
+        return mark(self.opening) + mark(self.separator).join(written) + mark(self.closing)
 
-    def _write_arguments(self, arguments: dict[str, Any]) -> str:
+    def _write_arguments(self, arguments: dict[str, Any], mark: Mark) -> str:
         if (tags := self.tags) is None:
             return as_json(arguments)
         return "".join(
-            tags.before.replace("KEY", key) + value + tags.after
-            if isinstance(value, str)
-            else (tags.before_json or tags.before).replace("KEY", key) + as_json(value) + tags.after
+            tags.opening(key, isinstance(value, str), mark)
+            + (value if isinstance(value, str) else as_json(value))
+            + mark(tags.after)
             for key, value in arguments.items()
         )

@@ -2,31 +2,23 @@
 
 from ktruntime.text.dialects.dialect import Dialect, Markers, Tags
 
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-KEY, END_KEY = "<arg_key>", "</arg_key>"
-VALUE, END_VALUE = "<arg_value>", "</arg_value>"
-MARKERS = Markers(
-    calls=(CALL,),
-    end_calls=(END_CALL,),
-    keys=(KEY,),
-    end_keys=(END_KEY, VALUE),
-    values=(VALUE, END_KEY),
-    end_values=(END_VALUE[:-1],),
-    unmarked=("NAME",),
-)
-
-
-def _dialect(name: str, gap: str) -> Dialect:
-    return Dialect(
+GLM45, GLM47 = (
+    Dialect(
         name,
-        signs=(END_KEY + gap + VALUE,),
-        markers=MARKERS,
-        head=f"{CALL}NAME{gap}",
-        tags=Tags(f"{KEY}KEY{END_KEY}{gap}{VALUE}", END_VALUE + gap),
-        tail=END_CALL,
+        signs=(f"</arg_key>{gap}<arg_value>",),
+        markers=Markers(
+            calls=("<tool_call>",),
+            end_calls=("</tool_call>",),
+            keys=("<arg_key>",),
+            end_keys=("</arg_key>", "<arg_value>"),
+            values=("<arg_value>", "</arg_key>"),
+            end_values=("</arg_value",),
+            unmarked=("NAME",),
+        ),
+        head=f"<tool_call>NAME{gap}",
+        tags=Tags(f"<arg_key>KEY</arg_key>{gap}<arg_value>", f"</arg_value>{gap}"),
+        tail="</tool_call>",
         separator=gap,
     )
-
-
-GLM45 = _dialect("GLM-4.5", "\n")
-GLM47 = _dialect("GLM-4.7", "")
+    for name, gap in (("GLM-4.5", "\n"), ("GLM-4.7", ""))
+)

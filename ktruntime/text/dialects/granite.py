@@ -2,18 +2,15 @@
 
 from ktruntime.text.dialects.dialect import Dialect, Markers
 
-OPEN = "<|tool_call|>"
-MARKERS = Markers(
-    opens=(OPEN, "<tool_call>"),  # Granite 3.1 writes the second, whatever its prompt says
-    closes=("]", "</tool_call>"),
-    unmarked=('[{"name"',),
-)
-
 GRANITE = Dialect(
     "Granite",
-    signs=(OPEN,),
-    markers=MARKERS,
-    opening=f"{OPEN}[",
+    signs=("<|tool_call|>",),
+    markers=Markers(
+        opens=("<|tool_call|>", "<tool_call>"),  # Granite 3.1 writes the second all the same
+        closes=("]", "</tool_call>"),
+        unmarked=('[{"name"',),
+    ),
+    opening="<|tool_call|>[",
     head='{"name": "NAME", "arguments": ',
     tail="}",
     separator=", ",

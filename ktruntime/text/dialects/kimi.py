@@ -8,13 +8,6 @@ from ktruntime.text.dialects.dialect import Dialect, Markers
 OPEN, CLOSE = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
 CALL, END_CALL = "<|tool_call_begin|>", "<|tool_call_end|>"
 ARGUMENTS = "<|tool_call_argument_begin|>"
-MARKERS = Markers(
-    opens=(OPEN, "<|tool_call_section_begin|>"),
-    closes=(CLOSE, "<|tool_call_section_end|>"),
-    calls=(CALL,),
-    end_calls=(END_CALL,),
-    after_name=(ARGUMENTS,),
-)
 
 
 def name_in(id: str, known: Container[str]) -> str:
@@ -29,10 +22,17 @@ def name_in(id: str, known: Container[str]) -> str:
 KIMI = Dialect(
     "Kimi-K2",
     signs=(OPEN,),
-    markers=MARKERS,
+    markers=Markers(
+        opens=(OPEN, "<|tool_call_section_begin|>"),
+        closes=(CLOSE, "<|tool_call_section_end|>"),
+        calls=(CALL,),
+        end_calls=(END_CALL,),
+        after_name=(ARGUMENTS,),
+    ),
     opening=OPEN,
     head=f"{CALL}functions.NAME:INDEX{ARGUMENTS}",
     tail=END_CALL,
     closing=CLOSE,
     name_in=name_in,
+    id_prefix="functions.NAME:",
 )

@@ -1,6 +1,6 @@
-"""The reasoning or the content of an answer: prose, and the calls that stand in it.
+"""One channel of an answer, its reasoning or its content: finds the tool calls in its prose.
 
-A call in the reasoning or in Markdown's code may be only a draft or an example. It is held back,
+A call in the reasoning or in Markdown code may be only a draft or an example. It is held back,
 and counts only if the model ends its turn with it.
 """
 
@@ -13,12 +13,13 @@ from ktruntime.text.parsing.tool_calls import CallReader
 FENCE, TICK = "```", "`"
 
 
-class Passage:
+class Channel:
     def __init__(self, kind: Kind, reader: CallReader | None, finds_unmarked: bool) -> None:
-        self.has_stray_call = False
+        self.pieces = reader.pieces if reader else []
+        self.calls = reader.calls if reader else {}
+        self.has_stray_call = False  # the remains of a call that could not be read
         self._kind, self._reader = kind, reader
         self._unmarked = reader.unmarked if reader and finds_unmarked else ()
-        self._pieces = reader.pieces if reader else []
         self._reading = self._read(reader) if reader else None
         self._space: list[str] = []  # held back, because none belongs before a call
         self._last = ""  # the last character of prose
@@ -31,9 +32,9 @@ class Passage:
             self._reader.feed(text)
             next(self._reading, None)
         elif self._kind == "content":
-            self._pieces.append(Piece("content", text))
+            self.pieces.append(Piece("content", text))
         else:
-            self._say(text)
+            self._emit(text)
 
     def end(self, cut: bool, trim: bool = False) -> None:
         """`cut` says that the model did not end its turn here."""
@@ -41,15 +42,7 @@ class Passage:
             self._reader.ended, self._reader.cut = True, cut
             self.add("")
         if self._space and not (trim or self._after_call):
-            self._pieces.append(Piece(self._kind, "".join(self._space)))
-
-    def is_whole(self, call_id: str) -> bool:
-        return self._reader is not None and self._reader.calls.get(call_id, False)
-
-    def news(self) -> list[Piece]:
-        news = self._pieces.copy()
-        self._pieces.clear()
-        return news
+            self.pieces.append(Piece(self._kind, "".join(self._space)))
 
     def _read(self, reader: CallReader) -> Reading[None]:
         markers = reader.markers
@@ -59,7 +52,7 @@ class Passage:
             while marker:
                 if marker == "\n" and (yield from reader.here(*self._unmarked)):
                     yield from self._draft(reader, unmarked=True)
-                marker = yield from reader.copy_until(self._say, *watched)
+                marker = yield from reader.copy_until(self._emit, *watched)
                 if marker in markers.starts and (self._code or self._kind == "reasoning"):
                     yield from self._draft(reader)
                 elif marker in markers.starts:
@@ -68,8 +61,8 @@ class Passage:
                     yield from self._stray_end(reader)
                 elif marker:
                     self._follow_code(marker)
-                    self._say(reader.take(len(marker)))
-        yield from reader.copy_until(self._say)
+                    self._emit(reader.take(len(marker)))
+        yield from reader.copy_until(self._emit)
 
     def _follow_code(self, marker: str) -> None:
         """A fence opens only at the start of a line. Elsewhere its ticks end with the line."""
@@ -82,12 +75,12 @@ class Passage:
             self._code, self._quoted_call = marker if starts_line else TICK, False
 
     def _stray_end(self, reader: CallReader) -> Reading[None]:
-        """Between arguments and the end of a line, it is left from a call, and not mentioned."""
+        """An end marker between arguments and a line's end is the remnant of an unread call."""
         after_arguments = not self._code and self._last in ("}", ">", TICK)
         start = reader.at
         with suppress(CutTextError):
             yield from reader.accept_all(*reader.markers.ends)
-        self._say(reader.since(start))
+        self._emit(reader.since(start))
         if after_arguments:
             more = yield from reader.here("\n", *reader.markers.starts)
             self.has_stray_call |= bool(more) or (yield from reader.at_end())
@@ -98,7 +91,7 @@ class Passage:
             yield from reader.read_calls()
         except UnexpectedTextError as error:
             if len(reader.calls) == before:
-                self._say(reader.since(start))
+                self._emit(reader.since(start))
                 self.has_stray_call |= yield from reader.at_end()
             elif isinstance(error, CutTextError):
                 yield from reader.copy_until(len)  # half a marker
@@ -111,28 +104,28 @@ class Passage:
         before, meant = len(reader.calls), False
         with suppress(UnexpectedTextError):
             closed = yield from reader.read_calls()
-            meant = (closed or not unmarked) and (yield from reader.at_end()) and not reader.cut
+            meant = (closed or not unmarked) and (yield from reader.turn_ends())
             if self._code == TICK and self._kind == "content" and not meant:
                 meant = bool((yield from reader.here("\n")))  # the tick was a stray one
         calls, reader.pieces = reader.pieces, pieces
         if meant:
-            self._pieces += calls
+            self.pieces += calls
             self._after_call = True
             self.has_stray_call |= self._code == FENCE and self._quoted_call  # it never closed
         else:
             self._quoted_call |= len(reader.calls) > before
             while len(reader.calls) > before:
                 reader.calls.popitem()
-            self._say(reader.since(start))
+            self._emit(reader.since(start))
 
-    def _say(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         if self._after_call:
             if not (text := text.lstrip()):
                 return
             self._space = (self._space or ["\n"]) if self._last else []
             self._after_call = False
         if words := text.rstrip():
-            self._pieces.append(Piece(self._kind, "".join(self._space) + words))
+            self.pieces.append(Piece(self._kind, "".join(self._space) + words))
             self._space, self._last = [], words[-1]
         if space := text[len(words) :]:
             self._space.append(space)

@@ -1,4 +1,4 @@
-"""Copies JSON as it is written, mending the slips that have only one meaning.
+"""Streams JSON through as it is written, and repairs the mistakes that are unambiguous.
 
 These are raw control characters and unknown escapes in strings, single quotes, keys without
 quotes, a comma before a closing bracket, and Python's True, False and None.
@@ -6,7 +6,7 @@ quotes, a comma before a closing bracket, and Python's True, False and None.
 
 import re
 
-from ktruntime.text.parsing.scanner import Reading, Scanner, Sink, UnexpectedTextError
+from ktruntime.text.parsing.scanner import SPACE, Reading, Scanner, Sink, UnexpectedTextError
 
 QUOTES = ('"', "'")
 CLOSERS = {"{": "}", "[": "]"}
@@ -57,24 +57,18 @@ def read_json(scanner: Scanner) -> Reading[str]:
     return "".join(parts) + closer
 
 
-def mended(text: str) -> str | None:
+def repair_json(text: str) -> str | None:
     """The text as valid JSON, if it is one value."""
     scanner = Scanner()
-    for line in re.findall(r"(?s).{1,256}", text):  # each step of reading copies one
-        scanner.feed(line)
+    scanner.feed(text)
     scanner.ended = True
-    values = []
-
-    def read() -> Reading[None]:
-        value = yield from read_json(scanner)
-        yield from scanner.require((yield from scanner.at_end()))
-        values.append(value)
-
     try:
-        next(read(), None)
+        next(read_json(scanner))  # with all text there, it returns without yielding
+    except StopIteration as done:
+        return done.value if SPACE.fullmatch(text, scanner.at) else None
     except UnexpectedTextError:
-        return None
-    return values[0]
+        pass
+    return None
 
 
 def _copy_key(scanner: Scanner, sink: Sink) -> Reading[None]:

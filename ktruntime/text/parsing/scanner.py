@@ -1,4 +1,4 @@
-"""Reads text that arrives in pieces.
+"""A backtracking scanner for text that is still being streamed.
 
 Parsers are generators that yield whenever they need more text. So they read top to bottom, and
 their result cannot depend on where the text was cut.
@@ -12,6 +12,7 @@ from typing import TypeVar
 Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Sink = Callable[[str], object]
+SLICE = 256  # characters; each step of reading copies what is left of one
 SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -26,16 +27,17 @@ class CutTextError(UnexpectedTextError):
 class Scanner:
     def __init__(self) -> None:
         self.at = 0  # how much has been read
-        self.text = ""  # the beginning of what has not
+        self.text = ""  # the unread text, up to the end of some chunk
         self.ended = False
+        self.cut = False  # by a limit, and not because the model ended its turn
         self._chunks: list[str] = []
         self._starts = [0]  # of each chunk, and of the one to come
         self._next = 0  # the chunk that follows `text`
 
     def feed(self, text: str) -> None:
-        if text:
-            self._chunks.append(text)
-            self._starts.append(self._starts[-1] + len(text))
+        for start in range(0, len(text), SLICE):
+            self._chunks.append(text[start : start + SLICE])
+            self._starts.append(self._starts[-1] + len(self._chunks[-1]))
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
@@ -94,7 +96,7 @@ class Scanner:
     def here(self, *markers: str) -> Reading[str | None]:
         """The longest marker that begins at this very place. Nothing is read."""
         more = yield from self.has(1)
-        while more and self._begun(markers):
+        while more and any(one.startswith(self.text) and one != self.text for one in markers):
             more = yield from self.has(len(self.text) + 1)
             if not more and not self.text.startswith(markers):
                 raise CutTextError
@@ -116,11 +118,15 @@ class Scanner:
             found.append(marker)
         return found
 
-    def peek(self, *markers: str) -> Reading[str | None]:
+    def look_ahead(self, reading: Reading[Result]) -> Reading[Result]:
+        """Runs a parser, and then goes back to where it began."""
         start = self.at
-        marker = yield from self.accept(*markers)
+        result = yield from reading
         self.back_to(start)
-        return marker
+        return result
+
+    def peek(self, *markers: str) -> Reading[str | None]:
+        return self.look_ahead(self.accept(*markers))
 
     def at_end(self) -> Reading[bool]:
         """Whether only white space is left."""
@@ -130,10 +136,9 @@ class Scanner:
         self.back_to(start)
         return nothing
 
+    def turn_ends(self) -> Reading[bool]:
+        return (yield from self.at_end()) and not self.cut
+
     def require(self, condition: object) -> Reading[None]:
         if not condition:
             raise CutTextError if (yield from self.at_end()) else UnexpectedTextError
-
-    def _begun(self, markers: tuple[str, ...]) -> bool:
-        text = self.text
-        return any(marker.startswith(text) and marker != text for marker in markers)

@@ -1,7 +1,7 @@
-"""Reads tool calls in any dialect, forgiving markers that are missing or doubled.
+"""Parses tool calls in any dialect, and tolerates markers that are missing or doubled.
 
-A call is announced once its arguments begin, and their last brace is sent only when the call is
-known to be whole. So the arguments of a call that is not clear are never valid JSON.
+A call is emitted once its arguments begin, but their last brace only when the call is known to be
+complete. So the arguments of a cut or ambiguous call are never valid JSON.
 """
 
 import re
@@ -11,10 +11,10 @@ from contextlib import suppress
 from pydantic_core import from_json
 
 from ktruntime.text.dialects.dialect import Dialect
-from ktruntime.text.parsing.json_repair import QUOTES, WORD, copy_json, mended, read_json
+from ktruntime.text.parsing.json_repair import QUOTES, WORD, copy_json, read_json, repair_json
 from ktruntime.text.parsing.pieces import Piece
 from ktruntime.text.parsing.scanner import CutTextError, Reading, UnexpectedTextError
-from ktruntime.text.parsing.xml_arguments import TaggedArguments, TagScanner
+from ktruntime.text.parsing.xml_arguments import TagScanner, XmlArguments
 from ktruntime.text.schemas import Tool, as_json
 
 FENCES = ("```json", "```")
@@ -79,10 +79,10 @@ class CallReader(TagScanner):
             yield from self.accept_all(*markers.calls)
             if (yield from self._head())[0] != word:
                 self.back_to(start)
-        id = word if "INDEX" in self._dialect.head and re.search(r":[0-9]+$", word) else ""
+        id = word if self._dialect.id_prefix and re.search(r":[0-9]+$", word) else ""
         if tags := self._dialect.tags:
-            arguments = TaggedArguments(self, tags, tool, self._send)
-            if (yield from arguments.are_next()):
+            arguments = XmlArguments(self, tags, tool, self._send)
+            if (yield from arguments.next_key()):
                 self._begin(tool, id)
                 self._finish((yield from arguments.copy()))
                 return
@@ -101,7 +101,7 @@ class CallReader(TagScanner):
             yield from self.require("/>" in after or (yield from self._has_ended(tool, called)))
             self._begin(tool, id)
             self._finish("{}")
-        if fenced or (yield from self._fence_ends_call()):
+        if fenced or (yield from self.look_ahead(self._fence_ends_call())):
             yield from self.accept_all(*FENCES)
 
     def _head(self) -> Reading[tuple[str, list[str]]]:
@@ -132,11 +132,8 @@ class CallReader(TagScanner):
                 return bool(apart) and not (yield from self.peek(*',"{[]:'))
         return True
 
-    def _fence_ends_call(self) -> Reading[bool]:
-        start = self.at
-        last = (yield from self.accept_all(*FENCES)) and (yield from self.peek(*self.markers.ends))
-        self.back_to(start)
-        return bool(last)
+    def _fence_ends_call(self) -> Reading[object]:
+        return (yield from self.accept_all(*FENCES)) and (yield from self.peek(*self.markers.ends))
 
     def _object_call(self, marked: bool) -> Reading[None]:
         """`{"name": ..., "arguments": ...}`, in either order."""
@@ -152,7 +149,7 @@ class CallReader(TagScanner):
                 harmless |= others.keys() if marked else set()
                 if tool and (yield from self.peek("{")):
                     self._begin(tool, "")
-                    empty = yield from self._object_is_empty()
+                    empty = bool((yield from self.look_ahead(self._empty_object())))
                     begun, rest = True, (yield from copy_json(self, self._send, self.markers.ends))
                 else:
                     rest = _object((yield from read_json(self)))
@@ -188,15 +185,11 @@ class CallReader(TagScanner):
         except CutTextError:
             raise UnexpectedTextError from None  # so that its text is kept
 
-    def _object_is_empty(self) -> Reading[bool]:
-        start = self.at
-        yield from self.accept("{")
-        closer = yield from self.accept("}")
-        self.back_to(start)
-        return bool(closer)
+    def _empty_object(self) -> Reading[object]:
+        return (yield from self.accept("{")) and (yield from self.accept("}"))
 
     def _tool(self, name: str, marked: bool) -> Tool:
-        """A proper call of a tool that does not exist is passed on, for the client to answer."""
+        """A well-formed call of an unknown tool is passed on, for the client to answer."""
         if name not in self._tools and not (marked and POSSIBLE_NAME.fullmatch(name)):
             raise UnexpectedTextError
         return self._tools.get(name) or Tool(name)
@@ -227,7 +220,7 @@ def _object(source: str) -> str:
     """Arguments given as an object, as a string that holds one, or as nothing."""
     if source in ("null", '""', "[]"):
         return "{}"
-    text = mended(_string(source)) if source.startswith('"') else source
+    text = repair_json(_string(source)) if source.startswith('"') else source
     if not text or not text.startswith("{"):
         raise UnexpectedTextError
     return text

@@ -1,9 +1,10 @@
-"""Reads arguments that are written one by one, between tags.
+"""Converts XML-style tool arguments to JSON while they are streamed.
 
 Nothing in a value is escaped, and models forget to close one. So whether a marker in a value is
 markup or text is decided by what follows it, and by the keys that the tool has.
 """
 
+import json
 import re
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,9 +12,9 @@ from typing import NamedTuple
 from pydantic_core import from_json
 
 from ktruntime.text.dialects.dialect import Markers, Tags
-from ktruntime.text.parsing.json_repair import QUOTES, mended
+from ktruntime.text.parsing.json_repair import PYTHON_WORDS, QUOTES, repair_json
 from ktruntime.text.parsing.scanner import CutTextError, Reading, Scanner, Sink, UnexpectedTextError
-from ktruntime.text.schemas import Parameter, Tool, as_json
+from ktruntime.text.schemas import TYPE_NAMES, Parameter, Tool, as_json
 
 NAME = re.compile(r"""[^\s<>"'`{]*""")
 GARBLE = re.compile(r"[\w/]*")
@@ -31,10 +32,6 @@ class TagScanner(Scanner):
     def __init__(self, markers: Markers) -> None:
         super().__init__()
         self.markers = markers
-        self.cut = False  # the text ends though the model's turn does not
-
-    def turn_ends(self) -> Reading[bool]:
-        return (yield from self.at_end()) and not self.cut
 
     def read_name(self) -> Reading[tuple[str, list[str]]]:
         """A word, and the markers after it."""
@@ -59,18 +56,16 @@ class TagScanner(Scanner):
 
 
 class Value:
-    """Sends one value as JSON: a string while it is written, any other type at its end."""
+    """Emits one value as JSON. A string is streamed, and any other type is sent when it ends."""
 
     def __init__(self, parameter: Parameter, is_text: bool | None, sink: Sink) -> None:
         self._parameter, self._is_text, self._sink = parameter, is_text, sink
         self._parts: list[str] = []
         self._length = self._newlines = 0  # those at the end may belong to the markup
         self._streaming = False
-        self.last = "\n"
-        nullable = "null" in parameter.types
-        if (is_text and parameter.allows_text()) or (
-            is_text is None and parameter.free_text and not nullable
-        ):
+        self.last = "\n"  # character
+        only_text = parameter.free_text and "null" not in parameter.types
+        if only_text if is_text is None else is_text and parameter.allows_text:
             self._stream()
 
     @property
@@ -86,12 +81,27 @@ class Value:
 
     def finish(self, markup_newlines: int) -> None:
         self._keep("\n" * (self._newlines - markup_newlines))
-        marked_as_json = self._is_text is False
-        self._sink('"' if self._streaming else self._parameter.to_json(self.text, marked_as_json))
+        self._sink('"' if self._streaming else self._as_json())
 
     def abandon(self) -> None:
         if not self._streaming:
             self._sink(self.text if not self._parameter.free_text else as_json(self.text)[:-1])
+
+    def _as_json(self) -> str:
+        """The schema decides whether text such as `42` is a number or a string."""
+        text, parameter, marked_as_json = self.text, self._parameter, self._is_text is False
+        source = PYTHON_WORDS.get(text.strip(), text)
+        if not parameter.allows_text or (marked_as_json and not parameter.types):
+            source = repair_json(text) or text
+        try:
+            value = from_json(source, allow_inf_nan=False)
+            encoded = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        except ValueError:
+            return as_json(text)
+        if isinstance(value, str):  # a grammar quotes the strings that have rules
+            return as_json(text) if parameter.free_text and not marked_as_json else encoded
+        fits = "string" not in parameter.types or TYPE_NAMES[type(value)] in parameter.types
+        return encoded if fits else as_json(text)
 
     def _keep(self, text: str) -> None:
         if not text:
@@ -109,7 +119,7 @@ class Value:
         self._sink(as_json(self.text)[:-1])
 
 
-class TaggedArguments:
+class XmlArguments:
     def __init__(self, scanner: TagScanner, tags: Tags, tool: Tool, sink: Sink) -> None:
         self._scanner, self._markers = scanner, scanner.markers
         self._tool, self._sink = tool, sink
@@ -118,14 +128,13 @@ class TaggedArguments:
         self._given: dict[str, str] = {}
         self._has_loose_tags = False  # in a value, so that it may have swallowed an argument
 
-    def are_next(self) -> Reading[bool]:
-        return (yield from self._peek_key()) is not None
-
     def copy(self) -> Reading[str]:
         """Passes the arguments on as JSON but for the last brace, which it returns."""
         scanner, markers, tool = self._scanner, self._markers, self._tool
         while key := (yield from self._key()):
-            while (again := (yield from self._peek_key(marked=True))) and again.name == key.name:
+            while (yield from scanner.peek(*markers.keys)) and (
+                yield from self.next_key()
+            ) == key.name:
                 yield from self._key()
             yield from self._argument(key)
         if not (yield from scanner.peek(*markers.ends, *markers.starts)):
@@ -169,8 +178,9 @@ class TaggedArguments:
     def _unwrapped(self, text: str) -> dict[str, object]:
         """DeepSeek sometimes writes all arguments as one that the tool does not have."""
         with suppress(ValueError):
-            inner = from_json(Parameter(Tool(""), "").to_json(mended(text) or text))
-            if isinstance(inner, dict) and all(map(self._is_awaited, inner)):
+            inner = from_json(repair_json(text) or text)
+            json.dumps(inner, allow_nan=False)  # raises for a number that JSON cannot hold
+            if isinstance(inner, dict) and all(map(self._is_expected, inner)):
                 return inner
         return {}
 
@@ -200,7 +210,9 @@ class TaggedArguments:
                 value.finish(1 if "\n" in value.text else 2)
                 return
             elif marker in markers.calls and (yield from scanner.call_is_next()):
-                yield from self._pass_quoted_call()
+                with suppress(CutTextError):  # a whole call, quoted in the value
+                    yield from scanner.copy_until(len, *markers.ends)
+                    yield from scanner.accept_all(*markers.ends)
             elif scanner.at == start:
                 yield from scanner.accept(marker)
                 opened += marker.startswith(openers)
@@ -217,9 +229,8 @@ class TaggedArguments:
             raise CutTextError
         if (yield from scanner.here(">")):
             scanner.take(1)
-        return scanner.since(start) == self._end_value and (
-            before == "\n" or not self._on_own_lines
-        )
+        well_placed = before == "\n" or not self._on_own_lines
+        return well_placed and scanner.since(start) == self._end_value
 
     def _closes(self, exact: bool, opened: int, as_block: bool) -> Reading[bool]:
         """Whether the closing tag just read ends the value. If not, what has been read is text."""
@@ -230,8 +241,8 @@ class TaggedArguments:
                 scanner.back_to(start)
                 return False
         likely = not opened and (exact or not as_block)
-        if key := (yield from self._peek_key()):
-            return likely or self._is_awaited(key.name)
+        if key := (yield from self.next_key()):
+            return likely or self._is_expected(key)
         if (yield from scanner.peek(*markers.ends)):
             return (exact and not opened) or (yield from self._call_ends(closed=True))
         return likely and ((yield from scanner.at_end()) or (yield from scanner.call_is_next()))
@@ -240,8 +251,7 @@ class TaggedArguments:
         if marker in self._markers.ends:
             return (yield from self._call_ends(closed=False))
         if marker in self._markers.keys and (before == "\n" if as_block else before not in QUOTING):
-            key = yield from self._peek_key()
-            return key is not None and self._is_awaited(key.name)
+            return bool(key := (yield from self.next_key())) and self._is_expected(key)
         return False
 
     def _call_ends(self, closed: bool) -> Reading[bool]:
@@ -265,27 +275,19 @@ class TaggedArguments:
             while marker := (yield from scanner.copy_until(len, *watched)):
                 if marker in markers.end_values:
                     return True
-                if (yield from self._peek_key()) or (yield from scanner.call_is_next()):
+                if (yield from self.next_key()) or (yield from scanner.call_is_next()):
                     return False
                 yield from scanner.accept(marker)
         return scanner.cut
 
-    def _pass_quoted_call(self) -> Reading[None]:
-        with suppress(CutTextError):
-            yield from self._scanner.copy_until(len, *self._markers.ends)
-            yield from self._scanner.accept_all(*self._markers.ends)
-
-    def _is_awaited(self, name: str) -> bool:
+    def _is_expected(self, name: str) -> bool:
         properties = self._tool.properties
         return name not in self._given and (name in properties or not properties)
 
-    def _peek_key(self, marked: bool = False) -> Reading[Key | None]:
-        scanner, start = self._scanner, self._scanner.at
-        if marked and not (yield from scanner.peek(*self._markers.keys)):
-            return None
-        key = yield from self._key()
-        scanner.back_to(start)
-        return key
+    def next_key(self) -> Reading[str]:
+        """The name of the argument that follows, if one does. Nothing is read."""
+        key = yield from self._scanner.look_ahead(self._key())
+        return key.name if key else ""
 
     def _key(self) -> Reading[Key | None]:
         """One of its markers may be missing if the tool has such a key."""
@@ -307,11 +309,8 @@ class TaggedArguments:
             return None
         scanner.take(len(end or "") if closed else 0)
         values = yield from scanner.accept_all(*markers.values)
-        if (
-            markers.values
-            and markers.values[0] not in (end, *values)
-            and (yield from scanner.here("\n"))
-        ):
+        lacks_marker = markers.values and markers.values[0] not in (end, *values)
+        if lacks_marker and (yield from scanner.here("\n")):
             scanner.take(1)  # it stood before the missing marker
         says = re.search(r"""\sstring=["']?(true|false)""", tag, re.IGNORECASE)
         return Key(name, says[1].lower() == "true" if says else None)

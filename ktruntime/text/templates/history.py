@@ -1,36 +1,28 @@
-"""Rewrites a conversation where its template would lose a part of it, and nowhere else."""
+"""Rewrites the messages that a chat template would drop or garble, and leaves the rest alone."""
 
-from dataclasses import fields, replace
 from itertools import count, groupby
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_core import from_json
 
 from ktformats.errors import KtError
-from ktruntime.text.control_tokens import Marker
-from ktruntime.text.dialects import deepseek, kimi
-from ktruntime.text.dialects.dialect import Dialect, Tags
-from ktruntime.text.parsing.parser import END_THINK, THINK
+from ktruntime.text.control_tokens import END_THINK, THINK
+from ktruntime.text.dialects.dialect import Dialect
 from ktruntime.text.schemas import Tool, as_json
 from ktruntime.text.templates.template import Message, Template
 
-Spelling = TypeVar("Spelling", Dialect, Tags)
 
-
-def adapted(
-    messages: list[Message], tools: list[Tool], template: Template, dialect: Dialect | None
-) -> list[Message]:
+def adapted(messages: list[Message], tools: list[Tool], template: Template) -> list[Message]:
     if template.has_think_block:
         messages = [_with_reasoning_apart(message) for message in messages]
     if any("name" in message for message in messages) and not template.shows_names:
         messages = _with_names_written(messages)
     messages = _with_results_in_order(messages)
-    if dialect is kimi.KIMI:
-        messages = _with_kimi_ids(messages, template.shows_call_ids)
-    messages = _with_calls_adapted(messages, template, dialect)
+    if (dialect := template.dialect) and dialect.id_prefix:
+        messages = _with_numbered_ids(messages, dialect.id_prefix, template.shows_call_ids)
+    messages = _with_calls_adapted(messages, template)
     if tools and not template.shows_tools:
-        description = _description(tools, _marked(required(dialect), template.marker))
-        messages = _with_first(messages, "system", after=description)
+        messages = _with_first(messages, "system", after=_description(tools, template))
     if not template.shows_later_system:
         messages = _with_one_system_message(messages, template.shows_system)
     return messages
@@ -57,7 +49,7 @@ def _with_reasoning_apart(message: Message) -> Message:
 
 
 def _with_names_written(messages: list[Message]) -> list[Message]:
-    """A lone assistant's name tells nothing, and the model would copy it into its answer."""
+    """Prefixes "name: ", but not for a lone assistant: the model would copy it into answers."""
     assistants = {one.get("name") for one in messages if one["role"] == "assistant"} - {None}
     roles = {"system", "user", "assistant"} if len(assistants) > 1 else {"system", "user"}
     return [
@@ -69,7 +61,7 @@ def _with_names_written(messages: list[Message]) -> list[Message]:
 
 
 def _with_results_in_order(messages: list[Message]) -> list[Message]:
-    """Most templates show no ids, so only its place says which call a result answers."""
+    """Most templates show no ids, so only the order says which call a result answers."""
     result: list[Message] = []
     places: dict[str | None, int] = {}
     for role, group in groupby(messages, lambda message: message["role"]):
@@ -83,8 +75,8 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
     return result
 
 
-def _with_kimi_ids(messages: list[Message], shown: bool) -> list[Message]:
-    """Kimi reads a tool's name from the call's id, which another model or a client may have made.
+def _with_numbered_ids(messages: list[Message], prefix: str, shown: bool) -> list[Message]:
+    """For a model that reads a tool's name from the call's id, which a client may have made up.
 
     A template that does not show the ids makes its own, and counts anew in each message.
     """
@@ -94,7 +86,7 @@ def _with_kimi_ids(messages: list[Message], shown: bool) -> list[Message]:
         if calls := message.get("tool_calls"):
             renamed, unanswered = [], {}
             for call, number in zip(calls, numbers if shown else count()):
-                stem = f"functions.{call['function']['name']}:"
+                stem = prefix.replace("NAME", call["function"]["name"])
                 fits = shown and call["id"].startswith(stem) and call["id"][len(stem) :].isdigit()
                 renamed.append(call if fits else call | {"id": f"{stem}{number}"})
                 unanswered.setdefault(call["id"], []).append(renamed[-1]["id"])
@@ -105,21 +97,20 @@ def _with_kimi_ids(messages: list[Message], shown: bool) -> list[Message]:
     return result
 
 
-def _with_calls_adapted(
-    messages: list[Message], template: Template, dialect: Dialect | None
-) -> list[Message]:
-    """The template gets calls in the form that it wants. Those it would spoil are written here."""
+def _with_calls_adapted(messages: list[Message], template: Template) -> list[Message]:
+    """Gives arguments the type that the template takes. Calls that it would drop become text."""
     result = list(messages)
     rounds = [at for at, message in enumerate(messages) if message.get("tool_calls")]
-    writer = dialect and _marked(dialect, template.marker)
     for at in rounds:
         message, calls = messages[at], messages[at]["tool_calls"]
         parsed = [(call["function"]["name"], _arguments(call["function"])) for call in calls]
         if template.arguments_type is None or (at > rounds[0] and not template.shows_later_calls):
-            gap = "\n\n" if message["content"] and dialect is not deepseek.V3 else ""
-            plain = {key: value for key, value in message.items() if key != "tool_calls"}
-            written = required(writer).write(parsed)
-            result[at] = plain | {"content": message["content"] + gap + written}
+            dialect = required(template.dialect)
+            text = message["content"] and message["content"] + dialect.gap
+            result[at] = message | {
+                "content": text + dialect.write(parsed, template.control.marked)
+            }
+            del result[at]["tool_calls"]
         elif template.arguments_type is dict:
             functions = ({"name": name, "arguments": arguments} for name, arguments in parsed)
             typed = [call | {"function": function} for call, function in zip(calls, functions)]
@@ -138,20 +129,10 @@ def _arguments(function: dict[str, str]) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"arguments": value}
 
 
-def _marked(spelling: Spelling, marker: Marker) -> Spelling:
-    """The dialect as it writes into a prompt: its own tokens are marked, and no argument's."""
-    parts = {part.name: getattr(spelling, part.name) for part in fields(spelling)}
-    changed: dict[str, Any] = {
-        name: marker.marked(part) if isinstance(part, str) else _marked(part, marker)
-        for name, part in parts.items()
-        if isinstance(part, str | Tags)
-    }
-    return replace(spelling, **changed)
-
-
-def _description(tools: list[Tool], dialect: Dialect) -> str:
+def _description(tools: list[Tool], template: Template) -> str:
     listing = "\n".join(as_json(tool.definition["function"]) for tool in tools)
-    example = dialect.write([("tool_name", {"parameter_name": "value"})])
+    call = "tool_name", {"parameter_name": "value"}
+    example = required(template.dialect).write([call], template.control.marked)
     return (
         f"## Tools\n\nYou can call these tools, given with their JSON schemas:\n\n{listing}\n\n"
         f"To call tools, write exactly this format, with one entry for each call:\n\n{example}"

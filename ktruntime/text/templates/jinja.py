@@ -1,4 +1,4 @@
-"""Runs a chat template as transformers does, in Jinja's sandbox. Call it through `confined`."""
+"""Runs a chat template as transformers does, in Jinja's sandbox. Call it through `sandbox`."""
 
 import json
 from datetime import datetime
@@ -12,30 +12,29 @@ from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
 from ktformats.errors import KtError
-from ktruntime.text.control_tokens import Marker
+from ktruntime.text.control_tokens import ControlTokens
 
 LONGEST_PROMPT = 1 << 25  # characters
 
 
-def check(source: str, marker: Marker) -> None:
+def check(source: str, control: ControlTokens) -> None:
     try:
-        _compiled(source, marker)
+        _compiled(source, control)
+        return
     except jinja2.TemplateSyntaxError as error:
         problem = f"has an error in line {error.lineno}: {str(error.message).rstrip('.')}"
     except (SyntaxError, RecursionError, ValueError) as error:  # Python's limits, not Jinja's
         problem = f"cannot be compiled: {error}"
-    else:
-        return
     raise KtError(f"The chat template {problem}. Give a correct one with --chat-template.")
 
 
-def render(source: str, marker: Marker, variables: dict[str, Any]) -> str:
+def render(source: str, control: ControlTokens, variables: dict[str, Any]) -> str:
     try:
-        text = _compiled(source, marker).render(variables)
+        text = _compiled(source, control).render(variables)
     except MemoryError:
         raise
     except Exception as error:  # a template is a program, and may raise anything
-        cause = marker.plain(str(error))
+        cause = control.plain(str(error))
         raise KtError(f"The chat template cannot render these messages: {cause:.1000}") from None
     if len(text) > LONGEST_PROMPT:
         raise KtError(
@@ -56,7 +55,7 @@ class Generation(Extension):
 
 
 @lru_cache(4)
-def _compiled(source: str, marker: Marker) -> jinja2.Template:
+def _compiled(source: str, control: ControlTokens) -> jinja2.Template:
     # Not the immutable sandbox: templates from GGUF files append to lists.
     environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
@@ -67,10 +66,10 @@ def _compiled(source: str, marker: Marker) -> jinja2.Template:
     )
     tree = environment.parse(source)
     for text in tree.find_all(TemplateData):
-        text.data = marker.marked(text.data)
+        text.data = control.marked(text.data)
     for constant in tree.find_all(Const):
         if isinstance(constant.value, str):
-            constant.value = marker.marked(constant.value)
+            constant.value = control.marked(constant.value)
     return environment.from_string(tree)
 
 

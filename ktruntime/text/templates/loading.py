@@ -1,4 +1,4 @@
-"""Finds the chat template: in the user's file, in the pack, or among our own."""
+"""Finds the chat template: in the user's file, in the pack, or built into a dialect."""
 
 import re
 from contextlib import suppress
@@ -9,11 +9,10 @@ from pydantic_core import from_json
 from ktformats.errors import KtError
 from ktformats.pack.reader import CHAT_TEMPLATE, Pack
 from ktformats.text import decode_json, decode_text, read_text
-from ktruntime.text.dialects.dsml import MARK
-from ktruntime.text.templates.template import DEEPSEEK_V32
+from ktruntime.text.dialects import DIALECTS
 from ktruntime.text.tokenizer import Tokenizer
 
-# By how a file begins. Each may hold a template, and would put its wrapping into every prompt.
+# Files that are valid Jinja, but would put their wrapping into every prompt, by how they begin.
 WRAPPINGS = {
     r"(?is)(<!--.*?-->\s*|<\?xml.*?>\s*)?<(!doctype html|html)": "it is a web page",
     r"```": "it is inside a Markdown code fence",
@@ -28,7 +27,8 @@ def find_template(pack: Pack, tokenizer: Tokenizer, file: str | None) -> str | N
     if (data := pack.small_file(CHAT_TEMPLATE)) is not None:
         return unwrapped(decode_text(data, CHAT_TEMPLATE), CHAT_TEMPLATE)
     source = _default_of(tokenizer.config.get("chat_template"), "The pack's chat template")
-    return source or (DEEPSEEK_V32 if MARK in tokenizer.added else None)
+    built_in = (one.template for one in DIALECTS if tokenizer.added.keys() >= set(one.signs))
+    return source or next(filter(None, built_in), None)
 
 
 def unwrapped(text: str, name: str) -> str:

@@ -1,4 +1,4 @@
-"""Renders a chat template within limits, and learns what it can handle."""
+"""Renders a chat template in the sandbox, and probes which parts of a conversation it shows."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any, Self
 
 from ktformats.errors import KtError
-from ktruntime.text import sandbox as confined
-from ktruntime.text.control_tokens import Marker
-from ktruntime.text.parsing.parser import END_THINK, THINK
+from ktruntime.text import sandbox
+from ktruntime.text.control_tokens import END_THINK, THINK, ControlTokens
+from ktruntime.text.dialects import dialect_of
 from ktruntime.text.schemas import as_json
-from ktruntime.text.templates import jinja as rendering
+from ktruntime.text.templates import jinja
 
 Message = dict[str, Any]
 SWITCHES = ("enable_thinking", "thinking")  # templates use one or the other
@@ -21,47 +21,6 @@ PROBE_TOOL = {
     "type": "function",
     "function": {"name": "probe_tool", "description": "", "parameters": {"properties": {}}},
 }
-END_TURN, RESULTS, RESULT = (
-    "<｜end▁of▁sentence｜>",
-    "<｜tool▁outputs▁begin｜>",
-    "<｜tool▁output▁begin｜>",
-)
-
-# DeepSeek-V3.2 is published with a Python encoder and no template.
-DEEPSEEK_V32 = """\
-{#- Calls are written in ｜DSML｜, and they and the tools arrive as text. -#}
-{{- bos_token + messages | selectattr('role', 'eq', 'system') | join('\\n\\n', 'content') -}}
-{%- set turns = messages | rejectattr('role', 'eq', 'system') | list -%}
-{%- set last = namespace(question=0) -%}
-{%- for turn in turns -%}
-  {%- set last.question = loop.index if turn.role == 'user' else last.question -%}
-{%- endfor -%}
-{%- for turn in turns -%}
-  {%- if turn.role == 'assistant' -%}
-    {{- '\\n\\n' if turn.content.startswith('<｜DSML｜') -}}
-    {{- turn.content + '<｜end▁of▁sentence｜>' -}}
-  {%- else -%}
-    {%- set next = {} if loop.last else loop.nextitem -%}
-    {%- if turn.role == 'user' -%}
-      {{- '<｜User｜>' + turn.content -}}
-      {{- '<｜Assistant｜>' if next.role != 'user' -}}
-    {%- else -%}
-      {{- '\\n\\n<function_results>' if loop.first or loop.previtem.role != 'tool' -}}
-      {{- '\\n<result>' + turn.content + '</result>' -}}
-      {{- '\\n</function_results>\\n\\n' if next.role != 'tool' -}}
-    {%- endif -%}
-    {%- if loop.last or next.role == 'assistant' -%}
-      {%- set current = loop.index >= last.question -%}
-      {{- '<think>' + next.get('reasoning_content', '') if thinking and current -}}
-      {{- '</think>' if not (thinking and loop.last) -}}
-    {%- endif -%}
-  {%- endif -%}
-{%- endfor -%}
-"""
-
-
-class RunawayError(KtError):
-    """The template is over its limit of time or memory."""
 
 
 class Template:
@@ -71,10 +30,11 @@ class Template:
         self, source: str, named_tokens: dict[str, str], control_tokens: Iterable[str] = ()
     ) -> None:
         self._source, self.has_think_block = source, END_THINK in source
-        self.marker = Marker(frozenset({THINK, END_THINK, *control_tokens}))
-        named = {name: self.marker.marked(text) for name, text in named_tokens.items()}
+        self.dialect = dialect_of(source)
+        self.control = ControlTokens(frozenset({THINK, END_THINK, *control_tokens}))
+        named = {name: self.control.marked(text) for name, text in named_tokens.items()}
         self._defaults = {"documents": None, **named}
-        self._run(rendering.check)
+        self._run(jinja.check)
 
     @classmethod
     def for_chat(
@@ -88,7 +48,7 @@ class Template:
                 "The chat template leaves out the user's message, so it is not a Jinja template "
                 f"for chat. It begins with {source.strip()[:60]!r}. Give one with --chat-template."
             )
-        template.marker = replace(template.marker, assembled=template._assembled_tokens())
+        template.control = replace(template.control, assembled=template._assembled_tokens())
         return template
 
     def render(
@@ -97,16 +57,15 @@ class Template:
         if taken := RESERVED & variables.keys():
             raise KtError(f"chat_template_kwargs may not set {min(taken)!r}.")
         given = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
-        text = self._run(rendering.render, self._defaults | variables | given)
-        if RESULTS in self._source:  # DeepSeek-V3 and R1 open only the first round's results
-            end, results, result = map(self.marker.marked, (END_TURN, RESULTS, RESULT))
-            return re.sub(f"{re.escape(end)}\n?{re.escape(result)}", end + results + result, text)
+        text = self._run(jinja.render, self._defaults | variables | given)
+        if self.dialect and self.dialect.fix_prompt:
+            return self.dialect.fix_prompt(text, self._source, self.control.marked)
         return text
 
-    def refuse_losses(
+    def check_complete(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
     ) -> None:
-        """Renders with a label for each text and call, since a template may rewrite a real one."""
+        """Raises if a message or call is dropped. Labels stand in, as text may be rewritten."""
         parts: list[str] = []
 
         def label(part: str) -> str:
@@ -122,7 +81,7 @@ class Template:
         outline = [message.copy() for message in messages]
         for message in outline:
             if message["content"].strip():
-                start = self.marker.plain(message["content"])[:40]
+                start = self.control.plain(message["content"])[:40]
                 message["content"] = label(f"the {message['role']} message {start!r}")
             if "tool_calls" in message:
                 message["tool_calls"] = [labelled(call) for call in message["tool_calls"]]
@@ -162,7 +121,7 @@ class Template:
 
     @cached_property
     def arguments_type(self) -> type | None:
-        """What it wants as the arguments of an earlier call; None if it leaves calls out."""
+        """The type that it takes for an earlier call's arguments; None if it leaves calls out."""
         for kind in (dict, str):
             question, calls, *_ = _rounds(kind)
             text = self._probe([question, calls | {"content": ""}]) or ""
@@ -176,7 +135,7 @@ class Template:
         return on != off
 
     def _assembled_tokens(self) -> frozenset[str]:
-        """No probe holds a token, so an unmarked one was put together by the template."""
+        """Control tokens that the template concatenates from parts, and so come out unmarked."""
         texts = (
             self._probe(messages, *tools, thinking=wish) or ""
             for messages, tools in [
@@ -186,10 +145,10 @@ class Template:
             ]
             for wish in (True, False)
         )
-        return self.marker.unmarked_tokens("\n".join(texts))
+        return self.control.unmarked_tokens("\n".join(texts))
 
     def _shows(self, messages: list[Message]) -> bool:
-        """Nothing is held against a template that renders no probe, as for want of a variable."""
+        """True also if no probe at all renders, as when the template needs a variable."""
         if (text := self._probe(messages)) is None:
             return self._probe(_turns("user")) is None
         return all(message["content"] in text.lower() for message in messages)
@@ -200,19 +159,14 @@ class Template:
         variables = {} if thinking is None else dict.fromkeys(SWITCHES, thinking)
         try:
             return self.render(messages, list(tools), variables)
-        except RunawayError:
+        except sandbox.OverLimitError:
             raise
         except KtError:
             return None
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        try:
-            return confined.run(MOST_SECONDS, function, self._source, self.marker, *arguments)
-        except confined.OverLimitError as error:
-            raise RunawayError(
-                f"The chat template {error}. Send fewer messages, or give another with "
-                "--chat-template."
-            ) from None
+        refusal = "The chat template {}. Send fewer messages, or give another with --chat-template."
+        return sandbox.run(MOST_SECONDS, refusal, function, self._source, self.control, *arguments)
 
 
 def _turns(*roles: str) -> list[Message]:

@@ -16,7 +16,7 @@ from ktruntime.config.options import ChatOptions
 from ktruntime.engine.constraint import Constraint
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.schemas import Tool
-from ktruntime.text.templates.template import DEEPSEEK_V32, Template
+from ktruntime.text.templates.template import Template
 from ktruntime.text.tokenizer import Tokenizer
 from runtime.server.harness import TEMPLATE, VOCAB
 from runtime.text.dialects import BY_NAME, CALLS, MARKERS, PARAMETERS, SAMPLES, parse
@@ -146,7 +146,9 @@ def test_a_damaged_template_renders_or_is_refused(outcomes):
     fragments += ["{% include 'x' %}", "{{ 1 // 0 }}", "{% if 1 %}" * 200, "9" * 5000, "tojson"]
     messages = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "tool")]
     for dice in cases(100):
-        source = spliced(dice, dice.choice([TEMPLATE, TEMPLATE, DEEPSEEK_V32]), fragments)
+        source = spliced(
+            dice, dice.choice([TEMPLATE, TEMPLATE, BY_NAME["DeepSeek-V3.2"].template]), fragments
+        )
         try:
             assert isinstance(Template(source, {"bos_token": ""}).render(messages, [], {}), str)
             outcomes["rendered"] += 1

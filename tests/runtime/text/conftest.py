@@ -1,1 +1,1 @@
-from runtime.server.conftest import pack, pack_with, server  # noqa: F401
+from runtime.server.conftest import pack, pack_with  # noqa: F401

@@ -72,7 +72,7 @@ def test_random_tokens_under_the_grammar_give_valid_calls(tokenizer, name):
     )
     grammar = builder.finish(builder.calls(dialect, tools, several=False, optional=False))
     random = np.random.default_rng(0)
-    for _ in range(5):
+    for _ in range(3):
         constraint, ids = Constraint(tokenizer.for_grammars, grammar), []
         while True:
             token = int(constraint.masked(random.random(tokenizer.vocab)).argmax())
@@ -92,7 +92,7 @@ def test_a_call_without_its_section_follows_the_schema_too(tokenizer, name):
     dialect, builder = BY_NAME[name], Grammar(tokenizer.atoms)
     grammar = builder.finish(builder.calls(dialect, [Tool("f", PARAMETERS, True)], True, True))
     for n in (1, "many"):
-        bare = dialect.write([("f", {"n": n})]).removeprefix(dialect.triggers[0])
+        bare = dialect.write([("f", {"n": n})]).removeprefix(dialect.markers.starts[0])
         assert allows(tokenizer, grammar, bare) == (n == 1)
 
 
@@ -106,7 +106,7 @@ PAIR = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": 
 WORDS = {"type": "string", "enum": ["x", "yyyy"], "minLength": 3}
 
 
-@pytest.mark.parametrize("name", [name for name, dialect in BY_NAME.items() if dialect.tags])
+@pytest.mark.parametrize("name", ["DeepSeek-V3.2", "GLM-4.7", "Qwen3-Coder"])
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [

@@ -1,17 +1,15 @@
 """Calls as models really write them, through `Reply`, whole and character by character."""
 
 import json
+import random
 import re
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from ktruntime.text.output import Reply
 from ktruntime.text.parsing.parser import AnswerParser
 from ktruntime.text.schemas import Tool
-from runtime.server.scripted import say
 from runtime.text.dialects import BY_NAME, MARKERS, PARAMETERS, SAMPLES
 
 TEXT = {"type": "string"}
@@ -298,58 +296,32 @@ def test_a_long_string_is_streamed_past_the_markers_in_it(name, key):
     assert json.loads(sent + '"}') == {key: value}
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
-    max_leaves=6,
-)
-
-
-@given(JSON, st.sampled_from([None, 1]), st.booleans())
-def test_valid_json_is_passed_on_unchanged(value, indent, ascii):
-    arguments = json.dumps({"a": value}, indent=indent, ensure_ascii=ascii)
-    assert AnswerParser(False, BY_NAME["Kimi-K2"], TOOLS).add(kimi(arguments=arguments))[1][:2] == (
-        ("arguments", arguments)
-    )
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("ascii", [False, True])
+def test_valid_json_is_passed_on_unchanged(indent, ascii):
+    texts = ["", "".join(map(chr, range(256))), "\\u12 \\' 你🙂\u2028\uffff", *MARKERS]
+    scalars = [None, True, False, 0, -0.0, 10**30, -1.5e-300, 1e22, *texts]
+    nested = [[], {}, [[], {}, [[1]]], scalars, {text: {text: [text]} for text in texts}]
+    for value in scalars + nested:
+        arguments = json.dumps({"a": value}, indent=indent, ensure_ascii=ascii)
+        pieces = AnswerParser(False, BY_NAME["Kimi-K2"], TOOLS).add(kimi(arguments=arguments))
+        assert pieces[1][:2] == ("arguments", arguments)
 
 
 @every_dialect
-@given(st.randoms(use_true_random=True))
-def test_whatever_the_damage_finished_calls_are_json_objects(name, dice):
-    parts = re.split(f'({MARKER.pattern}|["{{}},])', BY_NAME[name].write(SEVERAL))
-    for _ in range(dice.randint(1, 4)):
-        at = dice.randrange(len(parts))
-        parts[at] = dice.choice(["", parts[at] * 2, dice.choice(parts) + parts[at], "\\"])
-    text, thinking = "".join(parts), dice.random() < 0.2
-    result = read(name, [text], thinking)
-    assert read(name, re.findall("(?s).{1,3}", text), thinking) == result
-    if result.finish == "tool_calls":
-        assert all(isinstance(arguments, dict) for _, arguments in result.calls)
-    else:
-        assert result.finish == ("length" if result.calls else "stop")
-
-
-NOW = '<tool_call>\n{"name": "now", "arguments": {"zone": "UTC"}}\n</tool_call>'
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_the_official_client_is_told_which_calls_to_run(server, stream):
-    def chat(text):
-        tools = [{"type": "function", "function": {"name": "now"}}]
-        sent = server.chat(say(text), tools=tools, stop="U", stream=stream)
-        return (list(sent)[-1] if stream else sent).choices[0].finish_reason
-
-    def respond(text):
-        options = {"model": "any", "tools": [{"type": "function", "name": "now"}]}
-        sent = server.client.responses.create(input=say(text), stream=stream, **options)
-        response = list(sent)[-1].response if stream else sent
-        calls = [item.status for item in response.output if item.type == "function_call"]
-        return response.status, calls
-
-    unclosed, ended, broken = f"<think>Use it.{NOW}", NOW[:-17], NOW.replace('"UTC"', "UTC")
-    assert (chat(unclosed), respond(unclosed)) == ("tool_calls", ("completed", ["completed"]))
-    assert (chat(ended), respond(ended)) == ("length", ("incomplete", ["incomplete"]))
-    assert respond(broken + NOW) == ("incomplete", ["incomplete", "completed"])
+def test_whatever_the_damage_finished_calls_are_json_objects(name):
+    dice = random.Random(name)
+    for _ in range(30):
+        parts = re.split(f'({MARKER.pattern}|["{{}},])', BY_NAME[name].write(SEVERAL))
+        for at in dice.sample(range(len(parts)), dice.randint(1, 4)):
+            parts[at] = dice.choice(["", parts[at] * 2, dice.choice(parts) + parts[at], "\\"])
+        text, thinking = "".join(parts), dice.random() < 0.2
+        result = read(name, [text], thinking)
+        assert read(name, re.findall("(?s).{1,3}", text), thinking) == result, text
+        if result.finish == "tool_calls":
+            assert all(isinstance(arguments, dict) for _, arguments in result.calls), text
+        else:
+            assert result.finish == ("length" if result.calls else "stop"), text
 
 
 @every_dialect

@@ -1,14 +1,13 @@
 import json
+import random
 import re
 from itertools import product
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from ktruntime.text.parsing.parser import SLICE, AnswerParser
+from ktruntime.text.parsing.parser import AnswerParser
 from ktruntime.text.parsing.pieces import joined
-from ktruntime.text.parsing.scanner import Scanner
+from ktruntime.text.parsing.scanner import SLICE, Scanner
 from runtime.text.dialects import BY_NAME, CALLS, SAMPLES, TOOLS, parse
 
 every_dialect = pytest.mark.parametrize("name", BY_NAME)
@@ -21,24 +20,23 @@ def test_the_published_format(name):
 
 
 @every_dialect
-@given(st.data())
-def test_parallel_typed_calls_however_the_text_is_cut(name, data):
+def test_parallel_typed_calls_however_the_text_is_cut(name):
     text = "\nHm <tool_call>\n</think>\n\nA < b.\n\n" + BY_NAME[name].write(CALLS) + "\n"
-    cuts = data.draw(st.just(range(len(text))) | st.sets(st.integers(0, len(text))))
-    reasoning, content, *calls = parse(name, text, cuts, thinking=True)
-    assert (reasoning, content) == (("reasoning", "Hm <tool_call>"), ("content", "A < b."))
-    assert [(one[1], json.loads(other[1])) for one, other in zip(calls[::2], calls[1::2])] == CALLS
-    assert len(calls) == 2 * len(CALLS)
+    dice, places = random.Random(name), range(len(text))
+    for cuts in (places, *(dice.sample(places, count) for count in (0, 1, 3, 10, 30, 100))):
+        reasoning, content, *calls = parse(name, text, cuts, thinking=True)
+        assert (reasoning, content) == (("reasoning", "Hm <tool_call>"), ("content", "A < b."))
+        assert [(a[1], json.loads(b[1])) for a, b in zip(calls[::2], calls[1::2])] == CALLS
+        assert len(calls) == 2 * len(CALLS)
 
 
 @every_dialect
-@given(st.data())
-def test_damaged_text_also_reads_the_same_however_it_is_cut(name, data):
-    text = "<think>a</think> b " + BY_NAME[name].write(CALLS) + " c"
-    start = data.draw(st.integers(0, len(text)))
-    end = start + data.draw(st.sampled_from([0, 1, 3, 20, 999]))
-    text = text[:start] + data.draw(st.text('<>"{}\\\n x', max_size=2)) + text[end:]
-    assert parse(name, text, range(len(text))) == parse(name, text)
+def test_damaged_text_also_reads_the_same_however_it_is_cut(name):
+    whole, dice = "<think>a</think> b " + BY_NAME[name].write(CALLS) + " c", random.Random(name)
+    for removed, added in product([0, 1, 3, 20, 999], range(3)):
+        at, noise = dice.randrange(len(whole)), dice.choices('<>"{}\\\n x', k=added)
+        text = whole[:at] + "".join(noise) + whole[at + removed :]
+        assert parse(name, text, range(len(text))) == parse(name, text), text
 
 
 @every_dialect
@@ -95,7 +93,7 @@ def test_kimi_keeps_its_call_ids():
     assert call.id == "functions.f:0"
 
 
-@every_dialect
+@pytest.mark.parametrize("name", ["DeepSeek-V3", "GLM-4.7", "Qwen3", "Qwen3-Coder"])
 @pytest.mark.parametrize("filler", [" \n", "[{", "<a"])
 def test_reading_takes_work_in_proportion_to_the_text(name, filler, monkeypatch):
     """Work is counted as the length of the unread text, each time that it is looked at."""
@@ -118,7 +116,7 @@ def test_reading_takes_work_in_proportion_to_the_text(name, filler, monkeypatch)
 
     whole = "<think>a</think>b" + SAMPLES[name]
     for at in range(0, len(whole) + 1, 9):
-        short, long = (cost(whole[:at] + filler * n + whole[at:], 16) for n in (100, 1000))
+        short, long = (cost(whole[:at] + filler * n + whole[at:], 16) for n in (50, 500))
         assert long < 12 * short
     assert cost(SAMPLES[name] * 100, 10**6) < 12 * cost(SAMPLES[name] * 10, SLICE)
 

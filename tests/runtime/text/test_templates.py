@@ -1,6 +1,7 @@
 """The released chat templates, against transformers."""
 
 import json
+from functools import cache
 
 import pytest
 
@@ -63,13 +64,19 @@ TOOL_TURN = [
     },
     *({"role": "tool", "tool_call_id": f"id{at}", "content": f"result {at}"} for at in range(3)),
 ]
+# Module scope runs a model's tests in a row, while the sandbox has its template compiled.
+every_model = pytest.mark.parametrize("model", MODELS, scope="module")
 
 
-@pytest.fixture
-def chat_with(pack, tmp_path):
+@pytest.fixture(scope="module")
+def chat_with(pack, scratch):
+    opened = Pack(pack)
+    tokenizer = Tokenizer(opened)
+
+    @cache
     def make(template):
-        (file := tmp_path / "template.jinja").write_text(template)
-        return Chat(Pack(pack), Tokenizer(Pack(pack)), ChatOptions(chat_template=str(file)))
+        (file := scratch() / "template.jinja").write_text(template)
+        return Chat(opened, tokenizer, ChatOptions(chat_template=str(file)))
 
     return make
 
@@ -79,7 +86,7 @@ def template(shared_models, model):
     return (shared_models / model / "chat_template.jinja").read_text()
 
 
-@pytest.mark.parametrize("model", MODELS)
+@every_model
 def test_prompts_match_transformers(chat_with, template):
     from transformers import PreTrainedTokenizerFast
 
@@ -90,21 +97,21 @@ def test_prompts_match_transformers(chat_with, template):
         return oracle.apply_chat_template(messages, tools, **options)
 
     chat = chat_with(template)
-    assert chat.render(Conversation(TALK)) == expected(TALK) != expected(TALK[1:])
-    assert chat.render(Conversation(TALK[1:])) == expected(TALK[1:])
+    assert chat.prompt(Conversation(TALK)).text == expected(TALK) != expected(TALK[1:])
+    assert chat.prompt(Conversation(TALK[1:])).text == expected(TALK[1:])
     with_tools = expected(TALK, [tool.definition for tool in TOOLS])
-    ours = chat.render(Conversation(TALK, TOOLS))
+    ours = chat.prompt(Conversation(TALK, TOOLS)).text
     if with_tools == expected(TALK):  # the template ignores tools
-        assert json.dumps(PARAMETERS) in ours and chat.dialect.triggers[0] in ours
+        assert json.dumps(PARAMETERS) in ours and chat.dialect.markers.starts[0] in ours
     else:
         assert ours == with_tools
 
 
-@pytest.mark.parametrize("model", MODELS)
+@every_model
 def test_the_parser_reads_the_calls_that_the_template_writes(chat_with, template, model):
     chat = chat_with(template)
     assert chat.dialect.name == MODELS[model][0]
-    text = chat.render(Conversation(TOOL_TURN, TOOLS)).split("Go.")[1]
+    text = chat.prompt(Conversation(TOOL_TURN, TOOLS)).text.split("Go.")[1]
     assert all(f"result {at}" in text for at in range(3))
     pieces = joined(AnswerParser(False, chat.dialect, TOOLS).add(text, last=True))
     names = [piece.text for piece in pieces if piece.kind == "call"]
@@ -112,12 +119,12 @@ def test_the_parser_reads_the_calls_that_the_template_writes(chat_with, template
     assert list(zip(names, arguments)) == CALLS
 
 
-@pytest.mark.parametrize("model", MODELS)
+@every_model
 def test_the_thinking_switch(chat_with, template, model):
     chat = chat_with(template)
 
     def state(thinking):
-        text = chat.render(Conversation(TALK, thinking=thinking)).rstrip()
+        text = chat.prompt(Conversation(TALK, thinking=thinking)).text.rstrip()
         return True if text.endswith("<think>") else False if text.endswith("</think>") else None
 
     assert (state(None), state(True), state(False)) == MODELS[model][1:]
@@ -132,9 +139,9 @@ def test_deepseek_v32_needs_no_template(pack_with, chat_with, template, thinking
     for messages in (TALK, TALK[:3] + TOOL_TURN):
         conversation = Conversation(messages, thinking=thinking)
         # llama.cpp's template opens the empty think block; DeepSeek's encoder only closes it.
-        expected = chat_with(template).render(conversation)
+        expected = chat_with(template).prompt(conversation).text
         expected = expected if thinking else expected.replace("<think></think>", "</think>")
-        assert chat.render(conversation) == expected
+        assert chat.prompt(conversation).text == expected
 
 
 @pytest.mark.parametrize(
@@ -149,14 +156,16 @@ def test_deepseek_v32_needs_no_template(pack_with, chat_with, template, thinking
 )
 def test_template_errors(chat_with, source, message):
     with pytest.raises(KtError, match=message):
-        chat_with(source).render(Conversation(TALK, TOOLS if "tools" in message else []))
+        chat_with(source).prompt(Conversation(TALK, TOOLS if "tools" in message else []))
 
 
 @pytest.mark.parametrize("name", ["enable_thinking", "thinking"])
 def test_only_a_model_that_can_think_may_be_asked_to(chat_with, name):
     def render(source, wish):
         chat = chat_with("{{ messages[0].content }}" + source)
-        return chat.render(Conversation(TALK[:1], variables={name: wish})).removeprefix("Be brief.")
+        return chat.prompt(Conversation(TALK[:1], variables={name: wish})).text.removeprefix(
+            "Be brief."
+        )
 
     assert render("plain", False) == render("plain", None) == "plain"
     assert render("{{ 'Reason first.' if thinking }}", True) == "Reason first."
