@@ -17,7 +17,8 @@ from ktconvert.origin import open_origin
 from ktformats.pack.reader import Pack
 from pack_edits import edit_manifest
 
-MODEL = {"family": "glm4_moe", "mtp": True, "num_hidden_layers": 6}
+SIZES = {"num_hidden_layers": 6, "n_routed_experts": 4, "moe_intermediate_size": 128}
+MODEL = {"family": "glm4_moe", "mtp": True, **SIZES}
 OPTIONS = ("--to", "amxint8", "--numa", "2")
 
 
@@ -121,7 +122,7 @@ def test_a_failed_download_is_resumed(hub, ktconvert, output, assert_same_pack):
 
 
 def test_mtp_from_downloads_only_that_layers_shard(hub, checkpoint, ktconvert, output):
-    source = checkpoint("glm4_moe", num_hidden_layers=6)[0]
+    source = checkpoint("glm4_moe", **SIZES)[0]
     ktconvert(source, "-o", output, *OPTIONS, "--mtp-from", REPO)
     assert hub.downloads == ["model-6.safetensors"]
     assert "mtp_head" not in Pack(output).parts["mtp-000"].tensors

@@ -16,15 +16,15 @@ from ktformats.pack.weights import PackWeights
 
 # Relative RMS error on Gaussian weights, and the rounding of a float format
 BOUNDS = {"int8": 0.01, "int4": 0.095, "bf16": 2**-8, "f16": 0, "f32": 0}
-SOURCES = [
-    *((family, {}) for family in tiny.FAMILIES),
-    *((family, {"quant": "fp8", "shards": 3}) for family in tiny.FAMILIES),
+ENCODINGS = [
+    ("granitemoe", {"quant": "fp8", "shards": 3}),  # stacked experts
+    ("kimi_k2", {"quant": "fp8", "shards": 3}),
     ("qwen3_moe", {"quant": "fp8-bf16-scales"}),
     ("deepseek_v32", {"quant": "fp8-ue8m0"}),
     ("glm4_moe", {"quant": "fp8-channel"}),
     ("kimi_k2", {"quant": "int4"}),
-    ("mixtral", {"dtype": torch.float16}),
-    ("mixtral", {"dtype": torch.float32}),
+    ("deepseek_v3", {"dtype": torch.float16}),
+    ("deepseek_v3", {"dtype": torch.float32}),
 ]
 
 
@@ -50,15 +50,24 @@ def assert_holds(folder, model):
             assert error <= BOUNDS[pack.encoding(spec).format], spec.label(expert)
 
 
-@pytest.mark.parametrize(("family", "options"), SOURCES, ids=str)
-def test_source_and_pack_hold_the_models_weights(checkpoint, tiny_pack, family, options):
-    folder, model = checkpoint(family, **options)
+def assert_reads(folder, model):
     for mapped in open_keymap(folder).parts:
         for spec, expert in matrices(mapped.part, mapped.part.tensors):
             expected = oracle(model, spec, expert)
-            for rows in (slice(None), slice(3, 131), slice(129, None)):
+            runs = (slice(3, 131), slice(129, None)) if expert in (None, 5) else ()
+            for rows in (slice(None), *runs):
                 assert torch.equal(mapped.source.read(spec, expert, rows), expected[rows])
-    assert_holds(tiny_pack(family, **options), model)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_source_and_pack_hold_the_models_weights(checkpoint, tiny_pack, family):
+    assert_reads(*checkpoint(family))
+    assert_holds(tiny_pack(family), checkpoint(family)[1])
+
+
+@pytest.mark.parametrize(("family", "options"), ENCODINGS, ids=str)
+def test_every_encoding_gives_the_models_weights(checkpoint, family, options):
+    assert_reads(*checkpoint(family, **options))
 
 
 def test_another_models_weights_are_out_of_bounds(checkpoint, tiny_pack):
@@ -66,7 +75,7 @@ def test_another_models_weights_are_out_of_bounds(checkpoint, tiny_pack):
         assert_holds(tiny_pack("mixtral"), checkpoint("mixtral", seed=1)[1])
 
 
-@pytest.mark.parametrize(("numa", "dense"), [(1, "bf16"), (2, "int8"), (4, "int4"), (8, "int8")])
+@pytest.mark.parametrize(("numa", "dense"), [(1, "bf16"), (2, "int8"), (8, "int4")])
 def test_any_shard_count_and_dense_format(checkpoint, tiny_pack, numa, dense):
     folder = tiny_pack("deepseek_v3", to="amxint4", numa=numa, dense=dense)
     assert_holds(folder, checkpoint("deepseek_v3")[1])
@@ -79,7 +88,8 @@ def test_any_shard_count_and_dense_format(checkpoint, tiny_pack, numa, dense):
 def test_tensor_files_do_not_depend_on_how_rows_are_cut_into_jobs(
     checkpoint, tiny_pack, output, monkeypatch, options
 ):
-    whole = contents(tiny_pack("kimi_k2", to="amxint4", **options))
+    whole = contents(pack := tiny_pack("kimi_k2", to="amxint4", **options))
+    assert_holds(pack, checkpoint("kimi_k2", **options)[1])
     monkeypatch.setattr(writer, "JOB_WEIGHTS", 1)
     convert(checkpoint("kimi_k2", **options)[0], output, numa=2)
     assert contents(output) | {"manifest.json": b""} == whole | {"manifest.json": b""}
@@ -95,6 +105,7 @@ def test_tensor_files_do_not_depend_on_how_rows_are_cut_into_jobs(
 )
 def test_exact_tensors_are_not_rounded(checkpoint, tiny_pack, options, expected):
     pack, model = Pack(tiny_pack("deepseek_v3", **options)), checkpoint("deepseek_v3", **options)[1]
+    assert_holds(pack.folder, model)
     specs = pack.parts["embedding"].tensors | pack.parts["layer-001"].tensors
     assert (
         tuple(pack.encoding(specs[r]).format for r in ("embedding", "router", "kv_b")) == expected

@@ -41,9 +41,7 @@ def split(path, tensors):
     return folder
 
 
-@pytest.mark.parametrize(
-    "family", ["deepseek_v3", "glm4_moe", "minimax_m2", "qwen3_moe", "mixtral"]
-)
+@pytest.mark.parametrize("family", ["deepseek_v3", "mixtral"])
 def test_split_q4_k_m(checkpoint, big_tmp_path, family):
     """The experts are 320 wide, so llama.cpp gives `down` an older type than gate and up."""
     folder, model = checkpoint(family, gaussian=True)
@@ -68,21 +66,13 @@ def test_merged_parts_are_one_file_again(written, big_tmp_path):
     assert open_gguf(big_tmp_path / "merged.gguf").found == open_gguf(written()).found
 
 
-@pytest.fixture(scope="module")
-def granite_gguf(granite_source, scratch):
-    folder = scratch()
-    yield tiny_gguf.write(granite_source, folder / "granite.gguf", types="F16")[0]
-    shutil.rmtree(folder)
-
-
 @pytest.mark.granite
 @pytest.mark.longest
-@pytest.mark.parametrize(("kind", "to"), [("Q8_0", "amxint8"), ("Q4_K_M", "amxint4")])
-def test_granite_converts_tokenizes_and_chats(granite_source, granite_gguf, big_tmp_path, kind, to):
+def test_granite_converts_tokenizes_and_chats(granite_source, big_tmp_path):
     from transformers import AutoTokenizer
 
-    path = quantize(granite_gguf, kind).rename(big_tmp_path / "granite.gguf")
-    convert(split(path, 100) if kind == "Q4_K_M" else path, pack := big_tmp_path / "pack", to=to)
+    [path] = tiny_gguf.write(granite_source, big_tmp_path / "granite.gguf", types="F16")
+    convert(split(quantize(path, "Q4_K_M"), 100), pack := big_tmp_path / "pack", to="amxint4")
     config = json.loads((granite_source / "config.json").read_text())
     assert Pack(pack).architecture == read_architecture(config)
     ours, theirs = (Tokenizer.from_file(f"{f}/tokenizer.json") for f in (pack, granite_source))

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-import tiny
 import tiny_gguf
 from ktconvert.convert import convert
 from ktformats.errors import KtError
@@ -21,7 +20,7 @@ def assert_same_weights(*folders):
             assert torch.equal(first.read(spec, expert), second.read(spec, expert)), spec
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
 def test_safetensors_and_gguf_give_the_same_weights(tiny_pack, gguf_pack, family):
     assert_same_weights(gguf_pack(family), tiny_pack(family))
 

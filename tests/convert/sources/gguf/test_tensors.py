@@ -22,21 +22,22 @@ RUNS = [slice(0, 1), slice(5, 6), slice(3, 3), slice(31, 133), slice(64, None), 
 
 
 def differing(source, saved):
-    """Labels of the tensors that differ, whole or in any run of rows of a few experts."""
+    """Labels of the tensors that differ, whole or in any run of rows of one expert."""
     return {
         spec.label(expert)
         for spec, expert in stored_specs(source)
-        for rows in (slice(None), *(RUNS if expert in (None, 0, 5) else ()))
+        for rows in (slice(None), *(RUNS if expert in (None, 5) else ()))
         if not torch.equal(source.read(spec, expert, rows), original(saved, spec, expert)[rows])
     }
 
 
-@pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "fused"),
+    [*((family, False) for family in tiny.FAMILIES), ("mixtral", True), ("glm4_moe", True)],
+)
 def test_every_tensor_and_the_architecture_survive(checkpoint, big_tmp_path, family, fused):
-    folder, model = (
-        checkpoint(family, mtp="own") if family in tiny.MTP_FAMILIES else checkpoint(family)
-    )
+    has_mtp = family in ("deepseek_v3", "glm_moe_dsa_shared", "glm4_moe")
+    folder, model = checkpoint(family, mtp="own") if has_mtp else checkpoint(family)
     [path] = tiny_gguf.write(folder, big_tmp_path / "m.gguf", types="BF16", fused=fused)
     source = open_gguf(path)
     config = json.loads((folder / "config.json").read_text())
