@@ -103,6 +103,10 @@ _FAMILIES = {
         | {"attention_bias": True, "head_dim": 96, "partial_rotary_factor": 0.5}
         | {"use_qk_norm": True},
     ),
+    "glm4_moe_lite": (
+        "Glm4MoeLite",
+        _MLA | {"rms_norm_eps": 1e-5, "rope_theta": 1000.0, "routed_scaling_factor": 1.8},
+    ),
     "minimax_m2": (
         "MiniMaxM2",
         _MIXTRAL | {"head_dim": 96, "rotary_dim": 48, "scoring_func": "sigmoid"},
@@ -121,7 +125,9 @@ _FAMILIES = {
         | {"residual_multiplier": 0.22, "tie_word_embeddings": True},
     ),
 }
-FAMILIES = tuple(_FAMILIES)
+MODEL_FAMILIES = tuple(_FAMILIES)
+# Those that differ in their tensors or in their GGUF files. GLM-4.7-Flash has DeepSeek-V3's.
+FAMILIES = tuple(family for family in _FAMILIES if family != "glm4_moe_lite")
 MTP_FAMILIES = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa", "glm_moe_dsa_shared", "glm4_moe")
 
 

@@ -35,10 +35,10 @@ def test_released_configs(shared_models, release):
 
 
 def test_every_model_type_has_a_tiny_model():
-    assert {tiny.config(family)["model_type"] for family in tiny.FAMILIES} == FAMILIES.keys()
+    assert {tiny.config(family)["model_type"] for family in tiny.MODEL_FAMILIES} == FAMILIES.keys()
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.MODEL_FAMILIES)
 def test_no_config_value_causes_a_traceback(family):
     values = tiny.config(family)
     refusals = 0

@@ -4,7 +4,7 @@ from typing import Any
 
 from ktformats.architecture import Architecture
 from ktformats.errors import KtError
-from ktformats.families import deepseek, glm, granite, minimax, mixtral, qwen
+from ktformats.families import deepseek, glm, glm_lite, granite, minimax, mixtral, qwen
 from ktformats.families.config import Config
 from ktformats.families.family import Family
 
@@ -15,6 +15,7 @@ FAMILIES: dict[str, Family] = {
         deepseek.V32,
         glm.GLM4,
         glm.GLM5,
+        glm_lite.FLASH,
         granite.GRANITE,
         minimax.M2,
         mixtral.MIXTRAL,
