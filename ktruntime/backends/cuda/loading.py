@@ -1,6 +1,7 @@
 """Puts a pack on a GPU and its host, and checks the result."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -53,6 +54,7 @@ def load_on_gpu(
     reader: PackReader,
     mtp: Part | None = None,
     comm: Communicator = SINGLE_RANK,
+    check: Callable[..., None] = check_kernels,
 ) -> ModelRunner:
     """The runner closes the thread pool."""
     pack, partition, file = reader.pack, comm.partition, settings.counts_file
@@ -80,7 +82,7 @@ def load_on_gpu(
             executor = partial(GpuExecutor, ops, settings.graphs)
             shape = pack.architecture, pack.parts, longest, settings.deferred_experts
             model = ModelRunner(ops, *shape, mtp, comm, executor)
-            _check(model, ops)
+            _check(model, ops, check)
             ops.stream_threshold = _prepare_streaming(ops, settings, comm)
             model.chunk_size = settings.step_tokens if ops.stream_threshold else host.rows
             if names:
@@ -112,7 +114,7 @@ def _earlier_counts(pack: Pack, names: list[str], file: str | None) -> np.ndarra
     return counts
 
 
-def _check(model: ModelRunner, ops: GpuBackend) -> None:
+def _check(model: ModelRunner, ops: GpuBackend, check: Callable[..., None]) -> None:
     def rehearse() -> None:
         """Compiles the kernels for decoding. Without collectives, an error holds up no rank."""
         ops.rehearsing = True
@@ -127,7 +129,7 @@ def _check(model: ModelRunner, ops: GpuBackend) -> None:
             ops.rehearsing = False
 
     has_head = model.comm.partition.stage == 0
-    check_kernels(ops, model.comm, rehearse)
+    check(ops, model.comm, rehearse)
     # A real step tries the collectives, and captures and checks the first graph.
     hidden = model.execute(Order("forward", 1, FIRST_STEP))
     if has_head:

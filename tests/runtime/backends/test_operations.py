@@ -1,6 +1,12 @@
-"""Each CPU operation against plain torch, on equal inputs and awkward sizes."""
+"""Every operation of every back end against the reference, on equal inputs and awkward sizes.
+
+A case takes a back end and a number, and yields steps: (tokens, a function that gives a result).
+The number is 0, or else 1 for a small mistake, which the comparison must notice. To add an
+operation, add a case to CASES.
+"""
 
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -8,15 +14,193 @@ import torch
 import realistic
 from ktformats.blocks.moe import Router
 from ktformats.blocks.state import Paged
+from ktformats.pack.reader import Pack
+from ktformats.pack.weights import PackWeights
 from ktkernels.threads.thread_pool import ThreadPool
 from ktkernels.threads.topology import deal_threads, read_topology
 from ktruntime.backends.cpu.backend import CpuBackend
+from ktruntime.backends.cuda.backend import GpuBackend
+from ktruntime.backends.cuda.context import GpuContext
+from ktruntime.backends.cuda.host import Host
+from ktruntime.backends.cuda.plain import PlainKernels
+from ktruntime.backends.loader import PackReader
 from ktruntime.backends.reference.backend import ReferenceBackend
-from ktruntime.model.backend import Batch
+from ktruntime.model.backend import Backend, Batch, Routing
 from ktruntime.model.inputs import Capacity
+from ktruntime.model.layers.layer import Layer
+from ktruntime.model.layers.weights import PartWeights
+from runtime.backends.cuda.hybrid import CARD, triton_device
 
-REFERENCE = ReferenceBackend(None)
-CACHE_BOUNDS = {16: 2e-3, 8: 4e-2}  # rounding keys and values
+BACKENDS = "cpu", "torch", "triton"  # the last two on the GPU back end
+LAYER, PAGES = "layer-001", 32
+# Bounds on the worst token's relative error, on the CPU and on the GPU.
+FLOAT = 1e-5, 1e-5
+PRODUCT = 0.03, 1e-2 if CARD else 1e-5  # 8-bit activations; a real GPU multiplies in bfloat16
+HALF_PRODUCT = 1e-5, 1e-2
+CACHE = {16: (2e-3, 3e-3), 8: (4e-2, 4e-2)}
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + sum(shape)))
+
+
+def row_wise(compute, width, ops, pack, slip):
+    x, y = (ops.upload(randn(5, 3, width + 1, seed=seed) * 30)[..., :width] for seed in (0, 1))
+    where = (torch.tensor(each).int() for each in ([0, 1, 77, 9999, 131000], [3, 3, 0, 4, 1]))
+    positions, rows, weight, bias = map(ops.upload, (*where, *randn(2, width)))
+    frequencies = ops.upload(randn(width // 2 - 1).abs())
+
+    def rope(interleaved):
+        return ops.rope(x, ops.angles(positions, frequencies, 1.3), interleaved)
+
+    operations = {
+        "rms_norm": lambda: ops.norm(x, weight, 1e-5 + slip),
+        "layer_norm": lambda: ops.norm(x, weight, 1e-5 + slip, bias),
+        "add": lambda: ops.add(x[:, 0], y[:, 1], 0.22 + slip / 100),
+        "add_bias": lambda: ops.add(x[:, 0], weight if slip else bias),
+        "add_norm": lambda: ops.concat(*ops.add_norm(x[:, 0], y[:, 0], 0.5 + slip, weight, 1e-5)),
+        "swiglu": lambda: ops.swiglu(*(x[:, 0], y[:, 0])[:: 1 - 2 * slip]),
+        "take": lambda: ops.take(x[:, 2], rows, 0.5 + slip),
+        "rope": lambda: rope(bool(slip)),
+        "interleaved_rope": lambda: rope(not slip),
+    }
+    yield 5, operations[compute]
+
+
+def routing(router, ops, pack, slip):
+    logits = ops.upload(randn(50, router.experts) * (2 + slip / 10))
+    bias = ops.upload(randn(router.experts) / 4) if router.bias else None
+    yield 50, lambda: ops.route(logits, router, bias).ids
+    yield 50, lambda: ops.split_lightest(ops.route(logits, router, bias), 1)[0].ids
+    yield 50, lambda: ops.route(logits, router, bias).topk_weights
+
+
+def embedding(ops, pack, slip):
+    table, ids = ops.table(pack.parts["embedding"].tensors["embedding"]), torch.arange(9).int()
+    yield 9, lambda: table(ids, 1.5 + slip)
+
+
+def products(roles, tokens, ops, pack, slip):
+    specs = [pack.parts[LAYER].tensors[role] for role in roles]
+    product, x = ops.matrices(*specs), ops.upload(randn(tokens, specs[0].shape[1]).roll(slip, 1))
+    yield tokens, lambda: ops.concat(*product(x))
+
+
+def absorbed(ops, pack, slip):
+    part = pack.parts[LAYER]
+    to_latent, to_value = ops.absorbed(part.tensors["kv_b"], mixer := part.layer.mixer)
+    x = ops.upload(randn(7, mixer.heads, mixer.nope_dim).roll(slip, 1))
+    yield 7, lambda: to_value(to_latent(x))
+
+
+def experts(tokens, ops, pack, slip):
+    """Expert 5 has more tokens than a tile, several have none, and some slots are empty."""
+    ids = torch.tensor([[5 - slip, -1, (2, 7, -1)[token % 3]] for token in range(tokens)]).int()
+    x, *routes = map(ops.upload, (randn(tokens, 256), ids, randn(tokens, 3).abs() + 0.1))
+    layer = ops.experts(pack.parts[LAYER])
+    yield tokens, lambda: layer.submit(x, Routing(*routes))()
+
+
+def two_sequences(ops, first):
+    """So many tokens and 70 on scattered pages, then a step with two and one more."""
+    pages = ops.upload(randn(PAGES).argsort().int())
+    for positions, tables in (
+        ([*range(first), *range(70)], [0] * first + [16] * 70),
+        ([first, first + 1, 70], [0, 0, 16]),
+    ):
+        where = (ops.upload(torch.tensor(each).int()) for each in (positions, tables))
+        yield len(positions), Batch(*where, pages)
+
+
+def attention(heads, state, top_k, ops, pack, slip):
+    cache, index = ops.cache(state), ops.cache(Paged(1, 24, 0, latent=True))
+    scale = state.key_dim**-0.5 * (1.5 if top_k else 1.5 + slip / 2)
+    for n, batch in two_sequences(ops, 530):
+        q, k = randn(n, heads, state.key_dim), randn(n, state.heads, state.key_dim, seed=1)
+        inputs = [*map(ops.upload, (q, k)), None if state.latent else ops.upload(k.flip(2) + 1)]
+        # Exact in 16 bits, or a close choice would flip.
+        index_inputs = randn(n, 20, 24), randn(n, 1, 24), randn(n, 20)
+        index_inputs = [ops.upload(x.half().float()) for x in index_inputs]
+
+        def step(inputs=inputs, index_inputs=index_inputs, batch=batch):
+            if top_k:
+                batch.selection = index.select(*index_inputs, top_k + slip, batch)
+            return cache.attend(*inputs, scale, batch)
+
+        yield n, step
+
+
+def large_channels(case, ops, pack, slip):
+    """Without the values' outlier, which would hide the error of all other channels."""
+    cache = ops.cache(realistic.LARGE_CHANNELS[case][0])
+    for n, batch in two_sequences(ops, 130):
+        inputs = [x if x is None else ops.upload(x) for x in realistic.attention_inputs(case, n)]
+        yield n, lambda x=inputs, batch=batch: cache.attend(*x, 1 + slip / 2, batch)[..., 8:]
+
+
+def block(name, ops, pack, slip):
+    """The fused operations, as a layer calls them."""
+    layer = Layer(PartWeights(ops, pack.architecture, pack.parts[LAYER]))
+    x, whole = ops.upload(randn(3, 256).roll(slip, 0)), Batch.of_sequence(3)
+    batch = Batch(*map(ops.upload, (whole.positions, whole.tables, whole.pages)))
+    yield 3, lambda: layer.mixer(x, batch) if name == "mixer" else layer.ffn(x, batch)()
+
+
+ROW_WISE = "rms_norm layer_norm add add_bias add_norm swiglu take rope interleaved_rope"
+ROUTERS = {
+    "softmax": Router(8, 2),
+    "unnormalized": Router(130, 8, normalize=False),
+    "biased softmax": Router(32, 4, bias=True, groups=4, top_groups=2),
+    "grouped": Router(256, 8, "sigmoid", bias=True, scale=2.5, groups=8, top_groups=4),
+    "sigmoid": Router(6, 6, "sigmoid", normalize=False),
+}
+STATES = {
+    "grouped": (6, Paged(2, 96, 96)),
+    "odd": (15, Paged(3, 24, 24)),
+    "latent": (20, Paged(1, 576, 512, latent=True)),
+    "odd latent": (40, Paged(1, 88, 72, latent=True)),
+}
+INT4, GQA = {"to": "amxint4", "dense": "int4"}, {"family": "glm4_moe"}
+# Name: (case, bounds, settings)
+CASES = {
+    **{
+        f"{name} {width}": (partial(row_wise, name, width), FLOAT, {})
+        for name in ROW_WISE.split()
+        for width in (6, 16, 50, 200)
+    },
+    **{f"route {name}": (partial(routing, router), FLOAT, {}) for name, router in ROUTERS.items()},
+    "embedding": (embedding, FLOAT, {}),
+    "router product": (partial(products, ["router"], 9), FLOAT, {}),
+    "bf16 product": (partial(products, ["q_b"], 9), HALF_PRODUCT, {"dense": "bf16"}),
+    "absorbed": (absorbed, HALF_PRODUCT, {}),
+    **{
+        f"{codec} {name}": (case, bounds, settings)
+        for codec, settings in {"int8": {}, "int4": INT4}.items()
+        for name, (case, bounds) in {
+            "product of 1": (partial(products, ["q_a", "kv_a"], 1), PRODUCT),
+            "product of 70": (partial(products, ["q_b"], 70), PRODUCT),
+            "experts of 2": (partial(experts, 2), (0.05, PRODUCT[1])),
+            "experts of 20": (partial(experts, 20), (0.05, PRODUCT[1])),
+        }.items()
+    },
+    "streamed experts": (partial(experts, 20), (0.05, PRODUCT[1]), {"streaming": True}),
+    **{
+        f"{name} attention {bits}": (partial(attention, *shape, 0), CACHE[bits], {"bits": bits})
+        for name, shape in STATES.items()
+        for bits in (16, 8)
+    },
+    **{
+        f"top {top_k}": (partial(attention, 2, Paged(1, 32, 16, latent=True), top_k), CACHE[16], {})
+        for top_k in (1, 17, 300)
+    },
+    **{
+        name: (partial(large_channels, name), (0.02, 0.02), {"bits": 8, "overall": True})
+        for name in realistic.LARGE_CHANNELS
+    },
+    "attend": (partial(block, "mixer"), (0.05, 0.02), GQA),
+    "attend_latent": (partial(block, "mixer"), (0.05, 0.02), {}),
+    "moe": (partial(block, "ffn"), (0.05, 0.02), {}),
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,127 +209,91 @@ def thread_pool():
         yield thread_pool
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
+@pytest.fixture(scope="module")
+def pack_of(tiny_pack):
+    def pack(family="deepseek_v3", to="amxint8", dense="int8", **_):
+        return Pack(tiny_pack(family, to, dense=dense))
+
+    return pack
 
 
-def both(thread_pool, compute, rows, kv_bits=16):
-    ops = CpuBackend(None, thread_pool, Capacity(1024, 32, rows), kv_bits)
-    return ops.record(lambda _: compute(ops), rows)(rows).clone(), compute(REFERENCE)
+@pytest.fixture(scope="module")
+def host(pack_of):
+    thread_pool = ThreadPool(deal_threads(read_topology(), 2, 2, oversubscribe=True))
+    host = Host(GpuContext(triton_device(), None), thread_pool, pack_of().architecture, 8)
+    with host.closing:
+        yield host
 
 
-@pytest.mark.parametrize("width", [6, 16, 50, 200])
-def test_row_wise_operations(thread_pool, width):
-    x, y = torch.randn(2, 5, 3, width + 1)[..., :width] * 30
-    weight, bias = torch.randn(2, width)
-    positions, frequencies = (
-        torch.tensor([0, 1, 77, 9999, 131000]).int(),
-        torch.rand(width // 2 - 1),
+def results(case, ops, pack, slip=0, before_last=lambda: None):
+    steps = list(case(ops, pack, slip))
+    ops.finish_loading()
+    for tokens, step in steps:
+        if step is steps[-1][1]:
+            before_last()
+        yield ops.download(ops.record(lambda _, step=step: step(), tokens)(tokens)).double()
+
+
+def worst_error(got, expected, overall):
+    pairs = list(zip(got, expected, strict=True))
+    if overall:
+        return max(float((a - b).norm() / b.norm()) for a, b in pairs)
+    errors = [(a - b).norm(dim=-1) / (b.norm(dim=-1) + 1e-30) for a, b in pairs]
+    return float(torch.cat([each.flatten() for each in errors]).max())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", CASES)
+def test_an_operation(name, backend, pack_of, thread_pool, host):
+    case, bounds, settings = CASES[name]
+    pack, bits, gpu = pack_of(**settings), settings.get("bits", 16), host.gpu
+    reader, kernels = PackReader(pack, check=False), PlainKernels()
+    if backend == "cpu":
+        ops = CpuBackend(reader, thread_pool, Capacity(1024, PAGES, 600), bits)
+    else:
+        ops = GpuBackend(host, reader, PAGES, bits, {LAYER: range(8)})
+    gpu.kernels, gpu.span, gpu.streaming = kernels, 576, settings.get("streaming", False)
+    if backend == "triton":  # its interpreter is slow, so plain torch fills the cache
+        kernels = pytest.importorskip("ktruntime.backends.cuda.triton.launch").TritonKernels()
+    got = list(results(case, ops, pack, before_last=lambda: setattr(gpu, "kernels", kernels)))
+    right, wrong = (
+        worst_error(
+            got,
+            results(case, ReferenceBackend(PackWeights(pack)), pack, slip),
+            "overall" in settings,
+        )
+        for slip in (0, 1)
     )
-    rows = torch.tensor([3, 3, 0, 4, 1]).int()
-    operations = [
-        lambda ops: ops.norm(x, weight, 1e-5),
-        lambda ops: ops.norm(x, weight, 1e-5, bias),
-        lambda ops: ops.add(x[:, 0], y[:, 1], 0.22),
-        lambda ops: ops.add(x[:, 0], bias),
-        lambda ops: ops.swiglu(x[:, 0], y[:, 0]),
-        lambda ops: ops.concat(x, y[..., :3]),
-        lambda ops: ops.take(x[:, 2], rows, 0.5),
-        lambda ops: ops.rope(x, ops.angles(positions, frequencies, 1.3), False),
-        lambda ops: ops.rope(x, ops.angles(positions, frequencies, 1.3), True),
-    ]
-    for operation in operations:
-        torch.testing.assert_close(*both(thread_pool, operation, 5), rtol=1e-5, atol=1e-4)
+    assert right < bounds[backend != "cpu"] < wrong / 2
 
 
-@pytest.mark.parametrize(
-    "router",
-    [
-        Router(8, 2, "softmax"),
-        Router(130, 8, "softmax", normalize=False),
-        Router(256, 8, "sigmoid", bias=True, scale=2.5, groups=8, top_groups=4),
-        Router(32, 4, "softmax", bias=True, groups=4, top_groups=2),
-        Router(6, 6, "sigmoid", normalize=False),
-    ],
-)
-def test_routing(thread_pool, router):
-    logits = torch.randn(50, router.experts) * 2
-    bias = torch.randn(router.experts) / 4 if router.bias else None
-    assert torch.equal(
-        *(r.int() for r in both(thread_pool, lambda o: o.route(logits, router, bias).ids, 50))
-    )
-    torch.testing.assert_close(
-        *both(thread_pool, lambda ops: ops.route(logits, router, bias).topk_weights, 50)
-    )
+def test_the_cases_cover_every_operation(pack_of):
+    used = set()
+
+    class Watched(ReferenceBackend):
+        def __getattribute__(self, name):
+            used.add(name)
+            return super().__getattribute__(name)
+
+    for name, (case, _, settings) in CASES.items():
+        if "attention" not in name:
+            pack = pack_of(**settings)
+            list(results(case, Watched(PackWeights(pack)), pack))
+    methods = {name for name, value in vars(Backend).items() if callable(value)}
+    assert methods - used == {"close", "collective"}
+
+
+@pytest.fixture
+def cpu(thread_pool):
+    return CpuBackend(None, thread_pool, Capacity(64, 1, 50), 16)
+
+
+@pytest.mark.parametrize("router", ROUTERS.values())
+def test_routes_stay_in_range_on_nan(cpu, router):
+    logits, bias = randn(50, router.experts), randn(router.experts) if router.bias else None
     logits[::2] = torch.nan
-    ids, _ = both(thread_pool, lambda ops: ops.route(logits, router, bias).ids, 50)
+    ids = cpu.record(lambda _: cpu.route(logits, router, bias).ids, 50)(50)
     assert ((ids >= 0) & (ids < router.experts)).all()
-
-
-def two_sequences(first, second):
-    positions = torch.cat([torch.arange(first), torch.arange(second)]).int()
-    tables = torch.tensor([0] * first + [16] * second).int()
-    return positions, tables, torch.randperm(32).int()
-
-
-def worst_error(got, expected):
-    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-
-
-@pytest.mark.parametrize("kv_bits", [16, 8])
-@pytest.mark.parametrize(
-    ("heads", "shape"),
-    [
-        (4, Paged(2, 64, 64)),
-        (15, Paged(3, 24, 24)),
-        (40, Paged(1, 88, 72, latent=True)),
-    ],
-)
-def test_attention_matches(thread_pool, heads, shape, kv_bits):
-    where, rows = two_sequences(530, 70), 600
-    q, k = torch.randn(rows, heads, shape.key_dim), torch.randn(rows, shape.heads, shape.key_dim)
-    v = None if shape.latent else torch.randn(rows, shape.heads, shape.value_dim)
-    caches = []
-
-    def attend(ops, scale=0.2):
-        caches.append(ops.cache(shape))
-        return caches[-1].attend(q, k, v, scale, Batch(*where))
-
-    got, expected = both(thread_pool, attend, rows, kv_bits)
-    assert worst_error(got, expected) < CACHE_BOUNDS[kv_bits]
-    assert worst_error(got, attend(REFERENCE, 0.23)) > 2 * CACHE_BOUNDS[kv_bits]
-
-
-@pytest.mark.parametrize("case", realistic.LARGE_CHANNELS)
-def test_an_8_bit_cache_bears_large_channels(thread_pool, case):
-    where, inputs, caches = two_sequences(130, 70), realistic.attention_inputs(case, 200), []
-
-    def attend(ops):
-        caches.append(ops.cache(realistic.LARGE_CHANNELS[case][0]))
-        return caches[-1].attend(*inputs, 1.0, Batch(*where))
-
-    # Without the values' outlier, which would hide the error of all other channels
-    got, expected = (out[..., 8:] for out in both(thread_pool, attend, 200, kv_bits=8))
-    assert (got - expected).norm() < 0.02 * expected.norm()
-
-
-@pytest.mark.parametrize("top_k", [1, 17, 300])
-def test_the_indexer_picks_the_same_positions(thread_pool, top_k):
-    where, rows, index = two_sequences(530, 70), 600, Paged(1, 24, 0, latent=True)
-    shape, caches = Paged(1, 32, 16, latent=True), []
-    index_q, index_k = torch.randn(rows, 30, 24), torch.randn(rows, 1, 24).half().float()
-    q, k, weights = torch.randn(rows, 2, 32), torch.randn(rows, 1, 32), torch.randn(rows, 30)
-
-    def attend(ops, top_k=top_k):
-        caches.extend([ops.cache(index), ops.cache(shape)])
-        batch = Batch(*where)
-        batch.selection = caches[-2].select(index_q, index_k, weights, top_k, batch)
-        return caches[-1].attend(q, k, None, 0.05, batch)
-
-    got, expected = both(thread_pool, attend, rows)
-    assert worst_error(got, expected) < CACHE_BOUNDS[16]
-    assert worst_error(got, attend(REFERENCE, top_k + 1)) > 10 * CACHE_BOUNDS[16]
 
 
 @pytest.mark.parametrize(
@@ -158,7 +306,7 @@ def test_the_indexer_picks_the_same_positions(thread_pool, top_k):
         lambda x: x[0, 0].item(),
     ],
 )
-def test_a_torch_operation_cannot_be_recorded(thread_pool, slip):
+def test_a_torch_operation_cannot_be_recorded(cpu, slip):
     x = torch.ones(3, 16)
     with pytest.raises(RuntimeError, match="cannot be recorded"):
-        both(thread_pool, lambda ops: slip(ops.add(x, x)), 3)
+        cpu.record(lambda _: slip(cpu.add(x, x)), 3)

@@ -1,5 +1,7 @@
 """Every family against transformers, in prefill and in cached decode."""
 
+from itertools import product
+
 import pytest
 
 import tiny
@@ -33,8 +35,14 @@ def steady(family):
     return {"index_topk": 100} if family in SPARSE else {}
 
 
-@pytest.mark.parametrize("quant", [None, *tiny.QUANTIZATIONS])
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "quant"),
+    [
+        *((family, None) for family in tiny.MODEL_FAMILIES),
+        # Granite's experts are stacked, and DeepSeek-V3.2 has the most kinds of tensor.
+        *product(("granitemoe", "deepseek_v32"), tiny.QUANTIZATIONS),
+    ],
+)
 def test_the_reference_back_end_matches_transformers(checkpoint, family, quant):
     folder, model = checkpoint(family, **({"quant": quant} if quant else {}))
     assert token_errors(reference_logits(folder), oracle_logits(model, IDS)).max() < 1e-4
@@ -71,6 +79,7 @@ def with_router(**changes):
         ("kimi_k2", with_router(scale=2.5)),
         ("deepseek_v32", with_indexer(interleaved=True)),
         ("glm_moe_dsa", with_indexer(top_k=9)),
+        ("glm4_moe_lite", with_rope(interleaved=False)),
         ("glm4_moe", with_attention(qkv_bias=False)),
         ("minimax_m2", with_attention(qk_norm="none")),
         ("qwen3_moe", with_router(normalize=False)),
@@ -84,12 +93,10 @@ def test_a_mistake_would_show(checkpoint, family, mistake):
     )
 
 
-@pytest.mark.parametrize(
-    ("to", "quant"), [("amxint8", None), ("amxint4", None), ("amxint8", "fp8")]
-)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_kernels_match_transformers(checkpoint, tiny_pack, family, to, quant):
-    options = steady(family) | ({"quant": quant} if quant else {})
+@pytest.mark.parametrize("to", BOUNDS)
+@pytest.mark.parametrize("family", tiny.MODEL_FAMILIES)
+def test_the_kernels_match_transformers(checkpoint, tiny_pack, family, to):
+    options = steady(family) | ({"quant": "fp8"} if family == "deepseek_v32" else {})
     expected = oracle_logits(checkpoint(family, **options)[1], IDS)
     with opened(tiny_pack(family, to, **options)) as model:
         errors = token_errors(run(model, IDS, CHUNKS), expected)

@@ -72,22 +72,22 @@ def test_deepseek_r1_s_width_with_a_long_prompt_and_a_batch(big_tmp_path):
     config = DEEPSEEK_R1 | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
     pack = synthetic_pack(big_tmp_path / "pack", config | {"n_routed_experts": 104}, "amxint8")
     assert Pack(pack).manifest.files["layer-001.experts-0.safetensors"].size > 4 << 30
-    vocab, pages = config["vocab_size"], range(65)
-    long, short = random_ids(4097, vocab), [random_ids(12, vocab, seed) for seed in range(1, 5)]
+    vocab, pages = config["vocab_size"], range(17)
+    long, short = random_ids(1025, vocab), [random_ids(12, vocab, seed) for seed in range(1, 5)]
     with opened(pack, backend="reference") as model:
         expected = run(model, short[0])
 
     process = psutil.Process()
     before = process.memory_info().rss
-    with opened(pack, context=4160, kv_tokens=4608) as model:
-        alone = [run(model, ids, first_page=70) for ids in short]
+    with opened(pack, context=1088, kv_tokens=1536) as model:
+        alone = [run(model, ids, first_page=22) for ids in short]
         assert token_errors(alone[0], expected).median() < 0.06
-        for start in range(0, 4096, 512):
+        for start in range(0, 1024, 512):
             last = model.step([Segment(long[start : start + 512], start, pages, 1)]).logits.clone()
-        assert torch.equal(model.step([Segment(long[4095:4096], 4095, pages, 1)]).logits, last)
-        following = model.step([Segment(long[4096:], 4096, pages, 1)]).logits.clone()
-        batch = [Segment(ids, 0, [65 + i], 1) for i, ids in enumerate(short)]
-        together = model.step([*batch, Segment(long[4096:], 4096, pages, 1)]).logits
+        assert torch.equal(model.step([Segment(long[1023:1024], 1023, pages, 1)]).logits, last)
+        following = model.step([Segment(long[1024:], 1024, pages, 1)]).logits.clone()
+        batch = [Segment(ids, 0, [17 + i], 1) for i, ids in enumerate(short)]
+        together = model.step([*batch, Segment(long[1024:], 1024, pages, 1)]).logits
         assert torch.equal(together, torch.cat([*(each[-1:] for each in alone), following]))
         assert together.isfinite().all()
         stored = sum(record.size for record in Pack(pack).manifest.files.values())

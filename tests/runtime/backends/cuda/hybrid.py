@@ -12,6 +12,7 @@ from ktruntime.backends.cpu.backend import CpuBackend
 from ktruntime.backends.cuda.driver import CudaDevice
 from ktruntime.backends.cuda.loading import best_kernels, load_on_gpu
 from ktruntime.backends.cuda.plain import PlainKernels
+from ktruntime.backends.cuda.self_check import check_kernels
 from ktruntime.backends.loader import PackReader
 from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.config.options import ModelOptions
@@ -44,6 +45,8 @@ def hybrid(pack, *arguments, **options):
 def load_hybrid(
     pack, slots, device=None, kernels=None, pools=1, capacity=CAPACITY, mtp=None, ring=0, **options
 ):
+    """The self-check runs only with `check=True`, since it is slow on a simulated device."""
+    check = check_kernels if options.pop("check", CARD) else lambda *_: None
     if device is None and CARD:
         device, kernels = CudaDevice(CARD), kernels or best_kernels()
     options = ModelOptions(
@@ -52,7 +55,9 @@ def load_hybrid(
     settings = gpu_settings(pack.architecture, options, slots, 1)
     settings = replace(settings, ring_bytes=ring or settings.ring_bytes)
     rest = capacity, thread_pool_of(pools), PackReader(pack, check=False), mtp
-    return load_on_gpu(device or Simulated(), kernels or PlainKernels(), settings, *rest)
+    return load_on_gpu(
+        device or Simulated(), kernels or PlainKernels(), settings, *rest, check=check
+    )
 
 
 def all_cpu(pack, deferred=0, capacity=CAPACITY):

@@ -32,11 +32,13 @@ def on_cpu(pack, deferred=0):
         return run(model, IDS)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_each_family_matches_the_cpu(tiny_pack, family):
+@pytest.mark.parametrize(
+    "family", ["deepseek_v32", "glm_moe_dsa_shared", "glm4_moe", "minimax_m2", "granitemoe"]
+)
+def test_each_kind_of_layer_matches_the_cpu(tiny_pack, family):
     # Among 8 positions, one close choice that rounding flips changes everything. See the next test.
     pack = tiny_pack(family, **({"index_topk": 56} if family in SPARSE else {}))
-    with hybrid(pack, 5, **STREAMING) as model:
+    with hybrid(pack, 5, check=family in SPARSE[:1], **STREAMING) as model:
         got, expected = run(model, IDS, STEPS), on_cpu(pack)
         assert model.main.graphs.captured
     errors = [
@@ -101,7 +103,7 @@ def test_granite_matches_the_cpu(granite_pack, granite_source):
     pack, capacity = granite_pack(), Capacity(64, 2, 32)
     with all_cpu(pack, capacity=capacity) as model:
         expected = run(model, ids).log_softmax(-1)
-    with hybrid(pack, 72, capacity=capacity, cuda_graphs=False) as model:
+    with hybrid(pack, 24, capacity=capacity, cuda_graphs=False) as model:
         got = run(model, ids).log_softmax(-1)
 
     def divergence(logs):

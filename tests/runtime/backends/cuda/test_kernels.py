@@ -1,76 +1,35 @@
-"""Triton, in its interpreter or on a GPU, and plain torch, against the reference back end."""
+"""The GPU's kernels at the limits of float16, in a whole model, and in Triton's compiler."""
 
 import os
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-import realistic
 from ktformats.blocks.state import Paged
 from ktformats.errors import KtError
-from ktformats.pack.weights import PackWeights
-from ktruntime.backends.cuda.cache import GpuCache, gpu_cache
+from ktformats.pack.manifest import Encoding
+from ktruntime.backends.cuda.cache import gpu_cache
 from ktruntime.backends.cuda.context import GpuContext
+from ktruntime.backends.cuda.operands import PackedShape
 from ktruntime.backends.cuda.plain import PlainKernels
-from ktruntime.backends.reference.backend import ReferenceCache, ReferenceExperts
-from ktruntime.model.backend import Batch, Routing
+from ktruntime.backends.reference.backend import ReferenceCache
+from ktruntime.model.backend import Batch
 from runtime.backends.cuda.hybrid import BOUND, CARD, distance, hybrid, reference, triton_device
 from stepping import random_ids, run, token_errors
 
 TritonKernels = pytest.importorskip("ktruntime.backends.cuda.triton.launch").TritonKernels
 KERNELS = [TritonKernels, PlainKernels]
-PRODUCT_BOUND = 1e-2 if CARD else 1e-5  # a GPU multiplies in bfloat16
 
 
 def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def product(ops, spec):
-    result = ops.matrices(spec)
-    ops.finish_loading()
-    return result
-
-
 def worst(got, expected):
     return float(token_errors(got.cpu().flatten(1), expected.flatten(1)).max())
-
-
-@pytest.fixture(scope="module", params=[("amxint4", "int4"), ("amxint8", "int8")])
-def ops(request, tiny_pack):
-    to, dense = request.param
-    pack = tiny_pack("deepseek_v3", to=to, dense=dense)
-    with hybrid(pack, 16, triton_device(), pools=2, cuda_graphs=False) as model:
-        yield model.backend
-
-
-@pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("tokens", [1, 70])
-def test_dense_products(ops, kernels, tokens):
-    ops.gpu.kernels, spec = kernels(), ops.reader.pack.parts["layer-001"].tensors["q_b"]
-    x, weights = randn(tokens, spec.shape[1]), PackWeights(ops.reader.pack).read(spec)
-    (got,) = product(ops, spec)(ops.device.upload(x))
-    assert worst(got, x @ weights.T) < PRODUCT_BOUND < 0.5 < worst(got, x @ weights.roll(1, 0).T)
-
-
-@pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize(("tokens", "adding"), [(2, False), (20, False), (20, True)])
-def test_experts(ops, kernels, tokens, adding):
-    layer, pack, upload = ops.layers["layer-001"], ops.reader.pack, ops.device.upload
-    x, topk_weights = randn(tokens, 256), randn(tokens, 3).abs()
-    # Expert 5 has more slots than a tile, several have none, and some slots are empty.
-    ids = torch.tensor([[5, -1, (2, 7, -1)[token % 3]] for token in range(tokens)]).int()
-    experts = ReferenceExperts(PackWeights(pack), pack.parts["layer-001"])
-    expected = experts.submit(x, Routing(ids, topk_weights))()
-    out = upload(expected) if adding else None
-    got = kernels().experts(
-        layer.prepare(upload(x)), upload(ids), upload(topk_weights), layer.bank, out
-    )
-    assert worst(got, expected * (1 + adding)) < PRODUCT_BOUND
 
 
 def two_sequences(device):
@@ -84,37 +43,6 @@ def two_sequences(device):
         yield Batch(*where), Batch(*map(device.upload, where))
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize(("bits", "bound"), [(16, 3e-3), (8, 3e-2)])
-@pytest.mark.parametrize(
-    ("heads", "shape", "sparse"),
-    [
-        (6, Paged(2, 96, 96), False),
-        (20, Paged(1, 576, 512, latent=True), False),
-        (4, Paged(1, 144, 128, latent=True), True),
-    ],
-)
-def test_attention(kernels, bits, bound, heads, shape, sparse):
-    device = triton_device()
-    gpu, expected_cache = GpuContext(device, PlainKernels()), ReferenceCache(shape)
-    cache, gpu.span, scale = GpuCache(gpu, shape, 3, bits), 256, 2 * shape.key_dim**-0.5
-    for here, there in two_sequences(device):
-        tokens = len(here.positions)
-        q, k = randn(tokens, heads, shape.key_dim), randn(tokens, shape.heads, shape.key_dim)
-        v = None if shape.latent else k.flip(2) + 1
-        if sparse:
-            chosen = torch.tensor([200, 0, 2, 65, 71, 9]).int().repeat(tokens, 1)
-            there.selection = device.upload(chosen)
-            here.selection = torch.zeros(tokens, 256, dtype=torch.bool).scatter(1, chosen.long(), 1)
-        sent = (None if each is None else device.upload(each) for each in (q, k, v))
-        got, expected = (
-            cache.attend(*sent, scale, there),
-            expected_cache.attend(q, k, v, scale, here),
-        )
-        gpu.kernels = kernels()  # the long first step only fills the cache
-    assert worst(got, expected) < bound < 0.3 < worst(got, expected.roll(1, 1))
-
-
 def last_step(kernels, shape, bits, inputs, rounded=lambda x: x):
     """The attention of `inputs(tokens)` on the device, and the reference's."""
     device = triton_device()
@@ -126,14 +54,6 @@ def last_step(kernels, shape, bits, inputs, rounded=lambda x: x):
         expected = expected_cache.attend(q, rounded(k), v if v is None else rounded(v), 1.0, here)
         gpu.kernels = kernels()
     return got.cpu(), expected
-
-
-@pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("case", realistic.LARGE_CHANNELS)
-def test_an_8_bit_cache_bears_large_channels(kernels, case):
-    shape, inputs = realistic.LARGE_CHANNELS[case][0], partial(realistic.attention_inputs, case)
-    got, expected = (out[..., 8:] for out in last_step(kernels, shape, 8, inputs))
-    assert (got - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -155,24 +75,9 @@ def test_numbers_beyond_float16_are_as_on_the_cpu(kernels, shape, bits, size, bo
     assert worst(*last_step(kernels, shape, bits, inputs, rounded)) < bound
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
-def test_the_indexer(kernels):
-    device, shape = triton_device(), Paged(1, 24, 0, latent=True)
-    gpu, expected_cache = GpuContext(device, PlainKernels()), ReferenceCache(shape)
-    cache, gpu.span = GpuCache(gpu, shape, 3, 16), 200
-    for here, there in two_sequences(device):
-        tokens = len(here.positions)
-        inputs = randn(tokens, 20, 24), randn(tokens, 1, 24), randn(tokens, 20)
-        got = cache.select(*map(device.upload, inputs), 8, there).tolist()
-        expected = expected_cache.select(*inputs, 8, here)
-        gpu.kernels = kernels()
-    for chosen, wanted, own in zip(got, expected, here.positions.tolist()):
-        assert {p for p in chosen if p <= own} == set(wanted[: own + 1].nonzero()[:, 0].tolist())
-
-
 def test_a_whole_model_in_triton_passes_its_self_check(tiny_pack):
     pack, ids = tiny_pack("deepseek_v32"), random_ids(12, 331)
-    with hybrid(pack, 8, triton_device(), TritonKernels(), cuda_graphs=False) as model:
+    with hybrid(pack, 8, triton_device(), TritonKernels(), check=True, cuda_graphs=False) as model:
         assert model.backend.gpu.kernels.name == "Triton"
         assert distance(run(model, ids, [11, 1]), run(reference(pack), ids)) < BOUND
 
@@ -189,11 +94,12 @@ def test_the_kernels_compile_for_every_generation(tmp_path):
     assert compiled == {(f"sm_{n}", name) for n in (80, 89, 90, 120) for name in kernels}
 
 
-def test_a_kernel_that_fails_after_the_start_names_the_way_out(ops, monkeypatch):
+def test_a_kernel_that_fails_after_the_start_names_the_way_out(monkeypatch):
     def fail(*_, **__):
         raise ValueError("does not compile")
 
     monkeypatch.setattr("ktruntime.backends.cuda.triton.products.product.run", fail)
-    ops.gpu.kernels, spec = TritonKernels(), ops.reader.pack.parts["layer-001"].tensors["q_b"]
+    gpu, shape = GpuContext(triton_device(), None), PackedShape(128, 128, Encoding(format="int8"))
+    matrix = shape.view(gpu.device.zeros((shape.size,), torch.uint8), 1, gpu.hadamard)
     with pytest.raises(KtError, match=r"product kernel.*does not compile.*--device cpu"):
-        product(ops, spec)(ops.device.upload(randn(1, spec.shape[1])))
+        TritonKernels().linear(gpu.device.zeros((1, 128)), matrix)

@@ -152,7 +152,7 @@ def no_compiler(result):
 )
 def test_a_wrong_kernel_falls_back_loudly(tiny_pack, caplog, broken, spoil, said):
     kernels = Suspect(broken, spoil)
-    with hybrid(tiny_pack("deepseek_v32"), 2, Simulated(), kernels, cuda_graphs=False) as model:
+    with hybrid(tiny_pack("deepseek_v32"), 2, Simulated(), kernels, check=True) as model:
         assert isinstance(model.backend.gpu.kernels, PlainKernels)
     assert "Using plain torch" in caplog.text and said in caplog.text
 
@@ -163,7 +163,7 @@ def test_a_wrong_fallback_refuses_to_start(tiny_pack, monkeypatch):
         lambda x, matrices, which: x.new_zeros(len(x), matrices.scales.shape[1]),
     )
     with pytest.raises(KtError, match=r"self-check failed.*--device cpu"):
-        hybrid(tiny_pack("mixtral"), 2, Simulated())
+        hybrid(tiny_pack("mixtral"), 2, Simulated(), check=True)
 
 
 class DropsHostNodes(Simulated):
