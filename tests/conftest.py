@@ -235,7 +235,7 @@ def wide(measured):
     def make(*size):
         settings = {"num_experts_per_tok": size[1], "max_position_embeddings": 32}
         source = built_once(("wide", size), lambda new: wide_checkpoint(new, *size, **settings))
-        return measured(source, "amxint4")
+        return measured(source, "amxint8")
 
     return make
 

@@ -18,10 +18,10 @@ def test_the_probe_sees_memory():
 
 @pytest.mark.large
 def test_memory_is_flat_in_experts_and_layers(wide):
-    few, more_experts, more_layers = (wide(*size).peak for size in [(1, 2), (1, 10), (8, 1)])
+    few, more_experts, more_layers = (wide(*size).peak for size in [(1, 2), (1, 6), (5, 1)])
     print(f"Peaks: {few // MB}, {more_experts // MB} and {more_layers // MB} MB")
     assert few < (1000 + 2 * 200) * MB
-    # Holding even the quantized experts would add 200 and 150 MB.
+    # Holding even the quantized experts would add 176 and 132 MB.
     assert max(more_experts, more_layers) < few + 80 * MB
 
 

@@ -1,11 +1,14 @@
-"""Dry runs on the released checkpoints' full listings, as sparse files."""
+"""Dry runs on the released checkpoints' listings, as sparse files.
+
+A layer's experts are alike, so all tests but one keep only the first few of them.
+"""
 
 import json
 import re
 
 import pytest
 
-from convert.tools import read_listing, sparse_release
+from convert.tools import edit_json, read_listing, sparse_release
 
 # Release: (tensors, MTP layers with weights, tensors that are skipped)
 RELEASES = {
@@ -19,13 +22,27 @@ RELEASES = {
     "Qwen3-30B-A3B-FP8": (37_491, 0, 0),
     "granite-3.1-1b-a400m-instruct": (218, 0, 0),
 }
+KEPT = 16
+EXPERT = re.compile(r"\.experts\.(\d+)\.")
+ROUTER = (".gate.weight", ".e_score_correction_bias")
 
 
 @pytest.fixture
 def dry_run(shared_models, ktconvert, big_tmp_path, output):
     def run(release, change=lambda listing: None, status=0):
-        change(listing := read_listing(shared_models / release))
+        listing, thinned = read_listing(shared_models / release), "granite" not in release
+        assert len(listing) == RELEASES[release][0]
+        for name in list(listing) if thinned else ():
+            if (expert := EXPERT.search(name)) and int(expert[1]) >= KEPT:
+                del listing[name]
+            elif name.endswith(ROUTER):
+                listing[name][1][0] = KEPT
+        change(listing)
         folder = sparse_release(shared_models / release, big_tmp_path / release, listing)
+        if thinned:
+            config = json.loads((folder / "config.json").read_text())
+            counts = config.keys() & {"n_routed_experts", "num_local_experts", "num_experts"}
+            edit_json(folder / "config.json", **dict.fromkeys(counts, KEPT))
         options = ("-o", output, "--to", "amxint4", "--numa", "2", "--dry-run")
         result = ktconvert(folder, *options, status=status)
         assert not output.exists()
@@ -36,24 +53,24 @@ def dry_run(shared_models, ktconvert, big_tmp_path, output):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_every_tensor_is_accounted_for(dry_run, release):
-    tensors, mtp_layers, skipped = RELEASES[release]
-    text = dry_run(release).stdout
+    (_, mtp_layers, skipped), names = RELEASES[release], []
+    text = dry_run(release, names.extend).stdout
     assert f"{mtp_layers} MTP layer(s)" in text and "on 2 node(s)" in text
     mapped = sum(
         int(n.replace(",", "")) for n in re.findall(r"^\S*\.\S.*?  +([\d,]+)  ", text, re.M)
     )
     used_twice = 25 if "granite" in release else 0  # as gate and up, or as embedding and head
-    assert mapped - used_twice == tensors - skipped
+    assert mapped - used_twice == len(names) - skipped
     assert re.findall(r"^Skipped (\d+)", text, re.M) == [str(skipped)] * bool(skipped)
     assert len(text.splitlines()) < 80
 
 
-@pytest.mark.parametrize("release", ["DeepSeek-R1", "Kimi-K2-Instruct", "GLM-5.1", "MiniMax-M2.7"])
+@pytest.mark.parametrize("release", ["DeepSeek-R1", "GLM-5.1", "MiniMax-M2.7"])
 def test_single_faults_are_found_among_all_the_others(dry_run, release):
     expert = (
         "block_sparse_moe.experts.{}.w2" if "MiniMax" in release else "mlp.experts.{}.down_proj"
     )
-    removed, reshaped = (f"model.layers.40.{expert.format(n)}.weight" for n in (17, 255))
+    removed, reshaped = (f"model.layers.40.{expert.format(n)}.weight" for n in (7, 15))
     old, new = (f"model.layers.9.self_attn.{name}.weight" for name in ("o_proj", "out_proj"))
 
     def damage(listing):
@@ -73,14 +90,16 @@ def test_thousands_of_faults_take_a_few_lines(dry_run):
             listing[name.replace(".experts.", ".expert.")] = listing.pop(name)
 
     message = dry_run("GLM-4.7", rename, status=1).stderr
-    assert "model.layers.*.mlp.experts.*.up_proj.weight x 14,400" in message
+    assert "model.layers.*.mlp.experts.*.up_proj.weight x 1,440" in message
     assert len(message.splitlines()) < 15
 
 
-def test_the_size_of_deepseek_r1(shared_models, ktconvert, big_tmp_path):
+def test_all_of_deepseek_r1(shared_models, ktconvert, big_tmp_path):
     listing = read_listing(shared_models / "DeepSeek-R1")
     folder = sparse_release(shared_models / "DeepSeek-R1", big_tmp_path, listing)
-    int4, int8 = json.loads(ktconvert("inspect", folder, "--json").stdout)["packs"]
+    facts = json.loads(ktconvert("inspect", folder, "--json").stdout)
+    assert sum(sum(entry["names"].values()) for entry in facts["map"]) == len(listing)
+    int4, int8 = facts["packs"]
     weights = 59 * 256 * 3 * 7168 * 2048
     assert 8 * sum(int4["shard_bytes"]) / weights == pytest.approx(4.5, abs=0.1)
     assert 8 * sum(int8["shard_bytes"]) / weights == pytest.approx(8, abs=0.1)

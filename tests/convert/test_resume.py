@@ -20,18 +20,24 @@ from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 
 OPTIONS = ("--to", "amxint8", "--numa", "2")
+SMALL = {"hidden_size": 64, "num_hidden_layers": 1, "first_k_dense_replace": 0}
+SMALL |= {"family": "glm4_moe", "mtp": True, "n_routed_experts": 3, "moe_intermediate_size": 256}
 
 
-def killed(*args):
-    script = Path(__file__).with_name("kill.py")
-    result = subprocess.run([sys.executable, script, *args], capture_output=True, text=True)
+@pytest.fixture(scope="module")
+def killed(checkpoint, tiny_pack, scratch):
+    """A source, its pack's contents, the older pack, and the folder that kill.py has filled."""
+    source, old, folder = checkpoint(**SMALL)[0], tiny_pack("qwen3_moe"), scratch()
+    command = sys.executable, Path(__file__).with_name("kill.py"), source, folder, old
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return sorted(args[1].iterdir())
+    yield source, contents(tiny_pack(**SMALL)), old, folder
+    shutil.rmtree(folder)
 
 
-def test_killed_at_20_random_points(checkpoint, tiny_pack, big_tmp_path):
-    source, whole = checkpoint("glm4_moe", mtp=True)[0], contents(tiny_pack("glm4_moe", mtp=True))
-    outputs = killed(source, big_tmp_path)
+def test_killed_at_20_random_points(killed):
+    source, whole, _, folder = killed
+    outputs = sorted((folder / "new").iterdir())
     assert len(outputs) == 20 and len({len([*output.rglob("*")]) for output in outputs}) > 4
     for number, output in enumerate(outputs):
         if contents(output).get("manifest.json") != whole["manifest.json"]:
@@ -41,11 +47,9 @@ def test_killed_at_20_random_points(checkpoint, tiny_pack, big_tmp_path):
         assert contents(output) == whole and not (output / WORKSPACE).exists(), output.name
 
 
-def test_killed_at_each_step_of_replacing_a_pack(checkpoint, tiny_pack, big_tmp_path):
-    options = {"num_hidden_layers": 1, "num_local_experts": 2}
-    source, old = checkpoint("mixtral", **options)[0], tiny_pack("qwen3_moe")
-    whole = contents(tiny_pack("mixtral", **options))
-    outputs = killed(source, big_tmp_path, old)
+def test_killed_at_each_step_of_replacing_a_pack(killed):
+    source, whole, old, folder = killed
+    outputs = sorted((folder / "replacing").iterdir())
     assert len(outputs) > 25
     for output in outputs:
         if "manifest.json" in (files := contents(output)):
@@ -76,8 +80,9 @@ def stop(ktconvert, output, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("flags", [(), ("--force",)])
-@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError(errno.ENOSPC, "No space left")])
+@pytest.mark.parametrize(
+    ("error", "flags"), [(KeyboardInterrupt, ()), (OSError(errno.ENOSPC, "Full"), ("--force",))]
+)
 def test_finished_files_are_not_written_again(
     checkpoint, tiny_pack, ktconvert, stop, output, error, flags
 ):

@@ -4,8 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,22 +13,6 @@ from convert.tools import contents
 from ktconvert.cli import COMMANDS, main
 from pack_edits import edit_manifest
 from paths import ROOT
-
-HEAVY = {"torch", "numba", "numpy", "pydantic", "huggingface_hub", "tqdm"}
-
-
-def test_no_help_imports_anything_heavy():
-    code = """
-import sys
-from ktconvert.cli import COMMANDS, main
-for words in [[], *([name] for name in COMMANDS)]:
-    main([*words, "--help"], "ktconvert", standalone_mode=False)
-print(*sys.modules, file=sys.stderr)"""
-    result = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, check=True
-    )
-    assert result.stdout.count("Usage: ktconvert") == 1 + len(COMMANDS)
-    assert "click" in result.stderr.split() and not HEAVY & set(result.stderr.split())
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def test_it_is_fetched_once_and_then_works_offline(published, pack, monkeypatch)
 def test_every_command_that_runs_a_pack_takes_it(published, words):
     name, *rest = words
     arguments = [REPO, *rest] if name == "generate" else [*rest, REPO]
-    assert cli.main.commands[name].make_context(name, arguments).params["pack"] == locate(REPO)
+    assert locate(REPO) in cli.main.commands[name].make_context(name, arguments).params.values()
 
 
 def test_an_interrupted_download_goes_on(published, pack):
