@@ -3,6 +3,12 @@
 from ktformats.errors import KtError
 
 
+class ParameterError(KtError):
+    def __init__(self, message: str, param: str) -> None:
+        super().__init__(message)
+        self.param = param
+
+
 class ContextExceededError(KtError):
     """The prompt leaves no room for an answer."""
 

@@ -1,12 +1,12 @@
 """Sampling values: the pack's, unless a request gives its own."""
 
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from ktformats.errors import KtError
 from ktformats.pack.reader import GENERATION_CONFIG, Pack
-from ktruntime.engine.request import RANGES, Sampling
+from ktruntime.engine.request import RANGES, SAMPLING_FIELDS, Sampling
 from ktruntime.text.config import read_config
 
 
@@ -25,7 +25,7 @@ def configured_sampling(config: Mapping[str, Any]) -> Sampling:
 
 def with_overrides(defaults: Sampling, values: Mapping[str, Any]) -> Sampling:
     """None keeps the default."""
-    known = [item.name for item in fields(Sampling)]
-    if unknown := values.keys() - known:
-        raise KtError(f"Unknown sampling option {min(unknown)!r}. Known: {', '.join(known)}.")
+    if unknown := values.keys() - SAMPLING_FIELDS:
+        known = ", ".join(SAMPLING_FIELDS)
+        raise KtError(f"Unknown sampling option {min(unknown)!r}. Known: {known}.")
     return replace(defaults, **{name: value for name, value in values.items() if value is not None})

@@ -7,16 +7,15 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Container, Generator
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Self
 
-from ktformats.blocks.state import PAGE
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import EngineOptions
-from ktruntime.engine.cache.pages import PageCache
+from ktruntime.engine.cache.pages import PageCache, Table
 from ktruntime.engine.constraint import Constraint
 from ktruntime.engine.job import Job
-from ktruntime.engine.request import Request, Update
+from ktruntime.engine.request import Request, Stats, Update
 from ktruntime.engine.scheduler import Scheduler
 from ktruntime.engine.speculation.speculator import Speculator
 from ktruntime.model.step import Draw, Segment, StepCancelled
@@ -26,13 +25,7 @@ if TYPE_CHECKING:
     from ktruntime.model.runner import StepOutput
 
 
-class OpenStep(NamedTuple):
-    plan: dict[Job, Segment]
-    drafts: dict[Job, list[int]]
-    began: float
-    prefills: list[Segment]
-    answering: int  # sequences, in this step or not
-    finish: Callable[[list[Draw]], "StepOutput"]
+Plan = dict[Job, Segment]
 
 
 class Engine:
@@ -45,18 +38,18 @@ class Engine:
         self.pack = pack
         pack.keep_small_files()  # the tokenizer is parsed when it is first needed
         self.model = model = load_model(pack, options, on_failure)
-        self.context = min(model.context, model.pages * PAGE)
-        cache = PageCache(model.pages, options.prefix_cache)
+        self.cache = cache = PageCache(model.pages, options.prefix_cache)
+        self.context = min(model.context, cache.room(Table()))
         usual = min(model.chunk_size, options.chunk_size)
         self.scheduler = Scheduler(cache, usual, options.max_running_requests, model.stages)
         if model.backend.stream_threshold:
             self.scheduler.long_steps = range(model.backend.stream_threshold, model.chunk_size + 1)
         self.speculator = Speculator(model, self.scheduler, options)
-        # Asked during a card's long steps: the requests that are about to be cancelled.
+        # Asked during a GPU's long steps: the requests that are about to be cancelled.
         self.abandoned: Callable[[], Container[int]] = tuple
-        self.prefilled = 0  # prompt tokens computed; whoever reports them resets it
+        self.prefilled = self.generated = 0  # tokens, since loading
         self._jobs: dict[int, Job] = {}
-        self._open: deque[OpenStep] = deque()
+        self._open: deque[Callable[[], list[Update]]] = deque()  # each finishes a step
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -66,7 +59,7 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        """Lets go of the model as a whole, so that whoever still has it has its memory too."""
+        """Drops the model, whose memory is freed once nothing else refers to it."""
         if self._closed:
             return
         self._closed, model, remains = True, self.model, weakref.ref(self.model)
@@ -77,7 +70,7 @@ class Engine:
         del model
         if remains():  # perhaps only through a cycle
             gc.collect()
-        if torch := sys.modules.get("torch"):  # importing it is the model's business
+        if torch := sys.modules.get("torch"):  # only the model imports it
             torch.cuda.empty_cache()
 
     def _require_open(self) -> None:
@@ -105,6 +98,13 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._jobs and (self.scheduler.running or self.scheduler.queued))
 
+    @property
+    def stats(self) -> Stats:
+        scheduler, speculator = self.scheduler, self.speculator
+        sizes = len(scheduler.running), scheduler.queued, self.cache.total - self.cache.available
+        tokens = self.prefilled, self.generated, speculator.drafted, speculator.accepted
+        return Stats(*sizes, scheduler.preemptions, *tokens)
+
     def submit(self, request: Request) -> None:
         self._require_open()
         request.check(self.pack.architecture.vocab, self.context)
@@ -116,20 +116,22 @@ class Engine:
     def cancel(self, id: int) -> None:
         if job := self._jobs.pop(id, None):
             self.scheduler.remove(job.sequence)
-            self.speculator.forget(job)
 
-    def pause(self, id: int, paused: bool) -> None:
+    def pause(self, id: int, paused: bool = True) -> None:
         """A paused request gives up its place in the batch, and its pages to the prefix cache."""
         if job := self._jobs.get(id):
             job.sequence.paused = paused
+
+    def resume(self, id: int) -> None:
+        self.pause(id, False)
 
     def step(self) -> list[Update]:
         """Keeps every stage busy, and finishes the oldest step."""
         while len(self._open) < self.model.stages and (begun := self._begin()):
             self._open.append(begun)
-        return self._finish(self._open.popleft()) if self._open else []
+        return self._open.popleft()() if self._open else []
 
-    def _begin(self) -> OpenStep | None:
+    def _begin(self) -> Callable[[], list[Update]] | None:
         plan = {self._jobs[sequence.id]: segment for sequence, segment in self.scheduler.schedule()}
         if not plan:
             return None
@@ -141,21 +143,31 @@ class Engine:
             plan[job] = Segment(tokens, table.filled, table.pages, len(tokens))
         self.model.interrupted = lambda: self._mostly_abandoned(plan)
         try:
-            finish = self.model.begin(list(plan.values()))
+            run = self.model.begin(list(plan.values()))
         except StepCancelled:
             for job in plan:
-                self.scheduler.recall(job.sequence)
+                self.scheduler.unschedule(job.sequence)
             return None
-        return OpenStep(plan, drafts, began, prefills, self.scheduler.answering, finish)
+        answering = self.scheduler.answering
 
-    def _finish(self, step: OpenStep) -> list[Update]:
-        (plan, drafts, began, prefills, answering, finish), speculator = step, self.speculator
-        output = finish(self._draws(plan))
-        if not prefills:
-            speculator.timed(len(plan), sum(map(len, drafts.values())), time.perf_counter() - began)
+        def finish() -> list[Update]:
+            output = run(self._draws(plan))
+            if not prefills:
+                drafted = sum(map(len, drafts.values()))
+                self.speculator.timed(len(plan), drafted, time.perf_counter() - began)
+            updates = self._commit(plan, drafts, output)
+            self.scheduler.timed(prefills, answering, time.perf_counter() - began)
+            for update in updates:
+                self.generated += update.token is not None
+                if update.finish:
+                    self.cancel(update.id)
+            return updates
 
+        return finish
+
+    def _commit(self, plan: Plan, drafts: dict[Job, list[int]], out: "StepOutput") -> list[Update]:
         updates: list[Update] = []
-        done, logits, row = [], output.logits.numpy(), 0
+        speculator, done, logits, row = self.speculator, [], out.logits.numpy(), 0
         for job, segment in plan.items():
             rows, logits = logits[: segment.logits], logits[segment.logits :]
             first, row = row, row + len(segment.tokens)
@@ -172,23 +184,19 @@ class Engine:
                 updates += job.read(rows, end)
             done.append((job, segment, end, first))
         if speculator.mtp and done:  # before the pages are published
-            speculator.mtp.follow(done, output.hidden)
+            speculator.mtp.follow(done, out.hidden)
         for job, _, end, _ in done:
             self.scheduler.record(job.sequence, end)
-        self.scheduler.timed(prefills, answering, time.perf_counter() - began)
-        for update in updates:
-            if update.finish:
-                self.cancel(update.id)
         return updates
 
-    def _draws(self, plan: dict[Job, Segment]) -> list[Draw]:
-        """A card samples by itself, unless some request needs its logits."""
+    def _draws(self, plan: Plan) -> list[Draw]:
+        """A GPU samples by itself, unless some request needs its logits."""
         if not self.model.backend.samples:
             return []
         draws = [draw for job, segment in plan.items() for draw in job.draws(segment)]
         return list(filter(None, draws)) if all(draws) else []
 
-    def _mostly_abandoned(self, plan: dict[Job, Segment]) -> bool:
-        """Cancelling a step also discards the others' share of it."""
+    def _mostly_abandoned(self, plan: Plan) -> bool:
+        """Cancelling a step also discards the other requests' work in it."""
         ids, sizes = self.abandoned(), {j.request.id: len(s.tokens) for j, s in plan.items()}
         return 2 * sum(size for id, size in sizes.items() if id in ids) >= sum(sizes.values())

@@ -49,7 +49,7 @@ class Job:
         return [self._sampler.draw(row + 1) for row in range(end - segment.logits, end)]
 
     def verify(self, rows: np.ndarray, draft: list[int]) -> list[Update]:
-        """Decodes as ever, for as long as each token is the one that the next row was fed."""
+        """Samples as without drafts, and stops at the first token that differs from the draft."""
         updates: list[Update] = []
         for row, drafted in zip(rows, [*draft, None]):
             updates += self.read(row[None], len(self.sequence.tokens))
@@ -74,8 +74,7 @@ class Job:
             elif end == len(sequence.tokens):
                 yield self._next_token(rows[-1])
         except KtError as error:
-            failure = Update(request.id, sequence.cached, finish="error", error=str(error))
-            yield failure._replace(bad_request=isinstance(error, SchemaError))
+            yield Update.failure(request.id, error, isinstance(error, SchemaError))
 
     def _scores(self, rows: np.ndarray, end: int) -> object:
         request = self.request

@@ -23,7 +23,7 @@ class Pace:
         self._decode_seconds = seconds
 
     def prefilled(self, tokens: int, depth: int, seconds: float, rest: float) -> None:
-        """Prompts now wait for the share `rest` of those seconds."""
+        """Prompts now wait for the fraction `rest` of those seconds."""
         self._rate, self._depth = tokens / seconds, depth
         self._rest_ends = time.perf_counter() + rest * seconds
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import count
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, cast
@@ -42,6 +42,7 @@ class Sampling:
             raise KtError("logit_bias must map token ids to numbers from -100 to 100.")
 
 
+SAMPLING_FIELDS = [item.name for item in fields(Sampling)]
 RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -89,7 +90,7 @@ class Logprobs(NamedTuple):
 
 
 class Update(NamedTuple):
-    """One request's news. A step may give it several, of one token each."""
+    """One request's output. A step may give it several, of one token each."""
 
     id: int
     cached: int  # prompt tokens that came from the prefix cache
@@ -99,3 +100,18 @@ class Update(NamedTuple):
     error: str | None = None
     prompt_scores: Any = None  # for a chunk of the prompt: a list of Logprobs, or rows of logits
     bad_request: bool = False  # the error is the request's fault
+
+    @staticmethod
+    def failure(id: int, error: KtError, bad_request: bool) -> "Update":
+        return Update(id, 0, finish="error", error=str(error), bad_request=bad_request)
+
+
+class Stats(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    preemptions: int = 0  # this and the tokens below are totals since loading
+    prefilled: int = 0
+    generated: int = 0
+    drafted: int = 0
+    accepted: int = 0

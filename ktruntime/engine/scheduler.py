@@ -3,7 +3,6 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from ktformats.blocks.state import PAGE, pages_for
 from ktruntime.engine.cache.pages import PageCache, Table
 from ktruntime.engine.pacing import Pace
 from ktruntime.model.step import Segment
@@ -33,9 +32,6 @@ class Sequence:
         return len(self.tokens) - self.scheduled
 
 
-Plan = list[tuple[Sequence, Segment]]
-
-
 class Scheduler:
     """First come, first served. When pages run out, the youngest sequence waits again.
 
@@ -47,7 +43,7 @@ class Scheduler:
         self, cache: PageCache, chunk_size: int, max_running: int, stages: int = 1
     ) -> None:
         self.cache, self.chunk_size, self.stages = cache, chunk_size, stages
-        self.long_steps = range(0)  # sizes beyond `chunk_size` that pay, since a card streams them
+        self.long_steps = range(0)  # sizes beyond `chunk_size` that pay, since a GPU streams them
         self.max_running = min(max_running, chunk_size)
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
@@ -69,19 +65,21 @@ class Scheduler:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
         self.cache.release(sequence.table, sequence.tokens)
 
-    def schedule(self) -> Plan:
-        """Each of its sequences must get a `record` or a `recall`, unless it is removed."""
+    def schedule(self) -> list[tuple[Sequence, Segment]]:
+        """Each of its sequences must get a `record` or a `unschedule`, unless it is removed."""
         for sequence in [s for s in self.running if s.paused and not s.open_ends]:
-            self._send_back(sequence)
+            self._preempt(sequence)
         for sequence in self.running:
             # A sibling may have computed its next pages meanwhile.
             if sequence.pending > 1 and not sequence.open_ends:
-                self._reuse(sequence)
+                limit = sequence.logits_from
+                self.cache.reuse(sequence.table, sequence.tokens, limit, leaves=False)
+                self._count_hits(sequence)
         self._admit()
-        shares, plan = self._shares(), []
+        counts, plan = self._token_counts(), []
         for sequence in self.running:  # preemption shortens the list from its end
             start = sequence.scheduled
-            end = start + shares.get(sequence, 0)
+            end = start + counts.get(sequence, 0)
             if end > start and self._make_room(sequence, end):
                 logits = max(0, end - max(start, sequence.logits_from))
                 segment = Segment(sequence.tokens[start:end], start, sequence.table.pages, logits)
@@ -89,26 +87,22 @@ class Scheduler:
                 plan.append((sequence, segment))
         return plan
 
-    def recall(self, sequence: Sequence) -> None:
+    def unschedule(self, sequence: Sequence) -> None:
         """Its latest step has not run."""
         sequence.open_ends.pop()
 
-    def lend(self, sequence: Sequence, drafts: int) -> int:
+    def reserve_drafts(self, sequence: Sequence, drafts: int) -> int:
         """Makes room for up to that many drafts, until `record`, without preempting anyone."""
-        room = (len(sequence.table.pages) + self.cache.available) * PAGE - len(sequence.tokens)
-        drafts = min(drafts, room)
+        drafts = min(drafts, self.cache.room(sequence.table) - len(sequence.tokens))
         self.cache.grow(sequence.table, len(sequence.tokens) + drafts)
         return drafts
 
     def record(self, sequence: Sequence, filled: int) -> None:
         """Notes that the first `filled` of the sequence's tokens are now in its pages."""
         sequence.open_ends.popleft()
-        sequence.table.filled = filled
         sequence.reached = max(sequence.reached, filled)
         sequence.logits_from = max(sequence.logits_from, filled)
-        if not sequence.open_ends:
-            self.cache.trim(sequence.table)
-        self.cache.publish(sequence.table, sequence.tokens)
+        self.cache.commit(sequence.table, sequence.tokens, filled, trim=not sequence.open_ends)
 
     def timed(self, prefills: list[Segment], answering: int, seconds: float) -> None:
         """Notes how long a step took, and how many answers had to wait for it.
@@ -126,10 +120,6 @@ class Scheduler:
     def audit(self) -> None:
         self.cache.audit([sequence.table for sequence in self.running])
 
-    def _reuse(self, sequence: Sequence) -> None:
-        self.cache.reuse(sequence.table, sequence.tokens, sequence.logits_from, leaves=False)
-        self._count_hits(sequence)
-
     def _count_hits(self, sequence: Sequence) -> None:
         sequence.cached += max(0, sequence.table.filled - sequence.reached)
         sequence.reached = max(sequence.reached, sequence.table.filled)
@@ -140,10 +130,8 @@ class Scheduler:
             sequence := next((each for each in self.waiting if not each.paused), None)
         ):
             self.cache.reuse(sequence.table, sequence.tokens, sequence.logits_from)
-            promised = sum(
-                pages_for(len(other.tokens)) - len(other.table.pages)
-                for other in (*self.running, sequence)
-            )
+            wanting = *self.running, sequence
+            promised = sum(self.cache.missing(one.table, len(one.tokens)) for one in wanting)
             if promised > self.cache.available:
                 self.cache.release(sequence.table, sequence.tokens)
                 return
@@ -151,23 +139,23 @@ class Scheduler:
             self.waiting.remove(sequence)
             self.running.append(sequence)
 
-    def _shares(self) -> dict[Sequence, int]:
+    def _token_counts(self) -> dict[Sequence, int]:
         """Decodes come first. Short prompts may pass long ones, with half of the rest."""
         decodes = [s for s in self.running if s.pending == 1 and not s.paused]
         prefills = [s for s in self.running if s.pending > 1 and not s.paused]
-        shares = dict.fromkeys(decodes[: -(-len(self.running) // self.stages)], 1)
+        counts = dict.fromkeys(decodes[: -(-len(self.running) // self.stages)], 1)
         paced = self.answering > 0
-        room = (self.chunk_size if paced else self._step_size()) - len(shares)
+        room = (self.chunk_size if paced else self._step_size()) - len(counts)
         budget = self._pace.budget(room) if paced else room
         short = [sequence for sequence in prefills if sequence.pending <= room - room // 2]
         for group, reserved in (short, budget // 2), (prefills, 0):
             for sequence in group:
-                given = shares.get(sequence, 0)
-                shares[sequence] = min(sequence.pending, given + budget - reserved)
-                budget -= shares[sequence] - given
+                given = counts.get(sequence, 0)
+                counts[sequence] = min(sequence.pending, given + budget - reserved)
+                budget -= counts[sequence] - given
         if paced:
-            shares |= {s: self._pace.at_depth(shares[s], s.scheduled) for s in prefills}
-        return shares
+            counts |= {s: self._pace.at_depth(counts[s], s.scheduled) for s in prefills}
+        return counts
 
     def _step_size(self) -> int:
         """A long step would give a scored prompt too many logits."""
@@ -180,13 +168,13 @@ class Scheduler:
         while not self.cache.grow(sequence.table, tokens):
             if self.running[-1].open_ends:
                 return False
-            self._send_back(youngest := self.running[-1])
+            self._preempt(youngest := self.running[-1])
             self.preemptions += 1
             if youngest is sequence:
                 return False
         return True
 
-    def _send_back(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.cache.release(sequence.table, sequence.tokens)
         self.waiting.appendleft(sequence)

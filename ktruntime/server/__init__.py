@@ -1,1 +1,1 @@
-"""The OpenAI server: a front end for HTTP and text, and the engine in a process of its own."""
+"""The server: a front end for HTTP and text, and the engine in a process of its own."""

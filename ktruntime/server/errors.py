@@ -1,21 +1,20 @@
-"""Errors in OpenAI's shape."""
+"""Turns whatever a request raises into an HTTP error. An API gives the body its shape."""
 
 import logging
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from ktformats.errors import KtError
-from ktruntime.common.errors import ContextExceededError
+from ktruntime.common.errors import ContextExceededError, ParameterError
 
 log = logging.getLogger(__name__)
 LONGEST_MESSAGE = 2000  # one may quote the request
 SHUTTING_DOWN = "The server is shutting down."
-TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+CLIENT_LEFT = "The client has left."
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -26,31 +25,27 @@ class ApiError(KtError):
         super().__init__(message[:LONGEST_MESSAGE].encode(errors="replace").decode())
         self.status, self.param, self.code = status, param, code
 
-    def body(self) -> dict[str, Any]:
-        general = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = TYPES.get(self.status, general)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
-
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, HEADERS.get(self.status))
+    def response(self, request: Request) -> Response:
+        body = request.app.state.error_body(self)
+        return JSONResponse(body, self.status, HEADERS.get(self.status))
 
 
 async def refuse(request: Request, cause: Exception) -> Response:
-    if isinstance(cause, RequestValidationError | ValidationError):
+    if isinstance(cause, RequestValidationError):
         error = _invalid(list(cause.errors()))
     elif isinstance(cause, HTTPException):
         error = ApiError(cause.detail, cause.status_code)
     elif isinstance(cause, ApiError):
         error = cause
+    elif isinstance(cause, ParameterError):
+        error = ApiError(str(cause), param=cause.param)
     elif isinstance(cause, KtError):
         too_long = isinstance(cause, ContextExceededError)
         error = ApiError(str(cause), code="context_length_exceeded" if too_long else None)
     else:
         error = ApiError("The server failed on this request. Its log has the details.", 500)
     log.info("%.80r: status %d, %.300r", request.scope["path"], error.status, str(error))
-    return error.response()
+    return error.response(request)
 
 
 def _invalid(problems: list[Any]) -> ApiError:

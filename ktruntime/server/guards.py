@@ -18,19 +18,27 @@ MOST_BODY_BYTES = 16 << 20
 MOST_BODY_PARTS = 1_000_000  # objects, arrays and strings, which parse to 30 times their size
 
 
-class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app, self._key = app, os.fsencode(key)
+class Guard:
+    """Middleware that answers a request itself if `check` raises."""
+
+    def __init__(self, app: ASGIApp, check: Callable[[Request], None]) -> None:
+        self._app, self._check = app, check
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        known = scheme.lower() == b"bearer" and secrets.compare_digest(key, self._key)
-        if known or scope["path"] == "/health":
-            await self._app(scope, receive, send)
-        else:
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            error = ApiError(message, 401, code="invalid_api_key")
-            await (await refuse(Request(scope), error))(scope, receive, send)
+        app, request = self._app, Request(scope)
+        try:
+            self._check(request)
+        except ApiError as error:
+            app = await refuse(request, error)
+        await app(scope, receive, send)
+
+
+def check_key(key: str, request: Request) -> None:
+    scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+    known = scheme.lower() == b"bearer" and secrets.compare_digest(given, os.fsencode(key))
+    if not known and request.scope["path"] != "/health":
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        raise ApiError(message, 401, code="invalid_api_key")
 
 
 class JsonRequest(Request):
@@ -72,6 +80,6 @@ class JsonRoute(APIRoute):
             try:
                 return await handle(JsonRequest(request.scope, request.receive))
             except asyncio.CancelledError:  # by uvicorn, when the time for draining is over
-                return ApiError(SHUTTING_DOWN, 503).response()
+                return ApiError(SHUTTING_DOWN, 503).response(request)
 
         return handle_json

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import socket
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ktformats.errors import KtError
@@ -25,7 +26,7 @@ def serve(pack: Path, engine: EngineOptions, chat: ChatOptions, options: ServerO
     def run_engine() -> None:
         listener.close()
         ours.close()
-        worker.run(theirs, pack, engine, parent)
+        worker.run(Connection(theirs.detach()), pack, engine, parent)
 
     # No thread exists yet, so forking is safe, and it saves starting a second interpreter.
     process = multiprocessing.get_context("fork").Process(target=run_engine, name="engine")

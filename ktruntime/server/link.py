@@ -5,6 +5,7 @@ import logging
 import pickle
 import signal
 import socket
+import struct
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -14,10 +15,12 @@ from ktruntime.config.options import ServerOptions
 from ktruntime.engine.request import Request, Update
 from ktruntime.server.errors import SHUTTING_DOWN, ApiError
 from ktruntime.server.metrics import Metrics
-from ktruntime.server.wire import HEADER, Failure, Pause, Ready, Report, frame
+from ktruntime.server.worker import Command, Ready, Report
 
 log = logging.getLogger(__name__)
 Listener = Callable[[Update | ApiError], None]
+# The framing of `multiprocessing.connection`, whose own calls would block the event loop.
+HEADER = struct.Struct("!i")
 QUEUE_FULL = "The queue is full. Try again shortly."
 
 
@@ -26,7 +29,7 @@ class EngineLink:
         self.metrics = Metrics()
         self.limits: Ready | None = None
         self.failure: str | None = None
-        self._process, self._options = process, options
+        self.options, self._process = options, process
         self._listeners: dict[int, Listener] = {}
         self._arriving = 0
         self._settled = asyncio.Event()  # loading has ended, one way or the other
@@ -44,17 +47,24 @@ class EngineLink:
             return "stopped"
         if self.limits is None:
             return "loading"
-        return "stuck" if self._silence() > self._options.stall_seconds else "ready"
+        return "stuck" if self._silence() > self.options.stall_seconds else "ready"
+
+    @property
+    def capacity(self) -> int:
+        """How many sequences may run and wait."""
+        return (self.limits.max_running if self.limits else 1) + self.options.max_queued_requests
 
     async def ready(self) -> Ready:
         await self._settled.wait()
-        return self._open_limits()
+        if self._closed:
+            raise ApiError(self._closed, 503)
+        assert self.limits
+        return self.limits
 
     @asynccontextmanager
     async def arrival(self) -> AsyncIterator[Ready]:
         """Limits the requests that wait for the model or to be prepared, as each holds its body."""
-        running = self.limits.max_running if self.limits else 1
-        if self._arriving >= running + self._options.max_queued_requests:
+        if self._arriving >= self.capacity:
             self.metrics.requests.labels("refused").inc()
             raise ApiError(QUEUE_FULL, 429, code="queue_full")
         self._arriving += 1
@@ -63,24 +73,20 @@ class EngineLink:
         finally:
             self._arriving -= 1
 
-    def check_size(self, answers: int) -> None:
-        """Refuses what even an empty queue could not take."""
-        if answers > (room := self._room()):
-            raise ApiError(f"This asks for {answers} answers; the server takes {room}.")
-
-    def submit(self, requests: list[Request], listener: Listener) -> None:
-        if len(self._listeners) + len(requests) > self._room():
+    async def submit(self, requests: list[Request], listener: Listener) -> None:
+        await self.ready()
+        if len(self._listeners) + len(requests) > self.capacity:
             raise ApiError(QUEUE_FULL, 429, code="queue_full")
         self._listeners |= {request.id: listener for request in requests}
-        self._send(b"".join(map(frame, requests)))
+        self._send(*(("submit", request) for request in requests))
 
     def cancel(self, id: int) -> None:
         if self._listeners.pop(id, None):
-            self._send(frame(id))
+            self._send(("cancel", id))
 
     def pause(self, id: int, paused: bool) -> None:
         if id in self._listeners:
-            self._send(frame(Pause(id, paused)))
+            self._send(("pause" if paused else "resume", id))
 
     def close(self, reason: str = SHUTTING_DOWN) -> None:
         """Fails whatever is open. The engine ends when it sees the socket close."""
@@ -106,18 +112,11 @@ class EngineLink:
         finally:
             watchdog.cancel()
 
-    def _open_limits(self) -> Ready:
-        if self._closed or self.limits is None:
-            raise ApiError(self._closed or "The model is not loaded.", 503)
-        return self.limits
-
-    def _room(self) -> int:
-        return self._open_limits().max_running + self._options.max_queued_requests
-
-    def _handle(self, message: Ready | Report | Failure) -> None:
+    def _handle(self, message: Ready | Report | str) -> None:
         if isinstance(message, Report):
-            self._silent_since = time.monotonic() if message.running or message.waiting else None
-            self.metrics.record(message)
+            stats = message.stats
+            self._silent_since = time.monotonic() if stats.running or stats.waiting else None
+            self.metrics.record_step(stats)
             for update in message.updates:
                 find = self._listeners.pop if update.finish else self._listeners.get
                 if listener := find(update.id, None):
@@ -129,18 +128,19 @@ class EngineLink:
             sizes = f"{message.context:,}", message.max_running
             log.info("Ready, with a context of %s tokens and %d sequences at a time", *sizes)
         else:
-            self._fail(message.message)
+            self._fail(message)
 
-    def _send(self, data: bytes) -> None:
+    def _send(self, *commands: Command) -> None:
         assert self._writer
-        self._writer.write(data)
+        pickles = map(pickle.dumps, commands)
+        self._writer.write(b"".join(HEADER.pack(len(data)) + data for data in pickles))
         self._silent_since = self._silent_since or time.monotonic()
 
     def _silence(self) -> float:
         return time.monotonic() - self._silent_since if self._silent_since else 0
 
     async def _watch(self) -> None:
-        limit = 2 * self._options.stall_seconds
+        limit = 2 * self.options.stall_seconds
         while self._silence() < limit:
             await asyncio.sleep(limit - self._silence())
         self._process.kill()

@@ -1,11 +1,13 @@
-"""What /metrics and the periodic log line report."""
+"""What /metrics and the log report."""
 
 import logging
 import time
+from operator import sub
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from ktruntime.server.wire import Report
+from ktruntime.engine.generation import Generation
+from ktruntime.engine.request import Stats
 
 log = logging.getLogger(__name__)
 LOG_SECONDS = 10
@@ -27,47 +29,54 @@ class Metrics:
             return Histogram(name, text, (), "ktruntime", registry=registry, buckets=buckets)
 
         self.requests = counter("requests", "Generation requests, by how they ended", "outcome")
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of answered requests")
-        self.cached_tokens = counter("cached_tokens", "Those that came from the prefix cache")
-        self.first_token = histogram("time_to_first_token_seconds", "From arrival", SECONDS)
-        self.speed = histogram("decode_tokens_per_second", "Of each answer", SPEEDS)
+        self._prompt = counter("prompt_tokens", "Prompt tokens of answered requests")
+        self._cached = counter("cached_tokens", "Those that came from the prefix cache")
+        self._first_token = histogram("time_to_first_token_seconds", "From arrival", SECONDS)
+        self._speed = histogram("decode_tokens_per_second", "Of each answer", SPEEDS)
         self.pages = gauge("kv_pages", "Size of the KV cache")
-        self._prefilled = counter("prefilled_tokens", "Prompt tokens computed")
-        self._generated = counter("generated_tokens", "Tokens generated")
-        self._preemptions = counter("preemptions", "Sequences sent back to wait for KV pages")
-        self._drafted = counter("draft_tokens", "Tokens drafted")
-        self._accepted = counter("accepted_draft_tokens", "Those that the model confirmed")
-        self.last = self._logged = Report([])
-        gauge("running_requests", "In the batch").set_function(lambda: self.last.running)
-        gauge("waiting_requests", "In the queue").set_function(lambda: self.last.waiting)
-        gauge("kv_pages_used", "Held by sequences").set_function(lambda: self.last.used_pages)
+        self._totals = {  # by field of `Stats`
+            "prefilled": counter("prefilled_tokens", "Prompt tokens computed"),
+            "generated": counter("generated_tokens", "Tokens generated"),
+            "preemptions": counter("preemptions", "Sequences sent back to wait for KV pages"),
+            "drafted": counter("draft_tokens", "Tokens drafted"),
+            "accepted": counter("accepted_draft_tokens", "Those that the model confirmed"),
+        }
+        gauge("running_requests", "In the batch").set_function(lambda: self._last.running)
+        gauge("waiting_requests", "In the queue").set_function(lambda: self._last.waiting)
+        gauge("kv_pages_used", "Held by sequences").set_function(lambda: self._last.used_pages)
+        self._last = self._logged = Stats()
         self._since = time.monotonic()
-        self._recent_prefilled = self._recent_generated = 0
 
-    def record(self, report: Report) -> None:
-        now = time.monotonic()
-        if not (self.last.running or self.last.waiting):  # idle time is not part of a rate
-            self._since, self._recent_prefilled, self._recent_generated = now, 0, 0
-        generated = sum(update.token is not None for update in report.updates)
-        self._generated.inc(generated)
-        self._prefilled.inc(report.prefilled)
-        self._preemptions.inc(report.preemptions - self.last.preemptions)
-        self._drafted.inc(report.drafted - self.last.drafted)
-        self._accepted.inc(report.accepted - self.last.accepted)
-        self._recent_generated += generated
-        self._recent_prefilled += report.prefilled
-        self.last = report
+    def record_step(self, stats: Stats) -> None:
+        now, last, self._last = time.monotonic(), self._last, stats
+        if not (last.running or last.waiting):  # idle time is not part of a rate
+            self._since, self._logged = now, last
+        for name, counter in self._totals.items():
+            counter.inc(getattr(stats, name) - getattr(last, name))
         if (seconds := now - self._since) >= LOG_SECONDS:
-            drafted = report.drafted - self._logged.drafted
-            accepted, self._logged = report.accepted - self._logged.accepted, report
-            log.info(
-                "Prefill %.1f tok/s, decode %.1f tok/s; %d running, %d waiting, %d KV pages in use"
-                "%s",
-                self._recent_prefilled / seconds,
-                self._recent_generated / seconds,
-                report.running,
-                report.waiting,
-                report.used_pages,
-                f"; {accepted / drafted:.0%} of {drafted} drafts accepted" if drafted else "",
+            new = Stats(*map(sub, stats, self._logged))
+            line = (
+                f"Prefill {new.prefilled / seconds:.1f} tok/s, decode "
+                f"{new.generated / seconds:.1f} tok/s; {stats.running} running, "
+                f"{stats.waiting} waiting, {stats.used_pages} KV pages in use"
             )
-            self._since, self._recent_prefilled, self._recent_generated = now, 0, 0
+            if new.drafted:
+                line += f"; {new.accepted / new.drafted:.0%} of {new.drafted} drafts accepted"
+            log.info(line)
+            self._since, self._logged = now, stats
+
+    def record_request(
+        self, path: str, generation: Generation, arrived: float, outcome: str
+    ) -> None:
+        prompt, cached, generated, _ = generation.usage
+        line = f"{path}: {prompt} prompt tokens ({cached} cached), {generated} generated"
+        self.requests.labels(outcome).inc()
+        if generation.first_token:
+            self._prompt.inc(prompt)
+            self._cached.inc(cached)
+            self._first_token.observe(waited := generation.first_token - arrived)
+            line += f", first after {waited:.2f} s"
+        if speed := generation.decode_speed():
+            self._speed.observe(speed)
+            line += f", then {speed:.1f} tok/s"
+        log.info("%s; %s", line, outcome)

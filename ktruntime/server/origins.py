@@ -10,12 +10,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ktformats.errors import KtError
-from ktruntime.server.errors import ApiError, refuse
+from ktruntime.server.errors import ApiError
 
 AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w*.-]+?)\.?)(?::\d*)?")
 # No public DNS answers for these. The last two are how a container calls its host.
@@ -39,46 +37,35 @@ def allowed_names(listed: str) -> list[str]:
     return list(map(host_name, entries))
 
 
-def _is_local(name: str) -> bool:
+def _is_local(name: str, others: Sequence[str] = ()) -> bool:
     with suppress(ValueError):
-        address = ipaddress.ip_address(name)
-        return address.is_loopback or address.is_unspecified
-    return any(fnmatchcase(name, pattern) for pattern in LOCAL_NAMES)
-
-
-class RefuseForeign:
-    def __init__(self, app: ASGIApp, hosts: Sequence[str], origins: Sequence[str]) -> None:
-        """`hosts` and `origins` are accepted beside this machine's own."""
-        self._app, self._hosts, self._origins = app, hosts, origins
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
-        known = self._is_ours(name := host_name(host))
-        if not known and scope["path"] != "/health":  # which needs no key either
-            message = (
-                f"This server does not answer to the host name {host!r}. Call it as localhost, or "
-                "start it with that name in --allowed-hosts."
-            )
-        elif origin is not None and not self._may_call(origin, name if known else None):
-            message = (
-                f"Pages from {origin!r} may not use this server. To allow them, start it with "
-                "that origin in --cors-origins."
-            )
-        else:
-            await self._app(scope, receive, send)
-            return
-        await (await refuse(Request(scope), ApiError(message, 403)))(scope, receive, send)
-
-    def _is_ours(self, name: str) -> bool:
-        return _is_local(name) or any(fnmatchcase(name, pattern) for pattern in self._hosts)
-
-    def _may_call(self, origin: str, host: str | None) -> bool:
-        if origin in self._origins or "*" in self._origins:
+        if (address := ipaddress.ip_address(name)).is_loopback or address.is_unspecified:
             return True
-        scheme, has_scheme, authority = origin.lower().partition("://")
-        if scheme not in ("http", "https"):
-            # Apps and extensions have schemes of their own. Any page can make its origin "null".
-            return bool(has_scheme)
-        name = host_name(authority)
-        return _is_local(name) or name in (host, *self._hosts)
+    return any(fnmatchcase(name, pattern) for pattern in (*LOCAL_NAMES, *others))
+
+
+def check_origin(hosts: Sequence[str], origins: Sequence[str], request: Request) -> None:
+    """`hosts` and `origins` are accepted beside this machine's own."""
+    host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
+    if _is_local(name := host_name(host), hosts):
+        hosts = [name, *hosts]
+    elif request.scope["path"] != "/health":  # which needs no key either
+        raise ApiError(
+            f"This server does not answer to the host name {host!r}. Call it as localhost, or "
+            "start it with that name in --allowed-hosts.",
+            403,
+        )
+    if not (origin is None or origin in origins or "*" in origins or _may_call(origin, hosts)):
+        raise ApiError(
+            f"Pages from {origin!r} may not use this server. To allow them, start it with "
+            "that origin in --cors-origins.",
+            403,
+        )
+
+
+def _may_call(origin: str, hosts: Sequence[str]) -> bool:
+    scheme, has_scheme, authority = origin.lower().partition("://")
+    if scheme not in ("http", "https"):
+        # Apps and extensions have schemes of their own. Any page can make its origin "null".
+        return bool(has_scheme)
+    return _is_local(name := host_name(authority)) or name in hosts

@@ -1,116 +1,98 @@
-"""The engine process. It has no other busy thread that would compete with a step for the GIL."""
+"""The engine process. It has no other busy thread that would compete with a step for the GIL.
+
+It receives a `Command` at a time, and sends `Ready`, then `Report`s, or the text of a fatal error.
+"""
 
 import ctypes
 import os
-import pickle
-import select
 import signal
-import socket
-import sys
 import threading
 import time
 from collections import deque
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ktformats.errors import KtError
 from ktruntime.common.console import USER_ERRORS, explain, ignore_stop_signals
 from ktruntime.config.options import EngineOptions
-from ktruntime.engine.request import Request, Update
-from ktruntime.server.wire import HEADER, Command, Failure, Pause, Ready, Report, frame
+from ktruntime.engine.request import Stats, Update
 
 PR_SET_PDEATHSIG = 1
 # Waking the front end takes a core from the kernels, so the tokens of fast steps go together.
 REPORT_SECONDS = 0.03
+Command = tuple[str, Any]  # the name of one of the engine's methods, and its argument
 
 
-def run(connection: socket.socket, pack: Path, options: EngineOptions, parent: int) -> None:
+class Ready(NamedTuple):
+    context: int
+    pages: int
+    max_running: int
+
+
+class Report(NamedTuple):
+    updates: list[Update]
+    stats: Stats
+
+
+def run(connection: Connection, pack: Path, options: EngineOptions, parent: int) -> None:
     ignore_stop_signals()
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         return
     with suppress(ConnectionError, EOFError):  # the front end has gone
         try:
             _serve(connection, pack, options)
         except USER_ERRORS as error:
-            connection.sendall(frame(Failure(explain(error))))
+            connection.send(explain(error))
 
 
-def _serve(connection: socket.socket, pack: Path, options: EngineOptions) -> None:
+def _serve(connection: Connection, pack: Path, options: EngineOptions) -> None:
     from ktformats.pack.reader import Pack
     from ktruntime.engine.engine import Engine
 
-    inbox = select.poll()
-    inbox.register(connection, select.POLLIN)
     sending = threading.Lock()
+    updates: list[Update] = []
+    unread: deque[Command] = deque()
 
-    def send(message: Ready | Report | Failure) -> None:
+    def send(message: Ready | Report | str) -> None:
         with sending:
-            connection.sendall(frame(message))
+            connection.send(message)
 
     def rank_lost(cause: str) -> None:
         with suppress(ConnectionError):
-            send(Failure(cause))
+            send(cause)
         os._exit(1)
 
+    def collect() -> deque[Command]:
+        while connection.poll():
+            unread.append(connection.recv())
+        return unread
+
+    def report() -> float:
+        send(Report(updates, engine.stats))
+        updates.clear()
+        return time.monotonic()
+
     with Engine(Pack(pack, options.needs_whole_pack), options, rank_lost) as engine:
-        scheduler, cache = engine.scheduler, engine.scheduler.cache
-        send(Ready(engine.context, cache.total, scheduler.max_running))
-        updates: list[Update] = []
-        unread: deque[Command] = deque()
-        reported = 0.0
-
-        def report() -> None:
-            nonlocal updates, reported
-            sizes = len(scheduler.running), scheduler.queued, cache.total - cache.available
-            drafts = engine.speculator.drafted, engine.speculator.accepted
-            message = Report(updates, *sizes, scheduler.preemptions, engine.prefilled, *drafts)
-            send(message)
-            updates, reported, engine.prefilled = [], time.monotonic(), 0
-
-        def obey(message: Command) -> None:
-            if isinstance(message, Request):
-                try:
-                    engine.submit(message)
-                except KtError as error:
-                    failure = Update(message.id, 0, finish="error", error=str(error))
-                    updates.append(failure._replace(bad_request=True))
-            elif isinstance(message, Pause):
-                engine.pause(*message)
-            else:
-                engine.cancel(message)
-
-        def collect() -> deque[Command]:
-            while inbox.poll(0):
-                unread.append(_receive(connection))
-            return unread
-
-        engine.abandoned = lambda: [each for each in collect() if isinstance(each, int)]
+        send(Ready(engine.context, engine.cache.total, engine.scheduler.max_running))
+        engine.abandoned = lambda: [id for method, id in collect() if method == "cancel"]
         while True:
             if not (engine.busy or unread):
-                unread.append(_receive(connection))
+                connection.poll(None)
             if collect():
                 while unread:
-                    obey(unread.popleft())
-                report()
+                    method, argument = unread.popleft()
+                    try:
+                        getattr(engine, method)(argument)
+                    except KtError as error:  # only `submit` refuses
+                        updates.append(Update.failure(argument.id, error, bad_request=True))
+                reported = report()
             if engine.busy:
-                began = time.monotonic()
-                news = engine.step()
-                updates += news
+                began, prefilled = time.monotonic(), engine.prefilled
+                updates += (news := engine.step())
                 next_chance = 2 * time.monotonic() - began
-                urgent = engine.prefilled or any(update.finish for update in news)
+                urgent = engine.prefilled > prefilled or any(update.finish for update in news)
                 if urgent or not engine.busy or next_chance - reported > REPORT_SECONDS:
-                    report()
-
-
-def _receive(connection: socket.socket) -> Command:
-    def read(size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            data += (part := connection.recv(size - len(data), socket.MSG_WAITALL))
-            if not part:
-                raise EOFError
-        return data
-
-    return pickle.loads(read(*HEADER.unpack(read(HEADER.size))))
+                    reported = report()

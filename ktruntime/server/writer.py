@@ -1,53 +1,66 @@
-"""How an endpoint spells an answer, whole or as events."""
+"""How an API spells a generation, whole or as server-sent events."""
 
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pydantic_core import to_json
+
+from ktruntime.engine.generation import Delta
 from ktruntime.server.errors import ApiError
-from ktruntime.server.lazy_json import json_pieces
-from ktruntime.server.service import Choice, Service
-from ktruntime.text.parsing.pieces import Piece
 
 Json = dict[str, Any]
+_PLACEHOLDER = secrets.token_hex(16)  # no text from a client or the model can equal it
 
 
 class Writer(ABC):
-    last_line = b"data: [DONE]\n\n"
-
-    def __init__(self, service: Service, choices: list[Choice]) -> None:
-        self.service, self.choices = service, choices
+    last_line = b""  # of a stream
 
     @abstractmethod
     def whole(self) -> Json: ...
 
-    @abstractmethod
-    def begin(self) -> Iterator[Json]: ...
+    def begin(self) -> Iterable[Json]:
+        return ()
 
     @abstractmethod
-    def delta(self, choice: Choice, pieces: list[Piece]) -> Iterator[Json]:
-        """Called for each update; for the last time when `choice.reply.finish` is set."""
+    def delta(self, delta: Delta) -> Iterable[Json]: ...
 
     @abstractmethod
-    def end(self) -> Iterator[Json]: ...
+    def end(self) -> Iterable[Json]: ...
 
-    def failed(self, error: ApiError) -> Iterator[Json]:
-        yield error.body()
+    @abstractmethod
+    def failed(self, error: ApiError) -> Iterable[Json]: ...
 
-    def encode(self, event: Json) -> Iterator[bytes]:
-        yield b"data: "
+
+class LazyArray:
+    """Its items are made only as they are encoded."""
+
+    def __init__(self, items: Iterable[object]) -> None:
+        self.items = items
+
+
+def json_pieces(value: object) -> Iterator[bytes]:
+    """In pieces, so that the event loop can serve others while a large answer is encoded."""
+    arrays: list[LazyArray] = []
+
+    def set_aside(array: LazyArray) -> str:
+        arrays.append(array)
+        return _PLACEHOLDER
+
+    first, *rest = to_json(value, fallback=set_aside).split(to_json(_PLACEHOLDER))
+    yield first
+    for array, after in zip(arrays, rest, strict=True):
+        yield b"["
+        for at, item in enumerate(array.items):
+            if at:
+                yield b","
+            yield from json_pieces(item)
+        yield b"]" + after
+
+
+def event_pieces(events: Iterable[Json]) -> Iterator[bytes]:
+    for event in events:
+        yield f"event: {event['type']}\ndata: ".encode() if "type" in event else b"data: "
         yield from json_pieces(event)
         yield b"\n\n"
-
-    def usage(self) -> Json:
-        counted = [choice for choice in self.choices if choice.counts_prompt]
-        prompt = sum(len(choice.request.prompt) for choice in counted)
-        generated = sum(choice.reply.tokens for choice in self.choices)
-        reasoning = sum(choice.reply.reasoning_tokens for choice in self.choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(one.cached for one in counted)},
-            "completion_tokens_details": {"reasoning_tokens": reasoning},
-        }

@@ -1,1 +1,1 @@
-"""Keeps track of the state that sequences leave behind."""
+"""The engine's one store of sequence state. The scheduler reserves, commits and releases it."""

@@ -1,8 +1,9 @@
-"""Hands out KV pages, and keeps finished ones as a tree of token prefixes."""
+"""Allocates KV pages, and keeps full ones in a tree of token prefixes (a radix cache)."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 
 from ktformats.blocks.state import PAGE, pages_for
 
@@ -25,15 +26,6 @@ class Table:
     pages: list[int] = field(default_factory=list)
     shared: list[Node] = field(default_factory=list)
     filled: int = 0  # positions whose keys and values are in the pages
-
-
-def _common_length(first: Iterable[int], second: Iterable[int]) -> int:
-    length = 0
-    for one, other in zip(first, second):
-        if one != other:
-            break
-        length += 1
-    return length
 
 
 class PageCache:
@@ -65,23 +57,29 @@ class PageCache:
         if leaves and len(table.pages) == len(table.shared):
             self._take_over_leaf(table, wanted)
 
+    def missing(self, table: Table, tokens: int) -> int:
+        """How many more pages the table needs for that many positions."""
+        return pages_for(tokens) - len(table.pages)
+
+    def room(self, table: Table) -> int:
+        """The most positions that the table could grow to."""
+        return (len(table.pages) + self.available) * PAGE
+
     def grow(self, table: Table, tokens: int) -> bool:
         """Makes room for that many positions, or changes nothing and returns False."""
-        missing = pages_for(tokens) - len(table.pages)
-        if missing > self.available:
+        if tokens > self.room(table):
             return False
-        for _ in range(missing):
+        for _ in range(self.missing(table, tokens)):
             page = self._free.pop() if self._free else self._remove(next(iter(self._idle)))
             table.pages.append(page)
         return True
 
-    def trim(self, table: Table) -> None:
-        """Takes back the pages that hold nothing but rejected drafts."""
-        while len(table.pages) > pages_for(table.filled):
+    def commit(self, table: Table, tokens: list[int], filled: int, trim: bool) -> None:
+        """Accepts a step's writes up to `filled`. `trim` frees the pages of rejected drafts."""
+        table.filled = filled
+        while trim and self.missing(table, filled) < 0:
             self._free.append(table.pages.pop())
-
-    def publish(self, table: Table, tokens: list[int]) -> None:
-        """Offers the table's full pages to others. They can no longer be rolled back."""
+        # Full pages go into the tree, and can no longer be rolled back.
         while self._keep_prefixes and (index := len(table.shared)) < table.filled // PAGE:
             key, parent = tuple(tokens[index * PAGE : (index + 1) * PAGE]), self._last(table)
             self._share(
@@ -89,7 +87,6 @@ class PageCache:
             )
 
     def release(self, table: Table, tokens: list[int]) -> None:
-        self.publish(table, tokens)
         own, parent = table.pages[len(table.shared) :], self._last(table)
         rest = tuple(tokens[len(table.shared) * PAGE : table.filled])
         if self._keep_prefixes and rest and rest not in parent.children:
@@ -133,7 +130,7 @@ class PageCache:
         best, longest = None, 0
         for node in self._last(table).children.values():
             if not node.users and not node.children:
-                length = _common_length(node.tokens, wanted)
+                length = sum(takewhile(bool, map(eq, node.tokens, wanted)))
                 if length > longest and 2 * length >= len(node.tokens):
                     best, longest = node, length
         if best:

@@ -1,27 +1,20 @@
 """What every source of drafts offers. A wrong draft costs time, and never changes an answer."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from ktruntime.engine.job import Job
-
-
-class Order(NamedTuple):
-    job: Job
-    length: int  # its pages have room for that many tokens after its last
 
 
 class Drafter(Protocol):
     def chances(self, job: Job, most: int) -> list[float]:
         """For each token that it could draft, how likely that and all before it are right."""
-        ...
 
-    def draft(self, orders: Sequence[Order]) -> list[list[int]]: ...
-    def forget(self, job: Job) -> None: ...
+    def draft(self, lengths: dict[Job, int]) -> dict[Job, list[int]]:
+        """Each job's pages have room for that many tokens after its last."""
 
 
 class Rate:
-    """A share of hits. Old evidence fades, so it drifts back to the first guess."""
+    """A hit rate. Old evidence fades, so it drifts back to the first guess."""
 
     GUESS_WEIGHT, MEMORY = 3, 0.99
 

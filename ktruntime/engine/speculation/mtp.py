@@ -5,14 +5,14 @@ the step that computes p, so every page in the prefix cache has all its entries.
 of a reused prefix may stem from another following token, which can make a draft a little worse.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
 from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from ktruntime.engine.job import Job
-from ktruntime.engine.speculation.drafter import Order, Rate
+from ktruntime.engine.speculation.drafter import Rate
 from ktruntime.model.step import Segment
 
 if TYPE_CHECKING:
@@ -24,57 +24,59 @@ if TYPE_CHECKING:
 FIRST_GUESSES = (0.8, 0.65, 0.55)  # for the first draft, the second, and each later one
 
 
-def _rate(rates: list[Rate], depth: int) -> Rate:
-    return rates[min(depth, len(rates) - 1)]
+class State:
+    """What the drafter knows of one job."""
+
+    output: "Tensor"  # the layer's, at the last of the `filled` positions
+
+    def __init__(self) -> None:
+        self.filled, self.rates = 0, [Rate(guess) for guess in FIRST_GUESSES]
+        self.draft: list[int] = []  # that an open step verifies
+
+    def rate(self, depth: int) -> Rate:
+        return self.rates[min(depth, len(self.rates) - 1)]
 
 
 class MtpDrafter:
     def __init__(self, model: "ModelRunner") -> None:
         self._model = model
-        self._states: dict[Job, tuple[int, Tensor]] = {}  # positions done, and the last output
-        self._rates: dict[Job, list[Rate]] = defaultdict(lambda: list(map(Rate, FIRST_GUESSES)))
-        self._drafts: dict[Job, list[int]] = {}  # that open steps verify
+        self._states: WeakKeyDictionary[Job, State] = WeakKeyDictionary()
 
     def chances(self, job: Job, most: int) -> list[float]:
-        if job not in self._states or self._states[job][0] != job.sequence.table.filled:
+        if not (state := self._states.get(job)) or state.filled != job.sequence.table.filled:
             return []
-        return list(accumulate((_rate(self._rates[job], i).value for i in range(most)), mul))
+        return list(accumulate((state.rate(depth).value for depth in range(most)), mul))
 
-    def draft(self, orders: Sequence[Order]) -> list[list[int]]:
-        drafts: dict[Job, list[int]] = {job: [] for job, _ in orders}
-        lengths, states = dict(orders), {job: self._states[job][1] for job in drafts}
-        while states:
-            logits = self._model.draft_logits(list(states.values())).numpy()
+    def draft(self, lengths: dict[Job, int]) -> dict[Job, list[int]]:
+        drafts: dict[Job, list[int]] = {job: [] for job in lengths}
+        outputs = {job: self._states[job].output for job in lengths}
+        while True:
             further = {}
-            for job, row in zip(states, logits):
+            for job, row in zip(outputs, self._model.draft_logits(list(outputs.values())).numpy()):
                 draft, table = drafts[job], job.sequence.table
                 draft.append(job.guess(row, len(draft)))
+                self._states[job].draft = draft
                 if len(draft) < lengths[job]:
                     further[job] = Segment(draft[-1:], table.filled + len(draft) - 1, table.pages)
             if not further:
-                break
-            outputs = self._model.predict(list(further.values()), [states[j] for j in further])
-            states = dict(zip(further, outputs))
-        self._drafts |= drafts
-        return list(drafts.values())
+                return drafts
+            inputs = [outputs[job] for job in further]
+            outputs = dict(zip(further, self._model.predict(list(further.values()), inputs)))
 
     def follow(self, work: Sequence[tuple[Job, Segment, int, int]], hidden: "Tensor") -> None:
         """Takes segments, each with the end of its accepted part and its first row of `hidden`."""
-        segments, states = [], []
+        segments, inputs = [], []
         for job, segment, end, row in work:
             start, tokens = segment.start, job.sequence.tokens
             # Where nothing follows, any token keeps the entry defined.
             following = [*tokens[start + 1 : end + 1], tokens[-1]][: end - start]
             segments.append(Segment(following, start, segment.pages))
-            states.append(hidden[row : row + end - start])
-            for rate in self._rates[job]:
+            inputs.append(hidden[row : row + end - start])
+            state = self._states.setdefault(job, State())
+            for rate in state.rates:
                 rate.fade()
-            for depth, (drafted, true) in enumerate(zip(self._drafts.pop(job, ()), following)):
-                _rate(self._rates[job], depth).add(drafted == true)
-        for (job, _, end, _), state in zip(work, self._model.predict(segments, states)):
-            self._states[job] = end, state
-
-    def forget(self, job: Job) -> None:
-        self._states.pop(job, None)
-        self._rates.pop(job, None)
-        self._drafts.pop(job, None)
+            for depth, (drafted, true) in enumerate(zip(state.draft, following)):
+                state.rate(depth).add(drafted == true)
+            state.filled, state.draft = end, []
+        for (job, *_), output in zip(work, self._model.predict(segments, inputs)):
+            self._states[job].output = output

@@ -1,14 +1,15 @@
 """Prompt lookup: where the last tokens have occurred before, drafts what followed them then."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import accumulate
 from operator import mul
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ktruntime.engine.job import Job
-from ktruntime.engine.speculation.drafter import Order, Rate
+from ktruntime.engine.speculation.drafter import Rate
 
 SIZES = (2, 5)  # of the n-grams that are indexed
 LONGEST = 16  # longer matches count as this
@@ -27,7 +28,7 @@ def _slot(gram: Iterable[Any], slots: int) -> Any:
 class Lookup:
     """Follows a growing list, in constant time for each new token.
 
-    Every token is held against what would have been drafted, so rates are learned without drafts.
+    Every token is compared with what would have been drafted, so rates are learned without drafts.
     """
 
     def __init__(self, tokens: list[int]) -> None:
@@ -81,15 +82,12 @@ class Lookup:
 
 class NgramDrafter:
     def __init__(self) -> None:
-        self._lookups: dict[Job, Lookup] = {}
+        self._lookups: WeakKeyDictionary[Job, Lookup] = WeakKeyDictionary()
 
     def chances(self, job: Job, most: int) -> list[float]:
         if job not in self._lookups:
             self._lookups[job] = Lookup(job.sequence.tokens)
         return self._lookups[job].chances(most)
 
-    def draft(self, orders: Sequence[Order]) -> list[list[int]]:
-        return [self._lookups[job].draft(length) for job, length in orders]
-
-    def forget(self, job: Job) -> None:
-        self._lookups.pop(job, None)
+    def draft(self, lengths: dict[Job, int]) -> dict[Job, list[int]]:
+        return {job: self._lookups[job].draft(length) for job, length in lengths.items()}

@@ -1,6 +1,6 @@
 """Decides for each step who drafts, and how far."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
@@ -9,7 +9,7 @@ from ktruntime.config.options import ModelOptions
 from ktruntime.engine.job import Job
 from ktruntime.engine.scheduler import Scheduler
 from ktruntime.engine.speculation.costs import StepCosts
-from ktruntime.engine.speculation.drafter import Drafter, Order
+from ktruntime.engine.speculation.drafter import Drafter
 from ktruntime.engine.speculation.mtp import MtpDrafter
 from ktruntime.engine.speculation.ngram import NgramDrafter
 
@@ -48,21 +48,13 @@ class Speculator:
         if ranked and not self._fixed:
             del ranked[self._costs(len(jobs)).best_count([chance for chance, _ in ranked]) :]
 
-        orders: dict[Drafter, list[Order]] = {}
+        lengths: dict[Drafter, dict[Job, int]] = {}
         for job, wanted in Counter(job for _, job in ranked).items():
-            if length := self._scheduler.lend(job.sequence, wanted):
-                orders.setdefault(offers[job], []).append(Order(job, length))
-        return {
-            order.job: draft
-            for drafter, own in orders.items()
-            for order, draft in zip(own, drafter.draft(own))
-        }
+            if length := self._scheduler.reserve_drafts(job.sequence, wanted):
+                lengths.setdefault(offers[job], {})[job] = length
+        return dict(ChainMap(*(drafter.draft(own) for drafter, own in lengths.items())))
 
     def timed(self, sequences: int, drafted: int, seconds: float) -> None:
         """Notes how long a step of decoding took, with its drafting."""
         if not self._fixed:
             self._costs(sequences).record(drafted, seconds)
-
-    def forget(self, job: Job) -> None:
-        for drafter in self._drafters:
-            drafter.forget(job)

@@ -1,36 +1,61 @@
-"""The answers of /v1/chat/completions and /v1/completions."""
+"""The answers of /v1/chat/completions and /v1/completions, and the body of an error."""
 
 import secrets
 import time
 from collections import Counter
 from collections.abc import Iterator
 
-from ktruntime.server.lazy_json import LazyArray
-from ktruntime.server.service import Choice, Scored, Service
-from ktruntime.server.writer import Json, Writer
-from ktruntime.text.parsing.pieces import Piece, joined
+from ktruntime.engine.generation import Choice, Delta, Generation, Scored
+from ktruntime.server.errors import ApiError
+from ktruntime.server.openai.protocol import ChoicesBody, CompletionBody
+from ktruntime.server.writer import Json, LazyArray, Writer
+from ktruntime.text.parsing.pieces import joined
 from ktruntime.text.tokenizer import Detokenizer
 
+ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
 
+def error_body(error: ApiError) -> Json:
+    general = "server_error" if error.status >= 500 else "invalid_request_error"
+    kind = ERROR_TYPES.get(error.status, general)
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
 class ChoicesWriter(Writer):
+    last_line = b"data: [DONE]\n\n"
     prefix: str
     chunk_object: str
 
-    def __init__(self, service: Service, choices: list[Choice], wants_usage: bool) -> None:
-        super().__init__(service, choices)
-        self._wants_usage = wants_usage
+    def __init__(self, body: ChoicesBody, generation: Generation, model: str) -> None:
+        self._generation, self._tokenizer = generation, generation.tokenizer
+        self._wants_usage = body.stream_options and body.stream_options.include_usage
         self._head = {
             "id": f"{self.prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": service.name,
+            "model": model,
         }
 
     def end(self) -> Iterator[Json]:
         if self._wants_usage:
-            yield self._head | {"choices": [], "usage": self.usage()}
+            yield self._with_usage(choices=[])
+
+    def failed(self, error: ApiError) -> Iterator[Json]:
+        yield error_body(error)
+
+    def _with_usage(self, **fields: object) -> Json:
+        prompt, cached, generated, reasoning = self._generation.usage
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
+        return self._head | fields | {"usage": usage}
 
     def _chunk(self, choice: Json) -> Json:
         return self._head | {"choices": [choice]}
@@ -40,25 +65,23 @@ class ChatWriter(ChoicesWriter):
     prefix, chunk_object = "chatcmpl", "chat.completion.chunk"
 
     def whole(self) -> Json:
-        choices = LazyArray(self._choice(one, message=self._message(one)) for one in self.choices)
-        return self._head | {"object": "chat.completion", "choices": choices, "usage": self.usage()}
+        choices = (self._choice(one, message=_message(one)) for one in self._generation.choices)
+        return self._with_usage(object="chat.completion", choices=LazyArray(choices))
 
     def begin(self) -> Iterator[Json]:
-        for choice in self.choices:
+        for choice in self._generation.choices:
             yield self._chunk(self._choice(choice, delta={"role": "assistant", "content": ""}))
 
-    def delta(self, choice: Choice, pieces: list[Piece]) -> Iterator[Json]:
+    def delta(self, delta: Delta) -> Iterator[Json]:
+        choice, pieces = delta
         call = choice.reply.calls - sum(piece.kind == "call" for piece in pieces) - 1
         for kind, text, id in joined(pieces):
-            delta: Json
-            if kind == "call":
-                call += 1
-                delta = {"tool_calls": [{"index": call} | _call(id, text)]}
-            elif kind == "arguments":
-                delta = {"tool_calls": [{"index": call, "function": {"arguments": text}}]}
-            else:
-                delta = {FIELDS[kind]: text}
-            yield self._chunk(self._choice(choice, delta=delta, finish_reason=None))
+            call += kind == "call"
+            part = _call(id, text) if kind == "call" else {"function": {"arguments": text}}
+            new = (
+                {FIELDS[kind]: text} if kind in FIELDS else {"tool_calls": [{"index": call} | part]}
+            )
+            yield self._chunk(self._choice(choice, delta=new, finish_reason=None))
         if choice.reply.finish:
             yield self._chunk(self._choice(choice, delta={}))
 
@@ -67,21 +90,9 @@ class ChatWriter(ChoicesWriter):
         finish = choice.reply.finish
         return {"index": choice.index, "logprobs": logprobs, "finish_reason": finish, **fields}
 
-    def _message(self, choice: Choice) -> Json:
-        reply, calls = choice.reply, []
-        for kind, text, id in reply.pieces():
-            if kind == "call":
-                calls.append(_call(id, text))
-            elif kind == "arguments":
-                calls[-1]["function"]["arguments"] += text
-        content = reply.text("content") or (None if calls else "")
-        extras = {"reasoning_content": reply.text("reasoning"), "tool_calls": calls}
-        given = {name: value for name, value in extras.items() if value}
-        return {"role": "assistant", "content": content, "refusal": None, **given}
-
     def _logprobs(self, choice: Choice) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            data = self.service.tokenizer.token_bytes(token)
+            data = self._tokenizer.token_bytes(token)
             return {"token": _token_text(data), "logprob": logprob, "bytes": list(data)}
 
         scored, choice.scored = choice.scored, []
@@ -96,47 +107,46 @@ class ChatWriter(ChoicesWriter):
 class CompletionWriter(ChoicesWriter):
     prefix, chunk_object = "cmpl", "text_completion"
 
-    def __init__(self, service: Service, choices: list[Choice], wants_usage: bool) -> None:
-        super().__init__(service, choices, wants_usage)
-        self._offsets: Counter[int] = Counter()
-        self._measures: dict[int, Detokenizer] = {}
+    def __init__(self, body: CompletionBody, generation: Generation, model: str) -> None:
+        super().__init__(body, generation, model)
+        self._echoed = body.prompts if body.echo else None
+        self._offsets: Counter[Choice] = Counter()
+        self._measures: dict[Choice, Detokenizer] = {}  # of those that have begun
 
     def whole(self) -> Json:
-        choices = LazyArray(self._choice(one, one.reply.text("content")) for one in self.choices)
-        return self._head | {"choices": choices, "usage": self.usage()}
+        choices = (self._choice(one, one.reply.text("content")) for one in self._generation.choices)
+        return self._with_usage(choices=LazyArray(choices))
 
-    def begin(self) -> Iterator[Json]:
-        yield from ()
-
-    def delta(self, choice: Choice, pieces: list[Piece]) -> Iterator[Json]:
+    def delta(self, delta: Delta) -> Iterator[Json]:
+        choice, pieces = delta
         if pieces or choice.reply.finish:
             yield self._chunk(self._choice(choice, "".join(piece.text for piece in pieces)))
 
     def _choice(self, choice: Choice, text: str) -> Json:
-        logprobs = None if choice.request.logprobs is None else self._logprobs(choice)
-        text, choice.echo = choice.echo + text, ""
-        finish = choice.reply.finish
-        return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": finish}
-
-    def _logprobs(self, choice: Choice) -> Json:
-        tokenizer, request, index = self.service.tokenizer, choice.request, choice.index
+        request, tokenizer, finish = choice.request, self._tokenizer, choice.reply.finish
         scored, choice.scored = choice.scored, []
         hidden = [choice.reply.hides(token) for token, _ in scored]
-        if index not in self._measures:
+        if choice not in self._measures:
             before = () if request.score_prompt else request.prompt
-            self._measures[index] = Detokenizer(tokenizer, before)
+            self._measures[choice] = Detokenizer(tokenizer, before)
+            prompt = self._echoed[choice.index // self._generation.n] if self._echoed else ""
+            echo = prompt if isinstance(prompt, str) else tokenizer.decode(prompt)
+            text = echo + text
             if request.score_prompt:
-                prompt: list[Scored] = list(zip(request.prompt, [None, *choice.prompt_scores]))
-                added_bos = not choice.echo.startswith(tokenizer.special.get(request.prompt[0], ""))
-                scored, hidden = prompt + scored, [added_bos, *[False] * len(prompt[1:]), *hidden]
+                scored[:0] = zip(request.prompt, [None, *choice.prompt_scores])
+                added_bos = not echo.startswith(tokenizer.special.get(request.prompt[0], ""))
+                hidden[:0] = [added_bos, *[False] * len(choice.prompt_scores)]
+        logprobs = None if request.logprobs is None else self._logprobs(choice, scored, hidden)
+        return {"index": choice.index, "text": text, "logprobs": logprobs, "finish_reason": finish}
 
+    def _logprobs(self, choice: Choice, scored: list[Scored], hidden: list[bool]) -> Json:
         def offsets() -> Iterator[int]:
             for (token, _), is_hidden in zip(scored, hidden):
-                yield self._offsets[index]
-                self._offsets[index] += 0 if is_hidden else len(self._measures[index].add(token))
+                yield self._offsets[choice]
+                self._offsets[choice] += 0 if is_hidden else len(self._measures[choice].add(token))
 
         def text(token: int) -> str:
-            return _token_text(tokenizer.token_bytes(token))
+            return _token_text(self._tokenizer.token_bytes(token))
 
         return {
             "tokens": LazyArray(text(token) for token, _ in scored),
@@ -147,6 +157,19 @@ class CompletionWriter(ChoicesWriter):
             ),
             "text_offset": LazyArray(offsets()),
         }
+
+
+def _message(choice: Choice) -> Json:
+    reply, calls = choice.reply, []
+    for kind, text, id in reply.pieces():
+        if kind == "call":
+            calls.append(_call(id, text))
+        elif kind == "arguments":
+            calls[-1]["function"]["arguments"] += text
+    content = reply.text("content") or (None if calls else "")
+    extras = {"reasoning_content": reply.text("reasoning"), "tool_calls": calls}
+    given = {name: value for name, value in extras.items() if value}
+    return {"role": "assistant", "content": content, "refusal": None, **given}
 
 
 def _call(id: str, name: str) -> Json:

@@ -1,19 +1,14 @@
-"""The bodies of requests, with their limits. docs/api.md lists both."""
+"""The bodies of requests, their limits (as in docs/api.md), and their translation."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from collections.abc import Iterable
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    StrictInt,
-    StringConstraints,
-    model_validator,
-)
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field, StrictInt
 
+from ktruntime.common.errors import ParameterError
+from ktruntime.engine.generation import AnyPrompt, GenerationRequest
+from ktruntime.engine.request import SAMPLING_FIELDS
+from ktruntime.text.chat import Conversation
 from ktruntime.text.schemas import Schema, Tool
 
 MOST_MESSAGES = 16_384
@@ -55,38 +50,37 @@ Item = TypeVar("Item")
 # Only the first faulty item is described. A million would take a gigabyte.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 JsonSchema = Annotated[Schema, AfterValidator(_shallow)]
-Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
-Stop = Annotated[str, StringConstraints(max_length=LONGEST_STOP)]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
+Stop = Annotated[str, Field(max_length=LONGEST_STOP)]
 Alternatives = Annotated[StrictInt, Field(ge=0, le=MOST_LOGPROBS)]
 Length = Annotated[StrictInt, Field(ge=1)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class Body(BaseModel):
+class Body(BaseModel, extra="allow", allow_inf_nan=False):
     """A parameter that is not declared is refused, unless it is null or changes nothing."""
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
     neutral: ClassVar[dict[str, Any]] = {}
     model: str | None = None
 
-    @model_validator(mode="after")
-    def _refuse_unknown(self) -> Self:
+    def model_post_init(self, _: object) -> None:
         for name, value in (self.model_extra or {}).items():
             if name not in IGNORED and value is not None and value != self.neutral.get(name):
                 raise ValueError(f"the parameter {name!r} is not supported")
-        return self
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class GenerationBody(Body):
+class ChoicesBody(Body):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     n: Annotated[StrictInt, Field(ge=1, le=MOST_CHOICES)] | None = None
     stop: Stop | Annotated[Items[Stop], Field(max_length=MOST_STOPS)] | None = None
     ignore_eos: bool | None = None
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None
     # Sampling checks the ranges of these.
     temperature: float | None = None
     top_p: float | None = None
@@ -98,17 +92,16 @@ class GenerationBody(Body):
     logit_bias: Annotated[dict[int, float], BeforeValidator(_few)] | None = None
     seed: StrictInt | None = None
 
-    @property
-    def answers(self) -> int:
-        return self.n or 1
-
-    @property
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
-
-    @property
-    def wants_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
+    def _request(self, prompts: list[AnyPrompt], **settings: Any) -> GenerationRequest:
+        return GenerationRequest(
+            prompts,
+            self.max_completion_tokens or self.max_tokens,
+            {name: getattr(self, name) for name in SAMPLING_FIELDS},
+            self.n or 1,
+            [self.stop] if isinstance(self.stop, str) else self.stop or [],
+            bool(self.ignore_eos),
+            **settings,
+        )
 
 
 class Part(BaseModel):
@@ -116,11 +109,9 @@ class Part(BaseModel):
     text: str | None = None
     refusal: str | None = None
 
-    @model_validator(mode="after")
-    def _only_text(self) -> Self:
+    def model_post_init(self, _: object) -> None:
         if self.text is None and self.refusal is None:
             raise ValueError(f"only text is supported, and a part of type {self.type!r} has none")
-        return self
 
 
 Content = Items[Part] | str | None
@@ -134,6 +125,11 @@ def text_of(content: Content) -> str:
 
 def paragraphs(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
+
+
+def template_message(role: str, content: str, **others: Any) -> dict[str, Any]:
+    given = {key: value for key, value in others.items() if value}
+    return {"role": "system" if role == "developer" else role, "content": content, **given}
 
 
 class CalledFunction(BaseModel):
@@ -151,20 +147,17 @@ class Thought(BaseModel):
     text: str | None = Field(None, validation_alias=AliasChoices("text", "summary", "thinking"))
 
 
-class Turn(BaseModel):
+class Turn(BaseModel, extra="allow"):
     """Clients echo much that says nothing, so an unknown key is refused only if it may say more."""
 
-    model_config = ConfigDict(extra="allow")
     unread: ClassVar[set[str]] = {"audio", "images", "function_call", "prefix", "partial", "tools"}
     content: Content = None
     name: str | None = None
 
-    @model_validator(mode="after")
-    def _refuse_unread(self) -> Self:
+    def model_post_init(self, _: object) -> None:
         for key, value in (self.model_extra or {}).items():
             if value and (key in self.unread or (key in MISNAMED_CONTENT and not self.content)):
                 raise ValueError(f"the key {key!r} is not supported in a message")
-        return self
 
 
 class Message(Turn):
@@ -180,18 +173,15 @@ class Message(Turn):
     reasoning_details: Items[Thought] | None = None
     thinking_blocks: Items[Thought] | None = None
 
-    @model_validator(mode="after")
-    def _only_the_assistant_acts(self) -> Self:
+    def model_post_init(self, _: object) -> None:
+        super().model_post_init(_)
         if self.role != "assistant" and (self.tool_calls or self._reasoning()):
             raise ValueError("only an assistant message may have tool_calls or reasoning")
-        return self
 
     def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
         others = self.model_dump(include={"name", "tool_calls", "tool_call_id"})
-        others["reasoning_content"] = self._reasoning()
-        given = {key: value for key, value in others.items() if value}
-        return {"role": role, "content": paragraphs(text_of(self.content), self.refusal), **given}
+        content = paragraphs(text_of(self.content), self.refusal)
+        return template_message(self.role, content, **others, reasoning_content=self._reasoning())
 
     def _reasoning(self) -> str:
         texts = (self.reasoning_content, self.reasoning, self.reasoning_text, self.thinking)
@@ -209,11 +199,9 @@ class Function(BaseModel):
         None, validation_alias=AliasChoices("input_schema", "inputSchema"), exclude=True
     )
 
-    @model_validator(mode="after")
-    def _has_parameters(self) -> Self:
+    def model_post_init(self, _: object) -> None:
         if self.misnamed and self.parameters is None:
             raise ValueError("a tool's schema is called `parameters`")
-        return self
 
     def tool(self) -> Tool:
         shown = self.model_dump(include={"name", "description", "parameters"}, exclude_none=True)
@@ -226,11 +214,9 @@ class FunctionTool(BaseModel):
     function: Function
     strict: bool | None = None
 
-    @model_validator(mode="after")
-    def _strict_is_inside(self) -> Self:
+    def model_post_init(self, _: object) -> None:
         if self.strict and not self.function.strict:
             raise ValueError("put `strict` inside `function`")
-        return self
 
 
 class Named(BaseModel):
@@ -246,56 +232,96 @@ class SchemaFormat(BaseModel):
     definition: JsonSchema | None = Field(None, alias="schema")
 
 
-class ResponseFormat(BaseModel):
+class Format(SchemaFormat):
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: SchemaFormat | None = None
-    misplaced: Any = Field(None, alias="schema")
 
-    @model_validator(mode="after")
-    def _has_schema(self) -> Self:
-        given = self.json_schema is not None and self.json_schema.definition is not None
-        if self.misplaced is not None:
-            raise ValueError("put `schema` inside `json_schema`, and use the type json_schema")
-        if self.type == "json_schema" and not given:
+    def model_post_init(self, _: object) -> None:
+        if self.type == "json_schema" and self.definition is None:
             raise ValueError("the type json_schema needs a schema")
-        if self.type != "json_schema" and given:
+        if self.type != "json_schema" and self.definition is not None:
             raise ValueError("a schema needs the type json_schema")
-        return self
 
     def required_schema(self) -> Schema | None:
-        if self.type == "json_schema":
-            return self.json_schema.definition if self.json_schema else None
-        return {"type": "object"} if self.type == "json_object" else None
+        return {"type": "object"} if self.type == "json_object" else self.definition
+
+
+class NestedFormat(Format):
+    json_schema: SchemaFormat | None = None
+
+    def model_post_init(self, _: object) -> None:
+        if self.definition is not None:
+            raise ValueError("put `schema` inside `json_schema`, and use the type json_schema")
+        self.definition = self.json_schema.definition if self.json_schema else None
+        super().model_post_init(_)
+
+
+def conversation(
+    messages: list[dict[str, Any]],
+    functions: Iterable[Function],
+    variables: dict[str, Any] | None,
+    choice: str | Named | None = None,
+    parallel: bool | None = None,
+    form: Format | None = None,
+    effort: Effort | None = None,
+) -> Conversation:
+    tools, named = [function.tool() for function in functions], isinstance(choice, Named)
+    must_call = tools if choice == "required" else []
+    if isinstance(choice, Named):
+        must_call = [tool for tool in tools if tool.name == choice.name]
+    if choice not in (None, "auto", "none") and not must_call:
+        raise ParameterError("tool_choice asks for a tool that is not in tools.", "tool_choice")
+    thinking = None if effort is None else effort != "none"
+    return Conversation(
+        messages,
+        tools=[] if choice == "none" else tools,
+        must_call=must_call,
+        parallel_calls=parallel is not False and not named,
+        schema=form.required_schema() if form else None,
+        thinking=thinking,
+        variables=({"reasoning_effort": effort} if thinking else {}) | (variables or {}),
+    )
 
 
 Messages = Annotated[Items[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
 Tools = Annotated[Items[FunctionTool], Field(max_length=MOST_TOOLS)]
 
 
-class ChatBody(GenerationBody):
+class ChatBody(ChoicesBody):
     neutral = {"modalities": ["text"], "verbosity": "medium"}
     messages: Messages
-    max_tokens: Length | None = None
-    max_completion_tokens: Length | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     tools: Tools | None = None
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
     parallel_tool_calls: bool | None = None
-    response_format: ResponseFormat | None = None
+    response_format: NestedFormat | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    def to_request(self) -> GenerationRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise ParameterError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        choice = self.tool_choice
+        prompt = conversation(
+            [message.for_template() for message in self.messages],
+            (tool.function for tool in self.tools or ()),
+            self.chat_template_kwargs,
+            choice.function if isinstance(choice, NamedChoice) else choice,
+            self.parallel_tool_calls,
+            self.response_format,
+            self.reasoning_effort,
+        )
+        return self._request([prompt], logprobs=(self.top_logprobs or 0) if self.logprobs else None)
 
 
 Ids = Items[StrictInt]
 Several = Field(max_length=MOST_PROMPTS)
 
 
-class CompletionBody(GenerationBody):
+class CompletionBody(ChoicesBody):
     neutral = {"best_of": 1, "suffix": ""}
     prompt: str | Ids | Annotated[Items[str], Several] | Annotated[Items[Ids], Several]
     max_tokens: Annotated[StrictInt, Field(ge=0)] | None = 16
-    max_completion_tokens: Length | None = None
     echo: bool | None = None
     logprobs: Alternatives | None = None
 
@@ -305,9 +331,9 @@ class CompletionBody(GenerationBody):
         several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         return list(prompt) if several else [prompt]
 
-    @property
-    def answers(self) -> int:
-        return super().answers * len(self.prompts)
+    def to_request(self) -> GenerationRequest:
+        scores = bool(self.echo) and self.logprobs is not None
+        return self._request(self.prompts, logprobs=self.logprobs, score_prompt=scores)
 
 
 class TokenizeBody(Body):
@@ -316,6 +342,11 @@ class TokenizeBody(Body):
     messages: Messages | None = None
     tools: Tools | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    def conversation(self) -> Conversation:
+        messages = [message.for_template() for message in self.messages or ()]
+        functions = (tool.function for tool in self.tools or ())
+        return conversation(messages, functions, self.chat_template_kwargs)
 
 
 class DetokenizeBody(Body):

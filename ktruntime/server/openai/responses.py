@@ -3,38 +3,36 @@
 import secrets
 import time
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 
+from ktruntime.engine.generation import Delta, Generation
 from ktruntime.server.errors import ApiError
 from ktruntime.server.openai.responses_body import ResponsesBody
-from ktruntime.server.service import Choice, Service
 from ktruntime.server.writer import Json, Writer
-from ktruntime.text.parsing.pieces import Piece
 
-# By the type of an output item: what the events about its text are called.
-TEXT_EVENTS = {
-    "message": "output_text",
-    "reasoning": "reasoning_text",
-    "function_call": "function_call_arguments",
+# By the kind of a piece: its output item's type, the prefix of its id, and its text events' name.
+ITEMS = {
+    "content": ("message", "msg", "output_text"),
+    "reasoning": ("reasoning", "rs", "reasoning_text"),
+    "arguments": ("function_call", "fc", "function_call_arguments"),
 }
-ITEM_TYPES = {"content": "message", "reasoning": "reasoning", "arguments": "function_call"}
 
 
 class ResponsesWriter(Writer):
-    last_line = b""
-
-    def __init__(self, service: Service, choices: list[Choice], body: ResponsesBody) -> None:
-        super().__init__(service, choices)
+    def __init__(self, body: ResponsesBody, generation: Generation, model: str) -> None:
+        self._generation, (self._choice,) = generation, generation.choices
         self._items: list[Json] = []
-        self._text: list[str] = []  # of the last item
-        self._events = 0
+        self._kind = ""  # of the last item, as is the text
+        self._text: list[str] = []
+        self._numbers = count()
         repeated = {"instructions", "max_output_tokens", "tools", "tool_choice", "reasoning"}
-        sampling = choices[0].request.sampling
+        sampling = self._choice.request.sampling
         self._response = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.name,
+            "model": model,
             "status": "in_progress",
             "output": self._items,
             "tools": [],
@@ -45,100 +43,88 @@ class ResponsesWriter(Writer):
             "store": False,
         } | body.model_dump(include=repeated, exclude_none=True)
 
-    def encode(self, event: Json) -> Iterator[bytes]:
-        self._events += 1
-        numbered = event | {"sequence_number": self._events - 1}
-        yield f"event: {event['type']}\n".encode()
-        yield from super().encode(numbered)
-
     def whole(self) -> Json:
-        (choice,) = self.choices
-        events = [*self.delta(choice, choice.reply.pieces()), *self.end()]
-        return events[-1]["response"]
+        *_, last = *self.delta(Delta(self._choice, self._choice.reply.pieces())), *self.end()
+        return last["response"]
 
     def begin(self) -> Iterator[Json]:
-        yield {"type": "response.created", "response": self._response}
-        yield {"type": "response.in_progress", "response": self._response}
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
 
-    def delta(self, choice: Choice, pieces: list[Piece]) -> Iterator[Json]:
-        for piece in pieces:
-            if piece.kind == "call":
-                yield from self._open("function_call", call_id=piece.id, name=piece.text)
+    def delta(self, delta: Delta) -> Iterator[Json]:
+        for kind, text, id in delta.pieces:
+            if kind == "call":
+                yield from self._open("arguments", arguments="", call_id=id, name=text)
                 continue
-            if not self._items or self._items[-1]["type"] != ITEM_TYPES[piece.kind]:
-                yield from self._open(ITEM_TYPES[piece.kind])
-            self._text.append(piece.text)
-            yield self._text_event("delta", delta=piece.text)
+            if kind != self._kind:
+                fields: Json = {"role": "assistant"} if kind == "content" else {"summary": []}
+                yield from self._open(kind, **fields, content=[])
+            self._text.append(text)
+            yield self._text_event("delta", delta=text)
 
     def end(self) -> Iterator[Json]:
-        cut, usage = self.choices[0].reply.finish == "length", self.usage()
-        status = "incomplete" if cut else "completed"
-        yield from self._close(status)
-        ending = {
-            "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "usage": {
-                "input_tokens": usage["prompt_tokens"],
-                "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
-                "output_tokens": usage["completion_tokens"],
-                "output_tokens_details": usage["completion_tokens_details"],
-                "total_tokens": usage["total_tokens"],
-            },
+        cut = self._choice.reply.finish == "length"
+        yield from self._close(status := "incomplete" if cut else "completed")
+        prompt, cached, generated, reasoning = self._generation.usage
+        usage = {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": generated,
+            "output_tokens_details": {"reasoning_tokens": reasoning},
+            "total_tokens": prompt + generated,
         }
-        yield {"type": f"response.{status}", "response": self._response | ending}
+        details = {"reason": "max_output_tokens"} if cut else None
+        yield self._last_event(status, incomplete_details=details, usage=usage)
 
     def failed(self, error: ApiError) -> Iterator[Json]:
         if self._items:
             self._store_text()
         code = "invalid_prompt" if error.status == 400 else "server_error"
-        failure = {"status": "failed", "error": {"code": code, "message": str(error)}}
-        yield {"type": "response.failed", "response": self._response | failure}
+        yield self._last_event("failed", error={"code": code, "message": str(error)})
 
     def _open(self, kind: str, **fields: Any) -> Iterator[Json]:
         yield from self._close("completed")
-        forms: dict[str, tuple[str, Json]] = {
-            "message": ("msg", {"role": "assistant", "content": []}),
-            "reasoning": ("rs", {"summary": [], "content": []}),
-            "function_call": ("fc", {"arguments": ""}),
-        }
-        prefix, empty = forms[kind]
-        item: Json = {"id": f"{prefix}_{secrets.token_hex(12)}", "type": kind}
-        self._items.append(item := item | {"status": "in_progress", **empty, **fields})
-        yield self._event("output_item.added", item=item)
+        self._kind, (item_type, prefix, part_type) = kind, ITEMS[kind]
+        item: Json = {"id": f"{prefix}_{secrets.token_hex(12)}", "type": item_type}
+        self._items.append(item := item | {"status": "in_progress", **fields})
+        yield self._item_event("output_item.added", item=item)
         if "content" in item:
-            extra: Json = {"annotations": []} if kind == "message" else {}
-            item["content"].append(part := {"type": TEXT_EVENTS[kind], "text": "", **extra})
+            extra: Json = {"annotations": []} if kind == "content" else {}
+            item["content"].append(part := {"type": part_type, "text": "", **extra})
             yield self._part_event("content_part.added", part=part)
 
     def _close(self, status: str) -> Iterator[Json]:
         if not self._items:
             return
-        item, (holder, key) = self._items[-1], self._store_text()
-        if "call_id" in item:
-            whole = self.choices[0].reply.is_whole(item["call_id"])
-            status = "completed" if whole else "incomplete"
-        item["status"] = status
-        named = {"name": item["name"]} if "name" in item else {}
-        yield self._text_event("done", **{key: holder[key]}, **named)
+        item, text = self._items[-1], self._store_text()
         if "content" in item:
-            yield self._part_event("content_part.done", part=holder)
-        yield self._event("output_item.done", item=item)
+            yield self._text_event("done", text=text)
+            yield self._part_event("content_part.done", part=item["content"][0])
+        else:
+            status = "completed" if self._choice.reply.is_whole(item["call_id"]) else "incomplete"
+            yield self._text_event("done", arguments=text, name=item["name"])
+        item["status"] = status
+        yield self._item_event("output_item.done", item=item)
 
-    def _store_text(self) -> tuple[Json, str]:
-        """Puts the last item's text into it, and says where."""
-        item = self._items[-1]
+    def _store_text(self) -> str:
+        item, text, self._text = self._items[-1], "".join(self._text), []
         holder, key = (item["content"][0], "text") if "content" in item else (item, "arguments")
-        holder[key], self._text = "".join(self._text), []
-        return holder, key
+        holder[key] = text
+        return text
 
     def _text_event(self, stage: str, **fields: Any) -> Json:
-        kind = self._items[-1]["type"]
-        extra: Json = {"logprobs": []} if kind == "message" else {}
-        return self._part_event(f"{TEXT_EVENTS[kind]}.{stage}", **fields, **extra)
+        extra: Json = {"logprobs": []} if self._kind == "content" else {}
+        return self._part_event(f"{ITEMS[self._kind][2]}.{stage}", **fields, **extra)
 
     def _part_event(self, name: str, /, **fields: Any) -> Json:
         place = {"content_index": 0} if "content" in self._items[-1] else {}
-        return self._event(name, item_id=self._items[-1]["id"], **place, **fields)
+        return self._item_event(name, item_id=self._items[-1]["id"], **place, **fields)
+
+    def _item_event(self, name: str, /, **fields: Any) -> Json:
+        return self._event(name, output_index=len(self._items) - 1, **fields)
+
+    def _last_event(self, status: str, **fields: Any) -> Json:
+        return self._event(status, response=self._response | {"status": status, **fields})
 
     def _event(self, name: str, /, **fields: Any) -> Json:
-        return {"type": f"response.{name}", "output_index": len(self._items) - 1, **fields}
+        return {"type": f"response.{name}", **fields, "sequence_number": next(self._numbers)}

@@ -1,33 +1,25 @@
-"""The body of /v1/responses, translated to that of a chat completion. Nothing is stored."""
+"""The body of /v1/responses, and its translation. Nothing is stored."""
 
-from typing import Annotated, Literal, Self
+from itertools import groupby
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field
 
-from ktruntime.server.openai.protocol import (
-    MOST_MESSAGES,
-    MOST_TOOLS,
-    Body,
-    ChatBody,
-    Content,
-    Effort,
-    Function,
-    Items,
-    JsonSchema,
-    Length,
-    Named,
-    Turn,
-    paragraphs,
-    text_of,
-)
+from ktruntime.common.errors import ParameterError
+from ktruntime.engine.generation import GenerationRequest
+from ktruntime.server.openai import protocol
+from ktruntime.server.openai.protocol import Content, Items, paragraphs, template_message, text_of
 from ktruntime.server.writer import Json
 
 
-class MessageItem(Turn):
-    unread = Turn.unread | {"tool_calls", "reasoning", "reasoning_content"}  # items of their own
+class MessageItem(protocol.Turn):
+    unread = protocol.Turn.unread | {"tool_calls", "reasoning", "reasoning_content"}
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
+
+    def for_template(self) -> Json:
+        return template_message(self.role, text_of(self.content), name=self.name)
 
 
 class CallItem(BaseModel):
@@ -36,11 +28,19 @@ class CallItem(BaseModel):
     name: str
     arguments: str
 
+    def for_template(self) -> Json:
+        function = {"name": self.name, "arguments": self.arguments}
+        call = {"id": self.call_id, "type": "function", "function": function}
+        return template_message("assistant", "", tool_calls=[call])
+
 
 class OutputItem(BaseModel):
     type: Literal["function_call_output"]
     call_id: str
     output: Content
+
+    def for_template(self) -> Json:
+        return template_message("tool", text_of(self.output), tool_call_id=self.call_id)
 
 
 class ReasoningItem(BaseModel):
@@ -49,15 +49,13 @@ class ReasoningItem(BaseModel):
     summary: Content = None
     encrypted_content: str | None = None
 
-    @model_validator(mode="after")
-    def _is_readable(self) -> Self:
-        if self.encrypted_content and not self.text:
+    def model_post_init(self, _: object) -> None:
+        if self.encrypted_content and not self.for_template():
             raise ValueError("encrypted reasoning cannot be read here, so leave this item out")
-        return self
 
-    @property
-    def text(self) -> str:
-        return text_of(self.content) or text_of(self.summary)
+    def for_template(self) -> Json:
+        text = text_of(self.content) or text_of(self.summary)
+        return template_message("assistant", "", reasoning_content=text) if text else {}
 
 
 def _typed(item: object) -> object:
@@ -71,100 +69,74 @@ Item = Annotated[
 ]
 
 
-class FlatTool(Function):
+class FlatTool(protocol.Function):
     type: Literal["function"]
 
 
-class FlatChoice(Named):
+class FlatChoice(protocol.Named):
     type: Literal["function"]
-
-
-class Format(BaseModel):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    definition: JsonSchema | None = Field(None, alias="schema")
 
 
 class Text(BaseModel):
-    format: Format | None = None
+    format: protocol.Format | None = None
     verbosity: Literal["medium"] | None = None
 
 
 class Reasoning(BaseModel):
-    effort: Effort | None = None
+    effort: protocol.Effort | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(protocol.Body):
     neutral = {"background": False, "truncation": "disabled", "top_logprobs": 0}  # noqa: RUF012
-    input: Annotated[Items[Item], Field(min_length=1, max_length=MOST_MESSAGES)] | str
+    input: Annotated[Items[Item], Field(min_length=1, max_length=protocol.MOST_MESSAGES)] | str
     instructions: str | None = None
     stream: bool | None = None
     stream_options: Json | None = None
     include: Items[Literal["reasoning.encrypted_content"]] | None = None
-    max_output_tokens: Length | None = None
+    max_output_tokens: protocol.Length | None = None
     temperature: float | None = None
     top_p: float | None = None
-    tools: Annotated[Items[FlatTool], Field(max_length=MOST_TOOLS)] | None = None
+    tools: Annotated[Items[FlatTool], Field(max_length=protocol.MOST_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | FlatChoice | None = None
     parallel_tool_calls: bool | None = None
     text: Text | None = None
     reasoning: Reasoning | None = None
     chat_template_kwargs: Json | None = None
 
-    def as_chat(self) -> ChatBody:
-        same = {"model", "temperature", "top_p", "parallel_tool_calls", "chat_template_kwargs"}
-        chat = self.model_dump(include=same | {"stream", "tool_choice"}) | {
-            "messages": self._messages(),
-            "max_tokens": self.max_output_tokens,
-            "tools": [{"type": "function", "function": tool} for tool in self.tools or ()],
-            "reasoning_effort": self.reasoning and self.reasoning.effort,
-        }
-        if isinstance(self.tool_choice, FlatChoice):
-            chat["tool_choice"] = {"type": "function", "function": self.tool_choice}
-        if form := self.text and self.text.format:
-            schema = {"schema": form.definition}
-            chat["response_format"] = {"type": form.type, "json_schema": schema}
-        return ChatBody.model_validate(chat)
+    def to_request(self) -> GenerationRequest:
+        prompt = protocol.conversation(
+            self.messages(),
+            self.tools or (),
+            self.chat_template_kwargs,
+            self.tool_choice,
+            self.parallel_tool_calls,
+            self.text.format if self.text else None,
+            self.reasoning.effort if self.reasoning else None,
+        )
+        sampling = {"temperature": self.temperature, "top_p": self.top_p}
+        return GenerationRequest([prompt], self.max_output_tokens, sampling)
 
-    def _messages(self) -> list[Json]:
-        messages: list[Json] = []
-        if self.instructions:
-            messages.append({"role": "system", "content": self.instructions})
+    def messages(self) -> list[Json]:
+        messages = [template_message("system", self.instructions)] if self.instructions else []
         if isinstance(self.input, str):
-            return [*messages, {"role": "user", "content": self.input}]
-
-        def turn() -> Json:
-            """The assistant's reasoning, text and calls are separate items, but one message."""
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append(
-                    {"role": "assistant", "content": [], "reasoning": [], "tool_calls": []}
-                )
-            return messages[-1]
-
-        for item in self.input:
-            if isinstance(item, CallItem):
-                function = {"name": item.name, "arguments": item.arguments}
-                turn()["tool_calls"].append({"id": item.call_id, "function": function})
-            elif isinstance(item, OutputItem):
-                messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
-                )
-            elif isinstance(item, ReasoningItem):
-                if item.text:
-                    turn()["reasoning"].append(item.text)
-            elif item.role == "assistant":
-                turn()["content"].append(text_of(item.content))
-                turn()["name"] = item.name or turn().get("name")
-            else:
-                messages.append({"role": item.role, "content": item.content, "name": item.name})
-        for message in messages:
-            if message["role"] == "assistant":
-                message["content"] = _run_on(message["content"])
-                message["reasoning"] = paragraphs(*message["reasoning"])
+            return [*messages, template_message("user", self.input)]
+        parts = filter(None, (item.for_template() for item in self.input))
+        for role, run in groupby(parts, lambda part: part["role"]):
+            adjacent = list(run)
+            messages += [_one_turn(adjacent)] if role == "assistant" else adjacent
+        if not messages:
+            raise ParameterError("Invalid input: it has no message.", "input")
         return messages
 
 
-def _run_on(texts: list[str]) -> str:
-    """The text that follows a call may bring its own white space."""
-    first, *others = [text for text in texts if text] or [""]
-    return first + "".join(text if text[0].isspace() else f"\n\n{text}" for text in others)
+def _one_turn(parts: list[Json]) -> Json:
+    """The assistant's reasoning, text and calls are separate items, but one message."""
+    first, *others = [part["content"] for part in parts if part["content"]] or [""]
+    return template_message(
+        "assistant",
+        # The text that follows a call may bring its own white space.
+        first + "".join(text if text[0].isspace() else f"\n\n{text}" for text in others),
+        name=next((part["name"] for part in reversed(parts) if "name" in part), None),
+        tool_calls=[call for part in parts for call in part.get("tool_calls", ())],
+        reasoning_content=paragraphs(*(part.get("reasoning_content") for part in parts)),
+    )

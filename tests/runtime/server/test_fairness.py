@@ -13,12 +13,12 @@ import pytest
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import ChatOptions, EngineOptions, ServerOptions
 from ktruntime.engine.engine import Engine
+from ktruntime.engine.generation import Processor
 from ktruntime.engine.request import Logprobs, Request, Sampling, Update
 from ktruntime.server.answer import Answer
 from ktruntime.server.metrics import Metrics
 from ktruntime.server.openai.completions import ChatWriter, CompletionWriter
 from ktruntime.server.openai.protocol import ChatBody, CompletionBody
-from ktruntime.server.service import Service
 from runtime.server.harness import VOCAB, until
 
 DEEP = 32_768
@@ -78,7 +78,7 @@ def test_a_prompt_that_goes_on_from_deep_in_the_cache_starts_with_a_short_step(t
     assert longest_gap(timeline.prefill([7] * DEEP + [8] * 600)[1]) < 0.6
 
 
-def test_a_card_s_long_steps_wait_until_nobody_is_answered(timeline):
+def test_a_gpu_s_long_steps_wait_until_nobody_is_answered(timeline):
     timeline.engine.scheduler.long_steps = range(1024, 4097)
     answer = timeline.submit([5, 6])
     timeline.engine.step()
@@ -128,7 +128,7 @@ def test_a_large_answer_is_encoded_in_turns_with_other_work(pack, echo, stream):
     """All of its tokens are there at once, as after a reader's pause."""
     tokens, scores = 500, Logprobs(-1.0, [(id, -2.0) for id in range(70, 90)])
 
-    def submit(requests, hear):
+    async def submit(requests, hear):
         (request,) = requests
         if echo:
             hear(Update(request.id, 0, prompt_scores=[scores] * (tokens - 1)))
@@ -137,14 +137,14 @@ def test_a_large_answer_is_encoded_in_turns_with_other_work(pack, echo, stream):
         hear(Update(request.id, 0, finish="length"))
 
     link = SimpleNamespace(submit=submit, cancel=lambda id: None, metrics=Metrics())
-    service = Service(Pack(pack), ChatOptions(), ServerOptions(), link)
+    link.options, processor = ServerOptions(), Processor(Pack(pack), ChatOptions())
     if echo:
-        asked = CompletionBody(prompt=[70] * tokens, echo=True, logprobs=20)
-        writer = CompletionWriter(service, service.completion(asked, 2048), False)
+        body = CompletionBody(prompt=[70] * tokens, echo=True, logprobs=20)
     else:
-        asked = ChatBody(messages=[{"role": "user", "content": "Hi"}], logprobs=True)
-        writer = ChatWriter(service, service.chat(asked, 2048), False)
-    spell, turns, sent = service.tokenizer.token_bytes, [0], []
+        body = ChatBody(messages=[{"role": "user", "content": "Hi"}], logprobs=True)
+    generation = processor.prepare(body.to_request(), 2048)
+    writer = (CompletionWriter if echo else ChatWriter)(body, generation, "model")
+    spell, turns, sent = processor.tokenizer.token_bytes, [0], []
 
     def counted(token):
         turns[-1] += 1
@@ -154,14 +154,14 @@ def test_a_large_answer_is_encoded_in_turns_with_other_work(pack, echo, stream):
         sent.append(message.get("body", b""))
 
     async def serve():
-        answer = Answer(writer, stream, 0)
+        answer = Answer(link, generation, writer, stream, 0)
         task = asyncio.create_task(answer({"type": "http", "path": "/"}, asyncio.Future, send))
         while not task.done():
             turns.append(0)
             await asyncio.sleep(0)
         await task
 
-    service.tokenizer.token_bytes = counted
+    processor.tokenizer.token_bytes = counted
     asyncio.run(serve())
     assert b"".join(sent).count(b"-2.0") >= 19 * (tokens - 1)
     assert max(turns) < sum(turns) / 4

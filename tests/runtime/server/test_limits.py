@@ -9,8 +9,8 @@ import pytest
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.common.errors import ContextExceededError
-from ktruntime.server import guards, service
-from ktruntime.server.openai import protocol
+from ktruntime.server import guards
+from ktruntime.server.openai import protocol, routes
 from ktruntime.text import chat, grammar
 from ktruntime.text.templates import jinja as rendering
 from ktruntime.text.templates import template
@@ -135,7 +135,7 @@ def test_the_manual_states_every_limit():
     table = (ROOT / "docs" / "api.md").read_text().split("| Limit |")[1]
     stated = {int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", table)}
     stated |= {int(number) << 20 for number in re.findall(r"(\d+) MiB", table)}
-    for module in (guards, protocol, service, chat, grammar, rendering, template):
+    for module in (guards, protocol, routes, chat, grammar, rendering, template):
         for name, value in vars(module).items():
             if name.startswith(("MOST_", "LONGEST_", "DEEPEST_")):
                 assert value in stated, name

@@ -347,7 +347,7 @@ def test_responses_keep_every_item():
         turn("assistant", "Before."),
     ]
     items += [called, thought(summary="Two."), turn("assistant", "After."), thought()]
-    _, step = (one.for_template() for one in ResponsesBody(input=items).as_chat().messages)
+    _, step = ResponsesBody(input=items).messages()
     assert (step["reasoning_content"], step["content"]) == ("One.\n\nTwo.", "Before.\n\nAfter.")
     for item, cause in [
         (thought() | {"encrypted_content": "gAAA"}, "encrypted reasoning"),

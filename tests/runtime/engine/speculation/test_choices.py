@@ -80,7 +80,10 @@ def test_drafts_get_only_spare_pages_and_give_them_back():
     scheduler = Scheduler(PageCache(3), 256, 4)
     first, second = (Sequence(n, [n] * 62, logits_from=61) for n in range(2))
     scheduler.add(first), scheduler.add(second), scheduler.schedule()
-    assert (scheduler.lend(first, 5), scheduler.lend(second, 5)) == (5, PAGE - 62)
+    assert (scheduler.reserve_drafts(first, 5), scheduler.reserve_drafts(second, 5)) == (
+        5,
+        PAGE - 62,
+    )
     scheduler.record(first, 62)
     assert (scheduler.cache.available, scheduler.preemptions) == (1, 0)
     scheduler.audit()
@@ -154,12 +157,12 @@ def test_a_long_step_is_cancelled_only_for_those_who_fill_most_of_it(tiny_pack, 
         expected, engine = loaded.generate(short.prompt, 3, temperature=0), inner(loaded)
         begin = engine.model.begin
 
-        def as_a_card_does(segments):
+        def as_a_gpu_does(segments):
             if engine.model.interrupted():
                 raise StepCancelled
             return begin(segments)
 
-        monkeypatch.setattr(engine.model, "begin", as_a_card_does)
+        monkeypatch.setattr(engine.model, "begin", as_a_gpu_does)
         engine.submit(long), engine.submit(short)
         engine.abandoned = lambda: [long.id]
         assert engine.step() == []

@@ -1,0 +1,147 @@
+"""The one request that every API and command translates to, and the events that answer it."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from ktformats.pack.reader import Pack
+from ktruntime.common.errors import ParameterError
+from ktruntime.config.options import ChatOptions
+from ktruntime.engine.defaults import default_sampling, with_overrides
+from ktruntime.engine.request import Logprobs, Request, Update
+from ktruntime.text.chat import Chat, Conversation
+from ktruntime.text.output import Reply
+from ktruntime.text.parsing.pieces import Piece
+from ktruntime.text.tokenizer import Tokenizer
+
+SEED_STRIDE = 1 << 64  # so that no choice repeats the first choice of another seed
+Scored = tuple[int, Logprobs | None]
+AnyPrompt = Conversation | str | list[int]  # text and token ids are continued as they are
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    prompts: Sequence[AnyPrompt]
+    max_tokens: int | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # overrides the pack's `Sampling`
+    n: int = 1  # choices for each prompt
+    stops: list[str] = field(default_factory=list)
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to report with each token
+    score_prompt: bool = False
+
+
+@dataclass(eq=False)
+class Choice:
+    index: int
+    request: Request
+    reply: Reply
+    cached: int = 0  # prompt tokens that came from the prefix cache
+    prompt_scores: list[Logprobs] = field(default_factory=list)  # from the second token on
+    scored: list[Scored] = field(default_factory=list)  # not yet sent
+
+
+class Delta(NamedTuple):
+    """New reasoning, content or calls. In a choice's last delta, `choice.reply.finish` is set."""
+
+    choice: Choice
+    pieces: list[Piece]
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    generated: int
+    reasoning: int
+
+
+class Generation:
+    """The choices of one request. It turns the engine's updates into deltas."""
+
+    def __init__(self, choices: list[Choice], n: int, tokenizer: Tokenizer) -> None:
+        self.choices, self.n, self.tokenizer = choices, n, tokenizer
+        self.open = {choice.request.id: choice for choice in choices}
+        self.first_token: float | None = None  # by `time.monotonic`
+
+    def add(self, update: Update) -> Delta:
+        choice = self.open[update.id]
+        if update.prompt_scores is not None:
+            choice.prompt_scores += update.prompt_scores
+            return Delta(choice, [])
+        self.first_token, choice.cached = self.first_token or time.monotonic(), update.cached
+        if update.token is not None and update.logprobs:
+            choice.scored.append((update.token, update.logprobs))
+        pieces = choice.reply.add(update.token, update.finish)
+        if choice.reply.finish:
+            del self.open[update.id]
+        return Delta(choice, pieces)
+
+    @property
+    def usage(self) -> Usage:
+        firsts = self.choices[:: self.n]  # a prompt counts once, however many answers it gets
+        return Usage(
+            sum(len(choice.request.prompt) for choice in firsts),
+            sum(choice.cached for choice in firsts),
+            sum(choice.reply.tokens for choice in self.choices),
+            sum(choice.reply.reasoning_tokens for choice in self.choices),
+        )
+
+    def decode_speed(self) -> float | None:
+        """Tokens a second since the first."""
+        later = self.usage.generated - len(self.choices)
+        seconds = self.first_token and time.monotonic() - self.first_token
+        return later / seconds if seconds and later > 0 else None
+
+
+class Processor:
+    """Renders, tokenizes and checks requests. It needs no model."""
+
+    def __init__(self, pack: Pack, options: ChatOptions) -> None:
+        self.tokenizer, self._sampling = Tokenizer(pack), default_sampling(pack)
+        self._pack, self._options = pack, options
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self._pack, self.tokenizer, self._options)
+
+    def prepare(self, asked: GenerationRequest, context: int) -> Generation:
+        pairs = (pair for one in asked.prompts for pair in self._choices(asked, one, context))
+        choices = [Choice(index, *pair) for index, pair in enumerate(pairs)]
+        return Generation(choices, asked.n, self.tokenizer)
+
+    def _choices(
+        self, asked: GenerationRequest, prompt: AnyPrompt, context: int
+    ) -> Iterator[tuple[Request, Reply]]:
+        if isinstance(prompt, Conversation):
+            if prompt.thinking and not self.chat.can_think:
+                message = "This model does not reason, so reasoning_effort is not supported."
+                raise ParameterError(message, "reasoning_effort")
+            rendered = self.chat.prompt(prompt, context)
+            ids, grammar = rendered.ids, rendered.grammar
+            new_reply = partial(self.chat.reply, prompt, rendered, asked.stops)
+        else:
+            ids = (
+                self.tokenizer.encode(prompt, True, context) if isinstance(prompt, str) else prompt
+            )
+            grammar, new_reply = None, partial(Reply, self.tokenizer, asked.stops, continues=ids)
+        if grammar and asked.ignore_eos:
+            raise ParameterError("A schema ends the answer, so drop ignore_eos.", "ignore_eos")
+        sampling = with_overrides(self._sampling, asked.sampling)
+        stop_ids = frozenset() if asked.ignore_eos else self.tokenizer.stop_ids
+        for number in range(asked.n):
+            request = Request(
+                ids,
+                asked.max_tokens,
+                sampling,
+                stop_ids,
+                grammar,
+                asked.logprobs,
+                "logprobs" if asked.score_prompt else None,
+            )
+            if not number:
+                request.check(self.tokenizer.vocab, context)
+            if sampling.seed is not None:
+                sampling = replace(sampling, seed=sampling.seed + SEED_STRIDE)
+            yield request, new_reply()
