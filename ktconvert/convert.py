@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from ktconvert.calibration.calibrator import Calibrator, warn_of_rare_experts
 from ktconvert.calibration.text import MOST_TOKENS, read_calibration_text, token_windows
-from ktconvert.downloads import Downloads, hub_repo
+from ktconvert.downloads import Downloads
 from ktconvert.mapping.copies import tied_head_fault, without_copies
 from ktconvert.mapping.keymap import KeyMap, MappedPart, open_keymap
 from ktconvert.mapping.recipe import Recipe, uniform_recipe
@@ -61,7 +61,7 @@ class Conversion:
         self.keymap, self.recipe, self.folder, self._force = keymap, recipe, Path(folder), force
         keymap.log_notices()
         self._staging = self.folder / WORKSPACE / DOWNLOADS if low_disk else None
-        if low_disk and not any(map(hub_repo, keymap.parts)):
+        if low_disk and not any(mapped.source.repo for mapped in keymap.parts):
             raise KtError("--low-disk is for a Hub id, and this source is already on the disk.")
 
     def downloads(self, finished: frozenset[str] = frozenset()) -> Downloads:

@@ -57,10 +57,6 @@ class Downloads:
         return {s for s in self._needs[number] if self._staging and self._last_use[s] == number}
 
 
-def hub_repo(mapped: MappedPart) -> Files | None:
-    return mapped.source.repo
-
-
 def _absent_shards(mapped: MappedPart) -> list[Shard]:
     if not (repo := mapped.source.repo):
         return []

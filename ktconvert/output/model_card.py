@@ -10,7 +10,7 @@ from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from yaml import YAMLError, safe_load
 
 from ktconvert.output.disk import human
-from ktconvert.sources.safetensors import SafetensorsSource
+from ktconvert.sources.safetensors.source import SafetensorsSource
 from ktconvert.sources.source import Source
 from ktformats.errors import KtError
 from ktformats.pack.manifest import Manifest, Origin, write_atomically

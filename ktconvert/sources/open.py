@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ktconvert.sources.files import Files, open_folder
-from ktconvert.sources.safetensors import SafetensorsSource
+from ktconvert.sources.safetensors.source import SafetensorsSource
 from ktconvert.sources.source import Source
 from ktformats.errors import KtError
 from ktformats.pack.layout import dense_file
@@ -74,8 +74,8 @@ def _point_to_subfolders(path: Path) -> None:
 
 def open_gguf(path: Path) -> Source:
     """Takes a file, any part of a split one, or the folder that holds one model."""
-    from ktconvert.sources.gguf.files import read_parts  # only these need the gguf package
     from ktconvert.sources.gguf.source import GgufSource
+    from ktconvert.sources.gguf.splits import read_parts  # only these need the gguf package
 
     return GgufSource(read_parts(path.absolute()))
 

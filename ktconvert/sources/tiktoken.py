@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from ktconvert.sources.byte_level import RULES, bpe_json, byte_level_stages, merges_by_rank
+from ktconvert.sources.bpe import RULES, bpe_json, byte_level_stages, merges_by_rank
 from ktformats.errors import KtError, damaged
 
 TIKTOKEN = "tiktoken.model"

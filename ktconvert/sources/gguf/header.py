@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from ktconvert.sources.gguf.blocks import readable_type
+from ktconvert.sources.gguf.quants import readable_type
 from ktformats.errors import KtError, damaged
 from ktformats.limits import LARGEST_LISTING, LARGEST_VOCAB
 from ktformats.tensorfile import LONGEST_NAME, read_bytes

@@ -9,10 +9,10 @@ from gguf import GGMLQuantizationType
 from torch import Tensor
 
 from ktconvert.sources.files import local_fingerprint
-from ktconvert.sources.gguf.blocks import NIBBLE_LAYOUTS, to_floats, to_nibbles
 from ktconvert.sources.gguf.config import find_family, rebuild_config
 from ktconvert.sources.gguf.header import Header, StoredTensor
 from ktconvert.sources.gguf.metadata import Metadata
+from ktconvert.sources.gguf.quants import NIBBLE_LAYOUTS, to_floats, to_nibbles
 from ktconvert.sources.gguf.tokenizer import Vocabulary, to_json
 from ktconvert.sources.source import Shapes, Source
 from ktformats.errors import KtError

@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from ktconvert.sources.byte_level import RULES, Merges, bpe_json, byte_level_stages, merges_by_rank
+from ktconvert.sources.bpe import RULES, Merges, bpe_json, byte_level_stages, merges_by_rank
 from ktconvert.sources.gguf.metadata import Metadata
 from ktformats.errors import KtError
 from ktformats.pack.reader import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG

@@ -6,20 +6,25 @@ and counts only if the model ends its turn with it.
 
 from contextlib import suppress
 
+from ktruntime.text.dialects.dialect import Dialect
 from ktruntime.text.parsing.pieces import Kind, Piece
 from ktruntime.text.parsing.scanner import CutTextError, Reading, UnexpectedTextError
 from ktruntime.text.parsing.tool_calls import CallReader
+from ktruntime.text.schemas import Tool
 
 FENCE, TICK = "```", "`"
 
 
 class Channel:
-    def __init__(self, kind: Kind, reader: CallReader | None, finds_unmarked: bool) -> None:
-        self.pieces = reader.pieces if reader else []
-        self.calls = reader.calls if reader else {}
+    def __init__(
+        self, kind: Kind, dialect: Dialect | None, tools: list[Tool], constrained: bool
+    ) -> None:
+        self._kind = kind
+        self._reader = reader = CallReader(dialect, tools) if dialect and tools else None
+        self.pieces, self.calls = (reader.pieces, reader.calls) if reader else ([], {})
         self.has_stray_call = False  # the remains of a call that could not be read
-        self._kind, self._reader = kind, reader
-        self._unmarked = reader.unmarked if reader and finds_unmarked else ()
+        forms = dialect.markers.unmarked if dialect and not constrained else ()
+        self._unmarked = {form.replace("NAME", one.name) for form in forms for one in tools} - {""}
         self._reading = self._read(reader) if reader else None
         self._space: list[str] = []  # held back, because none belongs before a call
         self._last = ""  # the last character of prose
@@ -100,6 +105,7 @@ class Channel:
         self._after_call |= len(reader.calls) > before
 
     def _draft(self, reader: CallReader, unmarked: bool = False) -> Reading[None]:
+        """Reads calls without emitting them, and then keeps them or emits their text instead."""
         start, pieces, reader.pieces = reader.at, reader.pieces, []
         before, meant = len(reader.calls), False
         with suppress(UnexpectedTextError):

@@ -5,9 +5,8 @@ from contextlib import suppress
 from ktruntime.text.control_tokens import END_THINK, THINK
 from ktruntime.text.dialects.dialect import Dialect
 from ktruntime.text.parsing.channel import Channel
-from ktruntime.text.parsing.pieces import Kind, Piece, joined
+from ktruntime.text.parsing.pieces import Piece, joined
 from ktruntime.text.parsing.scanner import CutTextError, Reading, Scanner
-from ktruntime.text.parsing.tool_calls import CallReader
 from ktruntime.text.schemas import Tool
 
 
@@ -19,13 +18,9 @@ class AnswerParser:
 
         `constrained` says that a grammar is in force, so that every call has its opening marker.
         """
-
-        def channel(kind: Kind) -> Channel:
-            reader = CallReader(dialect, tools) if dialect and tools else None
-            return Channel(kind, reader, finds_unmarked=not constrained)
-
         self.thinking = thinking
-        self._reasoning, self.content = channel("reasoning"), channel("content")
+        self._reasoning = Channel("reasoning", dialect, tools, constrained)
+        self.content = Channel("content", dialect, tools, constrained)
         self._scanner = Scanner()
         self._reading = self._read()
 

@@ -14,7 +14,7 @@ from ktruntime.text.dialects.dialect import Dialect
 from ktruntime.text.parsing.json_repair import QUOTES, WORD, copy_json, read_json, repair_json
 from ktruntime.text.parsing.pieces import Piece
 from ktruntime.text.parsing.scanner import CutTextError, Reading, UnexpectedTextError
-from ktruntime.text.parsing.xml_arguments import TagScanner, XmlArguments
+from ktruntime.text.parsing.xml_arguments import XmlReader
 from ktruntime.text.schemas import Tool, as_json
 
 FENCES = ("```json", "```")
@@ -22,20 +22,15 @@ ARGUMENT_KEYS = ("arguments", "parameters")
 POSSIBLE_NAME = re.compile(r"\w[\w.:/-]*")
 
 
-class CallReader(TagScanner):
+class CallReader(XmlReader):
     def __init__(self, dialect: Dialect, tools: list[Tool]) -> None:
-        super().__init__(dialect.markers)
+        super().__init__(dialect)
         self.pieces: list[Piece] = []
         self.calls: dict[str, bool] = {}  # by id, whether each has been read to its end
         self.delivered = 0  # the text up to here has become pieces
         self._dialect = dialect
         self._tools = {tool.name: tool for tool in tools}
         self._id, self._in_section = "", False
-
-    @property
-    def unmarked(self) -> tuple[str, ...]:
-        forms = self.markers.unmarked
-        return tuple({form.replace("NAME", name) for form in forms for name in self._tools} - {""})
 
     def read_calls(self) -> Reading[bool]:
         """Reads calls while they follow each other. Says whether a marker closed the last."""
@@ -57,7 +52,7 @@ class CallReader(TagScanner):
         found = yield from self.accept_all(*markers.starts)
         self._in_section |= any(marker in markers.opens for marker in found)
         called = any(marker in markers.calls for marker in found)
-        # Without all of its markers, only what names one of the tools is taken for a call.
+        # Unless all its opening markers are there, a call must name a known tool.
         marked = (self._in_section or not markers.opens) and (called or not markers.calls)
         yield from self.accept_all("[")
         if listable := (yield from self.peek("{")):
@@ -73,19 +68,17 @@ class CallReader(TagScanner):
         markers = self.markers
         spaced = yield from self.read_run()
         word, after = yield from self._head()
-        tool = self._tool(self._dialect.name_in(word, self._tools), marked and not spaced)
+        self._tool = tool = self._find_tool(word, marked and not spaced)
         if tool.properties and (yield from self.peek(*markers.calls)):
             start = self.at
             yield from self.accept_all(*markers.calls)
             if (yield from self._head())[0] != word:
                 self.back_to(start)
         id = word if self._dialect.id_prefix and re.search(r":[0-9]+$", word) else ""
-        if tags := self._dialect.tags:
-            arguments = XmlArguments(self, tags, tool, self._send)
-            if (yield from arguments.next_key()):
-                self._begin(tool, id)
-                self._finish((yield from arguments.copy()))
-                return
+        if self._dialect.tags and (yield from self.next_key()):
+            self._begin(tool, id)
+            self._finish((yield from self.copy_arguments(self._send)))
+            return
         fenced = yield from self.accept_all(*FENCES)
         if (yield from self.peek("{")):
             self._begin(tool, id)
@@ -143,8 +136,7 @@ class CallReader(TagScanner):
         separator = yield from self.accept_all("{")
         while separator and (key := (yield from self._member_key())):
             if key == "name" and tool is None:
-                name = _string((yield from read_json(self))).strip()
-                tool = self._tool(self._dialect.name_in(name, self._tools), marked)
+                tool = self._find_tool(_string((yield from read_json(self))).strip(), marked)
             elif key in ARGUMENT_KEYS and rest is None:
                 harmless |= others.keys() if marked else set()
                 if tool and (yield from self.peek("{")):
@@ -188,8 +180,9 @@ class CallReader(TagScanner):
     def _empty_object(self) -> Reading[object]:
         return (yield from self.accept("{")) and (yield from self.accept("}"))
 
-    def _tool(self, name: str, marked: bool) -> Tool:
+    def _find_tool(self, word: str, marked: bool) -> Tool:
         """A well-formed call of an unknown tool is passed on, for the client to answer."""
+        name = self._dialect.name_in(word, self._tools)
         if name not in self._tools and not (marked and POSSIBLE_NAME.fullmatch(name)):
             raise UnexpectedTextError
         return self._tools.get(name) or Tool(name)

@@ -12,7 +12,7 @@ import torch
 
 import tiny
 import tiny_gguf
-from ktconvert.sources.gguf.blocks import NIBBLE_LAYOUTS, to_floats
+from ktconvert.sources.gguf.quants import NIBBLE_LAYOUTS, to_floats
 from ktconvert.sources.open import open_gguf
 from ktconvert.sources.source import NIBBLE_TYPES
 from ktformats.families import read_architecture

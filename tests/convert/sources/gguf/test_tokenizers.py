@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import tiny
 import tiny_gguf
-from ktconvert.sources.byte_level import RULES
+from ktconvert.sources.bpe import RULES
 from ktconvert.sources.gguf.header import read_header
 from ktconvert.sources.gguf.metadata import Metadata
 from ktconvert.sources.gguf.tokenizer import Vocabulary

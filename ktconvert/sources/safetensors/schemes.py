@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktconvert.sources.shards import Shards
+from ktconvert.sources.safetensors.shards import Shards
 from ktformats.errors import KtError
 from ktformats.families.config import Config, require
 from ktformats.limits import WIDEST

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ktconvert.sources.files import Files, local_fingerprint
-from ktconvert.sources.schemes import Plain, find_scheme, read_fp8_block
-from ktconvert.sources.shards import Shards
-from ktconvert.sources.small_files import collect_small_files
+from ktconvert.sources.safetensors.schemes import Plain, find_scheme, read_fp8_block
+from ktconvert.sources.safetensors.shards import Shards
+from ktconvert.sources.safetensors.small_files import collect_small_files
 from ktconvert.sources.source import Shapes, Source
 from ktformats.errors import KtError
 from ktformats.families import read_architecture, text_config

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints: a config, safetensors shards and tokenizer files."""
