@@ -30,10 +30,10 @@ def warn_of_bad_template(template: bytes | None) -> None:
     """Only a warning, because `serve` can be given another template."""
     # Late, to stay out of a conversion's peak memory.
     from ktruntime.text.templates.loading import unwrapped
-    from ktruntime.text.templates.template import Template
+    from ktruntime.text.templates.template import ChatTemplate
 
     try:
         if template:
-            Template.for_chat(unwrapped(decode_text(template, CHAT_TEMPLATE), CHAT_TEMPLATE), {})
+            ChatTemplate(unwrapped(decode_text(template, CHAT_TEMPLATE), CHAT_TEMPLATE), {})
     except KtError as error:
         log.warning("`ktruntime serve` will refuse the pack's own template. %s", error)

@@ -14,7 +14,7 @@ from ktruntime.text.parsing.parser import AnswerParser
 from ktruntime.text.schemas import Schema, Tool
 from ktruntime.text.templates import history
 from ktruntime.text.templates.loading import find_template
-from ktruntime.text.templates.template import SWITCHES, Message, Template
+from ktruntime.text.templates.template import SWITCHES, ChatTemplate, Message
 from ktruntime.text.tokenizer import Tokenizer
 
 MOST_GRAMMAR_SECONDS = 2  # the engine compiles it again, and no other answer moves meanwhile
@@ -43,17 +43,14 @@ class Chat:
         self._tokenizer = tokenizer
         source = find_template(pack, tokenizer, options.chat_template)
         tokens = tokenizer.named_tokens, tokenizer.control
-        self._template = Template.for_chat(source, *tokens) if source else None
-        self.has_template = self._template is not None
-        self.dialect = self._template.dialect if self._template else None
+        self._template = template = ChatTemplate(source, *tokens) if source else None
+        self.has_template = template is not None
+        self.dialect = template.dialect if template else None
         self._has_think_block = END_THINK in (source or "")
+        self.can_think = self._has_think_block or bool(template and template.has_thinking_switch)
         self._thinking = {"auto": None, "on": True, "off": False}[options.thinking]
         if self._thinking and not self.can_think:
             raise KtError("This model's chat template has no think block. Drop --thinking on.")
-
-    @property
-    def can_think(self) -> bool:
-        return self._has_think_block or bool(self._template and self._template.has_thinking_switch)
 
     def prompt(self, conversation: Conversation, context: int | None = None) -> Prompt:
         marked = self._marked(conversation)

@@ -58,7 +58,7 @@ class Header(NamedTuple):
 
 
 class Cursor:
-    """Reads values in turn. No length is believed until the file is known to hold it."""
+    """Reads values in turn. Every length is checked against the file's size first."""
 
     def __init__(self, file: BinaryIO, path: Path, position: int) -> None:
         self.file, self.path = file, path

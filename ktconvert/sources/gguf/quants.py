@@ -1,4 +1,4 @@
-"""GGUF's number types. Rows are stored as whole blocks, so any run of them decodes alone."""
+"""GGML's quantization types. Rows are stored as whole blocks, so any run of them decodes alone."""
 
 import math
 from functools import cache

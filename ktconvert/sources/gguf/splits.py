@@ -1,4 +1,4 @@
-"""Finds every part of a GGUF model, and checks that they belong together."""
+"""Finds every file of a split GGUF model, and checks that they belong together."""
 
 import re
 from pathlib import Path

@@ -24,6 +24,8 @@ Stored = dict[str, tuple[Shape, tuple[str, ...]]]
 
 @dataclass(slots=True)
 class Plain:
+    """One weight, as floats. Where a tensor stacks several matrices, `stack` picks one."""
+
     shards: Shards
     name: str
     shape: Shape
@@ -60,9 +62,7 @@ class Fp8(Plain):
         bands = torch.arange(start, stop) // self.block[0]
         scales = self.shards.rows(self.scale, stack, int(bands[0]), int(bands[-1]) + 1).float()
         scales = scales.index_select(1, torch.arange(self.shape[-1]) // self.block[1])
-        return (
-            self.shards.rows(self.name, stack, start, stop).float().mul_(scales[bands - bands[0]])
-        )
+        return Plain.read(self, stack, start, stop).mul_(scales[bands - bands[0]])
 
 
 class Int4(Plain):

@@ -36,7 +36,6 @@ class Shards:
                 self._add(file, header, index)
 
     def rows(self, name: str, stack: int, start: int, stop: int) -> Tensor:
-        """Where the tensor stacks several matrices, `stack` picks one."""
         entry = self.entries[name]
         row = ITEM_BYTES[entry.dtype] * (entry.shape[-1] if len(entry.shape) > 1 else 1)
         offset = entry.offset + (start + (stack and stack * entry.shape[-2])) * row

@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint: config.json, safetensors files and a tokenizer."""
+"""Reads a model's tensors from safetensors shards, whatever their quantization scheme."""
 
 import re
 from collections.abc import Iterator

@@ -9,10 +9,10 @@ from ktformats.errors import KtError
 from ktruntime.text.control_tokens import END_THINK, THINK
 from ktruntime.text.dialects.dialect import Dialect
 from ktruntime.text.schemas import Tool, as_json
-from ktruntime.text.templates.template import Message, Template
+from ktruntime.text.templates.template import ChatTemplate, Message
 
 
-def adapted(messages: list[Message], tools: list[Tool], template: Template) -> list[Message]:
+def adapted(messages: list[Message], tools: list[Tool], template: ChatTemplate) -> list[Message]:
     if template.has_think_block:
         messages = [_with_reasoning_apart(message) for message in messages]
     if any("name" in message for message in messages) and not template.shows_names:
@@ -97,7 +97,7 @@ def _with_numbered_ids(messages: list[Message], prefix: str, shown: bool) -> lis
     return result
 
 
-def _with_calls_adapted(messages: list[Message], template: Template) -> list[Message]:
+def _with_calls_adapted(messages: list[Message], template: ChatTemplate) -> list[Message]:
     """Gives arguments the type that the template takes. Calls that it would drop become text."""
     result = list(messages)
     rounds = [at for at, message in enumerate(messages) if message.get("tool_calls")]
@@ -129,7 +129,7 @@ def _arguments(function: dict[str, str]) -> dict[str, Any]:
     return value if isinstance(value, dict) else {"arguments": value}
 
 
-def _description(tools: list[Tool], template: Template) -> str:
+def _description(tools: list[Tool], template: ChatTemplate) -> str:
     listing = "\n".join(as_json(tool.definition["function"]) for tool in tools)
     call = "tool_name", {"parameter_name": "value"}
     example = required(template.dialect).write([call], template.control.marked)

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 from ktformats.errors import KtError
 from ktruntime.text import sandbox
@@ -26,30 +25,14 @@ PROBE_TOOL = {
 class Template:
     """What it renders has its control tokens marked, for `Tokenizer.encode_prompt`."""
 
-    def __init__(
-        self, source: str, named_tokens: dict[str, str], control_tokens: Iterable[str] = ()
-    ) -> None:
+    def __init__(self, source: str, named: dict[str, str], control: Iterable[str] = ()) -> None:
+        """`named` are tokens such as `bos_token`, and `control` are all control tokens."""
         self._source, self.has_think_block = source, END_THINK in source
         self.dialect = dialect_of(source)
-        self.control = ControlTokens(frozenset({THINK, END_THINK, *control_tokens}))
-        named = {name: self.control.marked(text) for name, text in named_tokens.items()}
+        self.control = ControlTokens(frozenset({THINK, END_THINK, *control}))
+        named = {name: self.control.marked(text) for name, text in named.items()}
         self._defaults = {"documents": None, **named}
         self._run(jinja.check)
-
-    @classmethod
-    def for_chat(
-        cls, source: str, named_tokens: dict[str, str], control_tokens: Iterable[str] = ()
-    ) -> Self:
-        """Refuses a text that is no chat template. Any text at all is valid Jinja."""
-        template = cls(source, named_tokens, control_tokens)
-        text = template._probe(_turns("user"))
-        if text is not None and not re.search("(?i)probe_0", text):
-            raise KtError(
-                "The chat template leaves out the user's message, so it is not a Jinja template "
-                f"for chat. It begins with {source.strip()[:60]!r}. Give one with --chat-template."
-            )
-        template.control = replace(template.control, assembled=template._assembled_tokens())
-        return template
 
     def render(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
@@ -61,6 +44,44 @@ class Template:
         if self.dialect and self.dialect.fix_prompt:
             return self.dialect.fix_prompt(text, self._source, self.control.marked)
         return text
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        refusal = "The chat template {}. Send fewer messages, or give another with --chat-template."
+        return sandbox.run(MOST_SECONDS, refusal, function, self._source, self.control, *arguments)
+
+
+class ChatTemplate(Template):
+    """Finds out with probe conversations what the template shows, and what it drops."""
+
+    def __init__(self, source: str, named: dict[str, str], control: Iterable[str] = ()) -> None:
+        super().__init__(source, named, control)
+        question = _turns("user")
+        text = self._probe(question)
+        if text is not None and not re.search("(?i)probe_0", text):  # any text is valid Jinja
+            raise KtError(
+                "The chat template leaves out the user's message, so it is not a Jinja template "
+                f"for chat. It begins with {source.strip()[:60]!r}. Give one with --chat-template."
+            )
+
+        def shows(*roles: str) -> bool:
+            if (shown := self._probe(turns := _turns(*roles))) is None:
+                return text is None  # no probe at all renders, as when it needs a variable
+            return all(turn["content"] in shown.lower() for turn in turns)
+
+        self.shows_system = shows("system", "user")
+        self.shows_later_system = shows("system", "system", "user", "assistant", "system", "user")
+        self.shows_tools = self._shows("probe_tool", question, PROBE_TOOL)
+        self.shows_names = self._shows("probe_name", [question[0] | {"name": "probe_name"}])
+        # The type that it takes for an earlier call's arguments; None if it leaves calls out.
+        self.arguments_type = next(filter(self._takes_arguments, (dict, str)), None)
+        rounds = _rounds(self.arguments_type)
+        self.shows_call_ids = self._shows("call00001", rounds[:2])
+        # DeepSeek-R1 opens only the first round of calls, and drops the text beside the others.
+        history = self._probe(rounds) or ""
+        self.shows_later_calls = "probe_3" in history or "probe_1" not in history
+        on, off = (self._probe(question, thinking=wish) for wish in (True, False))
+        self.has_thinking_switch = on != off
+        self.control = replace(self.control, assembled=self._assembled_tokens(rounds))
 
     def check_complete(
         self, messages: list[Message], tools: list[dict[str, Any]], variables: dict[str, Any]
@@ -93,65 +114,23 @@ class Template:
                     "the model knows, or give another template with --chat-template."
                 )
 
-    @cached_property
-    def shows_tools(self) -> bool:
-        return "probe_tool" in (self._probe(_turns("user"), PROBE_TOOL) or "")
+    def _takes_arguments(self, kind: type) -> bool:
+        question, calls, *_ = _rounds(kind)
+        text = self._probe([question, calls | {"content": ""}]) or ""
+        return "probe_key" in text and "'probe_key'" not in text
 
-    @cached_property
-    def shows_system(self) -> bool:
-        return self._shows(_turns("system", "user"))
-
-    @cached_property
-    def shows_later_system(self) -> bool:
-        return self._shows(_turns("system", "system", "user", "assistant", "system", "user"))
-
-    @cached_property
-    def shows_names(self) -> bool:
-        return "probe_name" in (self._probe([_turns("user")[0] | {"name": "probe_name"}]) or "")
-
-    @cached_property
-    def shows_call_ids(self) -> bool:
-        return "call00001" in (self._probe(_rounds(self.arguments_type)[:2]) or "")
-
-    @cached_property
-    def shows_later_calls(self) -> bool:
-        """DeepSeek-R1 opens only the first round of calls, and drops the text beside the others."""
-        text = self._probe(_rounds(self.arguments_type)) or ""
-        return "probe_1" not in text or "probe_3" in text
-
-    @cached_property
-    def arguments_type(self) -> type | None:
-        """The type that it takes for an earlier call's arguments; None if it leaves calls out."""
-        for kind in (dict, str):
-            question, calls, *_ = _rounds(kind)
-            text = self._probe([question, calls | {"content": ""}]) or ""
-            if "probe_key" in text and "'probe_key'" not in text:
-                return kind
-        return None
-
-    @cached_property
-    def has_thinking_switch(self) -> bool:
-        on, off = (self._probe(_turns("user"), thinking=wish) for wish in (True, False))
-        return on != off
-
-    def _assembled_tokens(self) -> frozenset[str]:
+    def _assembled_tokens(self, rounds: list[Message]) -> frozenset[str]:
         """Control tokens that the template concatenates from parts, and so come out unmarked."""
+        probes = _turns("user", "assistant", "user"), _turns("system", "user"), rounds
         texts = (
             self._probe(messages, *tools, thinking=wish) or ""
-            for messages, tools in [
-                (_turns("user", "assistant", "user"), []),
-                (_turns("system", "user"), []),
-                (_rounds(self.arguments_type), [PROBE_TOOL]),
-            ]
+            for messages, tools in zip(probes, ([], [], [PROBE_TOOL]))
             for wish in (True, False)
         )
         return self.control.unmarked_tokens("\n".join(texts))
 
-    def _shows(self, messages: list[Message]) -> bool:
-        """True also if no probe at all renders, as when the template needs a variable."""
-        if (text := self._probe(messages)) is None:
-            return self._probe(_turns("user")) is None
-        return all(message["content"] in text.lower() for message in messages)
+    def _shows(self, word: str, messages: list[Message], *tools: dict[str, Any]) -> bool:
+        return word in (self._probe(messages, *tools) or "")
 
     def _probe(
         self, messages: list[Message], *tools: dict[str, Any], thinking: bool | None = None
@@ -163,10 +142,6 @@ class Template:
             raise
         except KtError:
             return None
-
-    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        refusal = "The chat template {}. Send fewer messages, or give another with --chat-template."
-        return sandbox.run(MOST_SECONDS, refusal, function, self._source, self.control, *arguments)
 
 
 def _turns(*roles: str) -> list[Message]:
