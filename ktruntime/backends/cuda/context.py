@@ -5,11 +5,11 @@ from torch import Tensor
 
 from ktformats.codecs.tiles import hadamard
 from ktruntime.backends.cuda.device import Device
-from ktruntime.backends.cuda.operands import Kernels
+from ktruntime.backends.cuda.plain import PlainKernels
 
 
 class GpuContext:
-    def __init__(self, device: Device, kernels: Kernels) -> None:
+    def __init__(self, device: Device, kernels: PlainKernels) -> None:
         self.device, self.kernels = device, kernels
         self.hadamard = device.upload(torch.from_numpy(hadamard()))
         # About the step that is being queued:

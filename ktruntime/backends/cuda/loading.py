@@ -19,7 +19,6 @@ from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.device import Device
 from ktruntime.backends.cuda.executor import GpuExecutor
 from ktruntime.backends.cuda.host import Host, whole_pages
-from ktruntime.backends.cuda.operands import Kernels
 from ktruntime.backends.cuda.placement import place, read_counts, writable
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.backends.cuda.self_check import check_kernels
@@ -36,7 +35,7 @@ log = logging.getLogger(__name__)
 FIRST_STEP = [Segment([0], 0, [0], 1)]
 
 
-def best_kernels() -> Kernels:
+def best_kernels() -> PlainKernels:
     try:
         from ktruntime.backends.cuda.triton.launch import TritonKernels
     except ImportError as error:
@@ -47,7 +46,7 @@ def best_kernels() -> Kernels:
 
 def load_on_gpu(
     device: Device,
-    kernels: Kernels,
+    kernels: PlainKernels,
     settings: GpuSettings,
     capacity: Capacity,
     thread_pool: ThreadPool,

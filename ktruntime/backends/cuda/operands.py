@@ -1,8 +1,7 @@
-"""Weights and caches as they lie on the GPU, and the four operations that read them."""
+"""Weights and caches as they lie on the GPU."""
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from ktformats.codecs.codec import Codec
 from ktformats.codecs.tiles import BLOCK
 from ktformats.errors import KtError
 from ktformats.pack.manifest import Encoding
-from ktruntime.model.backend import Batch
 
 
 @dataclass(frozen=True)
@@ -76,33 +74,3 @@ class CacheTensors:
 
 class KernelError(KtError):
     """A kernel could not be compiled or launched."""
-
-
-class Kernels(Protocol):
-    """Inputs are float32 and prepared. No position of the batch reaches `span`.
-
-    A batch's selection is `[tokens, n]` positions, of which those past the token do not count.
-    """
-
-    name: str
-    attention_reads_span: bool  # whether it costs by `span`, and not by the true lengths
-
-    def linear(self, x: Tensor, matrix: Packed) -> Tensor: ...
-
-    def experts(
-        self, x: Tensor, slots: Tensor, topk_weights: Tensor, bank: Bank, out: Tensor | None = None
-    ) -> Tensor:
-        """Slot -1 adds nothing. Adding to an `out` saves memory, but is in no fixed order."""
-        ...
-
-    def attend(
-        self, q: Tensor, keys: CacheTensors, values: CacheTensors, dim: int, batch: Batch, span: int
-    ) -> Tensor:
-        """`q` includes the scale. A value is the first `dim` channels of its entry."""
-        ...
-
-    def index(
-        self, q: Tensor, weights: Tensor, keys: CacheTensors, batch: Batch, span: int
-    ) -> Tensor:
-        """The indexer's `[tokens, span]` scores: minus infinity past each token."""
-        ...

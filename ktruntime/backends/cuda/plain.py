@@ -46,7 +46,14 @@ def _expert(x: Tensor, bank: Bank, slot: Tensor | slice) -> Tensor:
 
 
 class PlainKernels:
-    name, attention_reads_span = "plain torch", True
+    """Defines what faster kernels compute. Inputs are float32, and padded and rotated.
+
+    No position of the batch reaches `span`. A selection is `[tokens, n]` positions, of which
+    those past the token do not count.
+    """
+
+    name = "plain torch"
+    attention_reads_span = True  # it costs by `span`, and not by the true lengths
 
     def linear(self, x: Tensor, matrix: Packed) -> Tensor:
         return product(x, matrix, slice(1))
@@ -54,6 +61,7 @@ class PlainKernels:
     def experts(
         self, x: Tensor, slots: Tensor, topk_weights: Tensor, bank: Bank, out: Tensor | None = None
     ) -> Tensor:
+        """Slot -1 adds nothing. Adding to an `out` saves memory, but is in no fixed order."""
         out = x.new_zeros(len(x), bank.down.codes.shape[1] * PANEL) if out is None else out
         if slots.numel() < len(bank):  # then fewer matrices are unpacked by going slot by slot
             topk_weights, slots = topk_weights * (slots >= 0), slots.clamp(min=0)
@@ -69,6 +77,7 @@ class PlainKernels:
     def attend(
         self, q: Tensor, keys: CacheTensors, values: CacheTensors, dim: int, batch: Batch, span: int
     ) -> Tensor:
+        """`q` includes the scale. A value is the first `dim` channels of its entry."""
         wanted = (
             counting(span, q).expand(len(q), -1) if batch.selection is None else batch.selection
         )
@@ -85,6 +94,7 @@ class PlainKernels:
     def index(
         self, q: Tensor, weights: Tensor, keys: CacheTensors, batch: Batch, span: int
     ) -> Tensor:
+        """The indexer's `[tokens, span]` scores: minus infinity past each token."""
         wanted, results = counting(span, q).expand(len(q), -1), []
         for rows, slots, visible in _contexts(batch, wanted, q.shape[1] + q.shape[2]):
             products = torch.einsum("thd,tsd->ths", q[rows], _gather(keys, slots)[:, :, 0]).relu()

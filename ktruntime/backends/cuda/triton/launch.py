@@ -10,6 +10,7 @@ from torch import Tensor
 from ktformats.codecs.tiles import BLOCK
 from ktruntime.backends.cuda.device import counting
 from ktruntime.backends.cuda.operands import Bank, CacheTensors, KernelError, Packed
+from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.backends.cuda.triton import attention, products
 from ktruntime.model.backend import Batch
 
@@ -38,7 +39,7 @@ def _sorted_blocks(slots: Tensor, experts: int, size: int) -> tuple[Tensor, Tens
     return torch.stack([expert, first, bounds[expert + 1]], 1), order
 
 
-class TritonKernels:
+class TritonKernels(PlainKernels):
     name, attention_reads_span = "Triton", False
 
     def __init__(self) -> None:

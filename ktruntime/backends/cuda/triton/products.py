@@ -1,4 +1,4 @@
-"""Products with quantized matrices, read in the pack's layout (see ktkernels.codecs.tiles).
+"""Products with quantized matrices, read in the pack's layout (see ktformats.codecs).
 
 A program takes M rows of the input that share a matrix, and N rows of that matrix. The input's rows
 are slots: `top_k` to a token, or one for a dense matrix.
@@ -117,7 +117,7 @@ def gate_and_up(
     M: tl.constexpr,
     DOT: tl.constexpr,
 ) -> None:
-    """One block of share * SiLU(gate) * up, ready to be the input of `down`."""
+    """One block of weight * SiLU(gate) * up, ready to be the input of `down`."""
     matrix, slots = _my_slots(plan, order, 0, MODE, M)
     if tl.max(slots) >= 0:
         outputs = tl.program_id(1) * 128 + tl.arange(0, 128)
