@@ -36,7 +36,7 @@ def verify_pack(
         keymap = open_origin(pack, against, mtp_from) if against else None
         differences = _compare_small_files(pack, keymap.source) if keymap else []
         if reference:
-            require_same_model(pack, reference.model, reference_file)
+            require_same_model(pack, outline(pack.architecture) | reference.model, reference_file)
         default_sampling(pack)
         warn_of_bad_template(pack.small_file(CHAT_TEMPLATE))
         with worker_threads() as workers:

@@ -30,22 +30,21 @@ class Divergence:
         self._agreements: list[Tensor] = []
 
     def add_routes(self, part: str, window: int, got: Tensor, expected: Tensor | None) -> None:
-        if expected is not None:
-            self._saved.keep(f"{part}.routes", window, expected.short())
-        theirs = self._saved.kept(f"{part}.routes", window, len(got))
+        new = None if expected is None else expected.short()
+        theirs = self._saved.output(f"{part}.routes", window, len(got), new)
         self._routes[part].append((theirs[..., None] == got[:, None]).any(-1))
 
     def route_agreement(self, part: str) -> float | None:
         return _mean(self._routes[part]) if part in self._routes else None
 
     def add_logits(self, window: int, got: Tensor, expected: Tensor | None) -> None:
+        tokens = logprobs = None
         if expected is not None:
             top = expected.topk(min(TOP_TOKENS, expected.shape[1]))
             totals = torch.cat([some.logsumexp(-1, True) for some in expected.split(ROWS_AT_ONCE)])
-            self._saved.keep("top_tokens", window, top.indices.int())
-            self._saved.keep("top_logprobs", window, top.values - totals)
-        tokens = self._saved.kept("top_tokens", window, len(got)).long()
-        logprobs = self._saved.kept("top_logprobs", window, len(got))
+            tokens, logprobs = top.indices.int(), top.values - totals
+        tokens = self._saved.output("top_tokens", window, len(got), tokens).long()
+        logprobs = self._saved.output("top_logprobs", window, len(got), logprobs)
         self._agreements.append(got.argmax(-1) == tokens[:, 0])
         for rows in torch.arange(len(got)).split(ROWS_AT_ONCE):
             own = got[rows].log_softmax(-1)

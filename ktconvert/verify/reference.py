@@ -16,7 +16,9 @@ from torch import Tensor
 from ktformats.errors import KtError
 from ktformats.pack.manifest import write_atomically
 
-VERSION = 1
+VERSION = 2
+# Version 1 described the layers in another form, so only these of its model's keys are compared.
+FIRST_KEYS = "family", "hidden", "vocab", "context", "eps", "tied_head"
 WINDOW, MOST_WINDOWS, LEAST_TOKENS = 512, 4, 4
 SKETCH = 8  # a matrix W is kept as L W R, of this many rows and columns
 BAD_ZIP = BadZipFile, zlib.error, EOFError, RuntimeError, MemoryError
@@ -63,6 +65,8 @@ class Reference:
                 raise KtError(f"{path} is from a newer ktpack. Upgrade ktpack.")
             by_label = dict(zip(about["labels"], sketches.reshape(-1, SKETCH**2 + 1), strict=True))
             model, windows = dict(about["model"]), about["windows"]
+            if about["version"] == 1:
+                model = {key: model[key] for key in FIRST_KEYS}
             if not _are_windows(windows, model["vocab"]):
                 raise ValueError
             return cls(about["source"], model, windows, by_label, arrays)
@@ -72,10 +76,10 @@ class Reference:
                 "--against SOURCE --save-reference FILE."
             ) from None
 
-    def keep(self, name: str, window: int, values: Tensor) -> None:
-        self.outputs[f"{name}.{window}"] = values.numpy()
-
-    def kept(self, name: str, window: int, rows: int) -> Tensor:
+    def output(self, name: str, window: int, rows: int, new: Tensor | None) -> Tensor:
+        """One of the source's outputs. It is recorded if it is given as `new`."""
+        if new is not None:
+            self.outputs[f"{name}.{window}"] = new.numpy()
         values = self.outputs.get(f"{name}.{window}")
         if values is None or values.shape[:-1] != (rows,):
             raise KtError(f"The reference file lacks its {name}. Copy or make it again.")

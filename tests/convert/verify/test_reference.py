@@ -27,9 +27,10 @@ def saved(checkpoint, scratch):
     edit_tensors(source, lambda tensors: tensors[bias].index_fill_(0, torch.tensor([2, 6]), -100))
     convert(source, folder / "pack", "amxint4", numa=2)
     convert(source, folder / "wide", "amxint8", numa=1, dense="bf16")
-    found = verify_pack(folder / "pack", str(source), save_reference=folder / "reference.npz")
+    file = folder / "reference.npz"
+    found = verify_pack(folder / "pack", str(source), save_reference=file)
     shutil.rmtree(source)
-    return folder / "pack", folder / "reference.npz", found
+    return folder / "pack", file, found
 
 
 @pytest.fixture
@@ -79,6 +80,18 @@ def test_a_pack_of_another_model(check, tiny_pack):
     assert "another model" in check(tiny_pack("mixtral", "amxint4"), 1)["faults"][0]
     sibling = tiny_pack("glm4_moe", "amxint4", mtp="own", seed=1)
     assert "embedding differs" in check(sibling, 1)["faults"][0]
+
+
+def test_a_file_of_version_1(check, saved, tiny_pack, tmp_path, monkeypatch):
+    old = Reference.load(saved[1])
+    old.model |= {"layers": 3, "expert_width": 320}
+    with monkeypatch.context() as patch:
+        patch.setattr("ktconvert.verify.reference.VERSION", 1)
+        old.save(tmp_path / "1.npz")
+    old.save(tmp_path / "2.npz")
+    check(saved[0], file=tmp_path / "1.npz")
+    assert "another model" in check(saved[0], 1, tmp_path / "2.npz")["faults"][0]
+    assert "another model" in check(tiny_pack("mixtral"), 1, tmp_path / "1.npz")["faults"][0]
 
 
 def test_a_damaged_file(check, saved, tmp_path):
