@@ -32,11 +32,15 @@ class KeyMap:
     mtp_source: Source | None
     parts: list[MappedPart]
     skipped: dict[str, list[str]]  # source tensors, by the reason for leaving them out
-    notices: list[str]  # about a pack that is yet to be made
+    declared_mtp_layers: int
 
     def log_notices(self) -> None:
-        for notice in self.notices:
-            log.warning(notice)
+        if not self.mtp_source and self.architecture.mtp_layers < self.declared_mtp_layers:
+            log.warning(
+                "The config declares %d MTP layer(s), and the checkpoint has weights for %d. The "
+                "pack serves without the rest; --mtp-from takes them from another checkpoint.",
+                *(self.declared_mtp_layers, self.architecture.mtp_layers),
+            )
 
     def shared_table(self, spec: TensorSpec) -> tuple[TensorSpec, Source]:
         """The model's own embedding or head, which an MTP layer's may merely repeat.
@@ -61,15 +65,8 @@ def map_keys(source: Source, mtp_source: Source | None = None) -> KeyMap:
     model = read_architecture(source.config)
     body, mtp = _stored_parts(source, model)
     skipped: dict[str, list[str]] = defaultdict(list)
-    notices = []
     if mtp_source is None:
         _check(source, body + mtp, skipped, _tied_head(model))
-        if len(mtp) < model.mtp_layers:
-            notices.append(
-                f"The config declares {model.mtp_layers} MTP layer(s), and the checkpoint has "
-                f"weights for {len(mtp)}. The pack serves without the rest; "
-                "--mtp-from takes them from another checkpoint."
-            )
     else:
         _check(source, body, skipped, _tied_head(model) | {"replaced by --mtp-from": mtp})
         donor_body, mtp = _donated_parts(mtp_source, model)
@@ -77,8 +74,8 @@ def map_keys(source: Source, mtp_source: Source | None = None) -> KeyMap:
         _check(mtp_source, mtp, skipped, _tied_head(model) | unused)
     parts = [MappedPart(part, source) for part in body]
     parts += [MappedPart(part, mtp_source or source) for part in mtp]
-    model = replace(model, mtp_layers=len(mtp))
-    return KeyMap(model, source, mtp_source, parts, dict(skipped), notices)
+    stored = replace(model, mtp_layers=len(mtp))
+    return KeyMap(stored, source, mtp_source, parts, dict(skipped), model.mtp_layers)
 
 
 def _stored_parts(source: Source, model: Architecture) -> tuple[list[Part], list[Part]]:

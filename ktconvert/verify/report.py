@@ -18,6 +18,8 @@ from ktconvert.verify.findings import (
 )
 from ktformats.pack.manifest import write_atomically
 
+Chart = dict[str, object]  # what the template's `plot` draws
+
 MOST_LABELS = 14
 BINS_PER_DECADE, LOWEST_DECADE = 4, -6
 
@@ -28,14 +30,6 @@ class Bar:
     hint: str
     value: float
     inner: float = 0.0  # drawn in front
-
-
-@dataclass
-class Chart:
-    bars: list[Bar]
-    top: float
-    ticks: list[tuple[float, str]]
-    labels_at_edges: bool
 
 
 def write_report(path: Path, pack: Path, found: Findings) -> None:
@@ -81,14 +75,15 @@ def verdict(found: Findings) -> tuple[str, str, str]:
     return "good", f"The pack is sound, and {how} to its source.", detail
 
 
-def _chart(bars: list[Bar], unit: str, labels_at_edges: bool = False) -> Chart | None:
+def _chart(bars: list[Bar], labels_at_edges: bool = False) -> Chart | None:
     if not bars:
         return None
     highest = max(max(bar.value, bar.inner) for bar in bars) or 1
     power = 10 ** math.floor(math.log10(highest / 5))
     step = next(power * n for n in (1, 2, 5, 10) if 5 * power * n >= highest)
     ticks = [n * step for n in range(math.ceil(highest / step) + 1)]
-    return Chart(bars, ticks[-1], [(n, f"{100 * n:.3g}{unit}") for n in ticks], labels_at_edges)
+    labels = [(tick, f"{100 * tick:.3g}%") for tick in ticks]
+    return {"bars": bars, "top": ticks[-1], "ticks": labels, "labels_at_edges": labels_at_edges}
 
 
 def _label(parts: list[str], index: int) -> str:
@@ -107,7 +102,7 @@ def _layer_errors(found: Findings) -> Chart | None:
         total = f"{layer.error:.2%} from the source, " if layer.error else ""
         hint = f"{layer.part}: {total}{layer.kernel_error:.2%} from its own weights"
         bars.append(Bar(_label(parts, index), hint, layer.error or 0, layer.kernel_error))
-    return _chart(bars, "%")
+    return _chart(bars)
 
 
 def _changed_routes(found: Findings) -> Chart | None:
@@ -116,7 +111,7 @@ def _changed_routes(found: Findings) -> Chart | None:
         Bar(_label(list(agreed), index), f"{part}: {same:.1%} agree", 1 - same)
         for index, (part, same) in enumerate(agreed.items())
     ]
-    return _chart(bars, "%")
+    return _chart(bars)
 
 
 def _histogram(divergences: list[float]) -> Chart | None:
@@ -133,4 +128,4 @@ def _histogram(divergences: list[float]) -> Chart | None:
         label = f"{'' if n else '≤ '}{edges[n]:f}".rstrip("0").rstrip(".")
         hint = f"{counts[n]} positions from {edges[n] if n else 0:.2g}"
         bars.append(Bar("" if n % BINS_PER_DECADE else label, hint, counts[n] / len(divergences)))
-    return _chart(bars, "%", labels_at_edges=True)
+    return _chart(bars, labels_at_edges=True)

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from ktconvert.verify.forcing import Forceable
-from ktformats.blocks.state import PAGE
-from ktformats.codecs.tiles import BLOCK, PANEL, blocks
+from ktformats.blocks.state import pages_for
 from ktformats.pack.reader import Pack
 from ktformats.parts import Part, TensorSpec, row_runs
-from ktformats.tensorfile import Entry
 from ktkernels.compiler.native import Kernel
 from ktkernels.threads.memory import Arena
 from ktkernels.threads.thread_pool import ThreadPool
@@ -24,20 +22,6 @@ from ktruntime.model.backend import Experts, Matrices, Routing, Wait
 from ktruntime.model.inputs import Capacity
 
 WEIGHTS_AT_ONCE = 1 << 26
-
-
-class RowReader(PackReader):
-    """Presents a run of a dense matrix's rows as a matrix of its own."""
-
-    def __init__(self, pack: Pack, rows: slice) -> None:
-        super().__init__(pack, check=False)
-        self.rows = rows
-
-    def entry(self, part: str, file: str, name: str) -> Entry:
-        whole, per = super().entry(part, file, name), PANEL if name.endswith(".codes") else 1
-        start, stop = self.rows.start // per, blocks(self.rows.stop) * BLOCK // per
-        shape = (min(stop, whole.shape[0]) - start, *whole.shape[1:])
-        return Entry(whole.dtype, shape, whole.offset + start * (whole.size // whole.shape[0]))
 
 
 class ImmediateRecorder(Recorder):
@@ -62,7 +46,7 @@ class StreamingBackend(Forceable, CpuBackend):
     """For one sequence of `rows` tokens."""
 
     def __init__(self, pack: Pack, thread_pool: ThreadPool, rows: int) -> None:
-        capacity = Capacity(rows, -(-rows // PAGE), rows)
+        capacity = Capacity(rows, pages_for(rows), rows)
         super().__init__(PackReader(pack, check=False), thread_pool, capacity, kv_bits=16)
         self.recorder = ImmediateRecorder(thread_pool, rows)
         self.renew_memory()
@@ -76,14 +60,12 @@ class StreamingBackend(Forceable, CpuBackend):
         return lambda x: [self._product(spec, x) for spec in specs]
 
     def _product(self, spec: TensorSpec, x: Tensor) -> Tensor:
-        out, whole = x.new_empty(len(x), spec.shape[0]), self.reader
+        out = x.new_empty(len(x), spec.shape[0])
         for rows in row_runs(spec, WEIGHTS_AT_ONCE):
             self.renew_memory()
-            self.reader = RowReader(whole.pack, rows)
-            product = super().matrices(replace(spec, shape=(rows.stop - rows.start, spec.shape[1])))
-            self.reader.read()
+            product = super().matrices(replace(spec, window=(spec.held[0][rows], spec.held[1])))
+            self.finish_loading()
             out[:, rows] = product(x)[0]
-        self.reader = whole
         return out
 
     def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
@@ -101,6 +83,6 @@ class StreamedExperts:
         for some in routing.ids.unique().split(max(1, WEIGHTS_AT_ONCE // (3 * hidden * width))):
             self.ops.renew_memory()
             experts = CpuExperts(self.ops.recorder, self.ops.reader, self.part, some.tolist())
-            self.ops.reader.read()
+            self.ops.finish_loading()
             total += experts.submit(x, routing)()
         return lambda: total
