@@ -59,10 +59,10 @@ def overwrite_weights(paths, fill):
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "mixtral"])
 def test_absurd_weights_with_the_right_checksums(big_tmp_path, family):
-    """Only a crash of the process could fail the steps. The start-up check reads one layer."""
+    """Only a crash could fail the steps. The self-check reads the first dense and MoE layers."""
     config = tiny.config(family, hidden_size=64, num_hidden_layers=3)
     pack, ids = synthetic_pack(big_tmp_path, config, "amxint4"), random_ids(70, tiny.VOCAB)
-    checked = {*pack.glob(f"layer-00{config.get('first_k_dense_replace', 0)}.*")}
+    checked = {*pack.glob(f"layer-00[0{config.get('first_k_dense_replace', 0)}].*")}
     others = {*pack.glob("*.safetensors")} - checked
     for fill in (Random(0).randbytes, *(byte.__mul__ for byte in (b"\xff", b"\x7f", b"\0"))):
         overwrite_weights(sorted(others), fill)

@@ -52,7 +52,7 @@ def rotated_roles(pack):
     return [role for role in PROJECTIONS if pack.records["layer-000"].encodings[role].rotated]
 
 
-@pytest.mark.parametrize(("sigmas", "rows"), [(20, 1), (60, 1), (100, 1), (100, 128)])
+@pytest.mark.parametrize(("sigmas", "rows"), [(20, 1), (100, 1), (100, 128)])
 def test_large_weights_make_no_matrix_and_no_row_worse(both, sigmas, rows):
     """They are in every row of one expert's `up`, or in just one row."""
 

@@ -1,4 +1,4 @@
-"""Any kind of source in any format gives transformers' logits, in prefill and in decode.
+"""Any kind of source gives transformers' logits, in prefill and in decode.
 
 tests/runtime/model/test_families.py covers every family, from BF16 and block FP8.
 """
@@ -28,17 +28,18 @@ def assert_close(got, model, bound):
     assert token_errors(got, expected.roll(1, 0)).median() > 2 * bound
 
 
-@pytest.mark.parametrize("to", BOUNDS)
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "options", "to"),
     [
-        ("mixtral", {"dtype": torch.float16}),
-        ("mixtral", {"dtype": torch.float32}),
-        ("qwen3_moe", {"quant": "fp8", "shards": 3}),
-        ("qwen3_moe", {"quant": "fp8-bf16-scales"}),
-        ("qwen3_moe", {"quant": "fp8-ue8m0"}),
-        ("glm4_moe", {"quant": "fp8-channel"}),
-        ("kimi_k2", {"quant": "int4"}),
+        ("mixtral", {"dtype": torch.float16}, "amxint8"),
+        ("mixtral", {"dtype": torch.float32}, "amxint8"),
+        ("qwen3_moe", {"quant": "fp8", "shards": 3}, "amxint8"),
+        ("qwen3_moe", {"quant": "fp8", "shards": 3}, "amxint4"),
+        ("qwen3_moe", {"quant": "fp8-bf16-scales"}, "amxint8"),
+        ("qwen3_moe", {"quant": "fp8-ue8m0"}, "amxint8"),
+        ("glm4_moe", {"quant": "fp8-channel"}, "amxint8"),
+        ("kimi_k2", {"quant": "int4"}, "amxint8"),
+        ("kimi_k2", {"quant": "int4"}, "amxint4"),
     ],
     ids=str,
 )

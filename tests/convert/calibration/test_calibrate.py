@@ -73,7 +73,7 @@ def test_resumes_to_the_same_bytes_and_verifies(checkpoint, text, output, ktconv
     manifest = convert(source, whole, numa=2, calibrate=text, threads=1)
     assert manifest.parts[-1].kind == "mtp"
     assert manifest.parts[-1].calibrated == ["gate", "up", "down"]
-    ktconvert("verify", whole)
+    ktconvert("verify", whole, "--text", text)
     advance, begun = Calibrator.advance, []
 
     def one_part_only(self, mapped, *rest):

@@ -10,10 +10,10 @@ from pack_edits import exchange
 
 
 @pytest.fixture
-def verify(ktconvert, checkpoint, pack):
+def verify(ktconvert, checkpoint, pack, short_text):
     source = checkpoint("mixtral")[0]
     return lambda *args, status=0: ktconvert(
-        "verify", pack, "--against", source, *args, status=status
+        "verify", pack, "--against", source, "--text", short_text, *args, status=status
     )
 
 

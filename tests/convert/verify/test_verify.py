@@ -38,10 +38,10 @@ def pair(checkpoint, tiny_pack, tmp_path):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_a_good_pack_passes(verify, checkpoint, tiny_pack, family):
+def test_a_good_pack_passes(verify, checkpoint, tiny_pack, family, short_text):
     options = {"mtp": "own"} if family in tiny.MTP_FAMILIES else {}
     pack = tiny_pack(family, "amxint4", **options)
-    report = verify(pack, "--against", checkpoint(family, **options)[0])
+    report = verify(pack, "--against", checkpoint(family, **options)[0], "--text", short_text)
     assert [layer["part"] for layer in report["layers"]] == list(Pack(pack).parts)[1:]
     assert all(0 < layer["kernel_error"] < layer["error"] < 0.2 for layer in report["layers"])
     assert report["kld"] > 0 and not report["not_checked"]
@@ -84,9 +84,9 @@ def test_sound_tensors_that_add_up_to_another_model_fail(verify, editable, tmp_p
     assert "worst layers" in verify(tmp_path / "4", "--reference", reference, status=1)["faults"][0]
 
 
-def test_without_the_source_it_says_what_it_could_not_check(ktconvert, verify, pair):
-    assert "kld" not in verify(pair[0])
-    text = ktconvert("verify", pair[0]).stdout
+def test_without_the_source_it_says_what_it_could_not_check(ktconvert, verify, pair, short_text):
+    assert "kld" not in verify(pair[0], "--text", short_text)
+    text = ktconvert("verify", pair[0], "--text", short_text).stdout
     assert "Not checked: whether the tensors are the right ones" in text and text.endswith("OK\n")
 
 
@@ -171,7 +171,7 @@ def test_a_newer_format(verify, pair):
 
 def test_a_text_of_the_user_s(verify, pair, tmp_path):
     text = tmp_path / "text.txt"
-    text.write_text("Some words, 一些字。\r\n" * 40, "utf-8-sig")
+    text.write_text("Some words, 一些字。\r\n" * 25, "utf-8-sig")
     assert 512 < verify(*pair, "--text", text)["tokens"] < 2048
     text.write_text("")
     assert "0 tokens" in verify(*pair, "--text", text, status=1)["faults"][0]
