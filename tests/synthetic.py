@@ -58,6 +58,8 @@ def one_moe_layer(hidden, width, experts, top_k=8):
 
 
 class RandomSource:
+    repo = None
+
     def __init__(self, config):
         self.config, self.origin = config, Origin(name="random weights", format="synthetic")
         parts = model_parts(read_architecture(config))
