@@ -29,8 +29,7 @@ from ktconvert.workers import worker_threads
 from ktformats.errors import KtError
 from ktformats.pack.manifest import VERSION, Manifest
 from ktformats.pack.reader import CHAT_TEMPLATE, TOKENIZER
-from ktkernels.codecs import feedback, quantize
-from ktkernels.compiler.native import compile_kernels
+from ktkernels.codecs.quantize import compile_encoders
 from ktkernels.threads.topology import read_topology
 
 log = logging.getLogger(__name__)
@@ -139,7 +138,7 @@ class Conversion:
         return manifest
 
     def _write_parts(self, work: Workspace, threads: int, calibrator: Calibrator | None) -> None:
-        compile_kernels(quantize, *([feedback] if calibrator else []))
+        compile_encoders(feedback=calibrator is not None)
         finished = frozenset(work.parts)
         sizes = {mapped.part.name: _source_bytes(mapped) for mapped in self.keymap.parts}
         total, done = sum(sizes.values()), sum(sizes[name] for name in finished)

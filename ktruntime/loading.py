@@ -107,7 +107,7 @@ def _load(whole: Pack, plan: Plan, options: ModelOptions, comm: Communicator) ->
     reader = PackReader(pack, check=True, keep_cached=not large)
     if large and plan.partition.size > 1:
         reader = SharedReader(pack, meet=partial(comm.all_max, 0))
-    thread_pool = ThreadPool(plan.pools, kernels)
+    thread_pool = ThreadPool(plan.pools)
     model: ModelRunner
     try:
         if card := plan.card:
@@ -116,9 +116,12 @@ def _load(whole: Pack, plan: Plan, options: ModelOptions, comm: Communicator) ->
             options = options if card.streams else replace(options, gpu_prefill_threshold=0)
             settings = gpu_settings(pack.architecture, options, card.experts, comm.partition.size)
             gpu = driver.CudaDevice(card.device), loading.best_kernels()
-            model = loading.load_on_gpu(*gpu, settings, capacity, thread_pool, reader, mtp, comm)
+            model = loading.load_on_gpu(
+                *gpu, settings, capacity, thread_pool, reader, mtp, comm, cpu_kernels=kernels
+            )
         else:
-            model = ModelRunner(CpuBackend(reader, thread_pool, capacity, options.kv_bits), *shape)
+            backend = CpuBackend(reader, thread_pool, capacity, options.kv_bits, kernels)
+            model = ModelRunner(backend, *shape)
     except BaseException as error:
         thread_pool.close()
         if plan.card and isinstance(error, torch.OutOfMemoryError):

@@ -19,7 +19,7 @@ def amx_trap():
     if platform.machine() != "x86_64" or not shutil.which("cc"):
         pytest.skip("amx was not executed: emulating it needs an x86-64 CPU and a C compiler")
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).parent / "kernels/amx_trap.c", Path(folder) / "trap.so"
+        source, library = Path(__file__).parent / "kernels/isa/amx_trap.c", Path(folder) / "trap.so"
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
         trap = ctypes.CDLL(str(library))
     trap.amx_trap_products.restype = ctypes.c_uint64
@@ -27,15 +27,14 @@ def amx_trap():
 
 
 def runnable(name):
-    isa = INSTRUCTION_SETS[name]
-    if lack := isa.missing():
+    if lack := INSTRUCTION_SETS[name]():
         if name != "amx":
             pytest.skip(f"{name} was not executed: this machine lacks {lack}")
         amx_trap()
-    return isa
+    return name
 
 
 def emulated_products(name):
     """The trap's counter, or None where the instructions are not emulated."""
-    emulated = name == "amx" and INSTRUCTION_SETS[name].missing()
+    emulated = name == "amx" and INSTRUCTION_SETS[name]()
     return amx_trap().amx_trap_products() if emulated else None

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ktformats.codecs.codec import Codec
 from ktformats.codecs.tiles import BLOCK, PANEL, hadamard
-from ktkernels.codecs.feedback import round_block
+from ktkernels.codecs.int4 import round_block
 from ktkernels.codecs.quantize import Quantized
 
 SPAN = 2048  # errors travel within this many columns, so that cost is linear in a matrix's width

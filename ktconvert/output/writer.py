@@ -127,9 +127,9 @@ class PartWriter:
     def _quantize(self, job: Job, values: Tensor) -> Squares:
         encoding = self._encodings[job.spec.role]
         nibbles = None if encoding.rotated else self._source.nibbles(*job)
-        result = quantize(values.numpy(), encoding.codec.bits, encoding.rotated, nibbles)
+        result = quantize(values.numpy(), encoding.format, encoding.rotated, nibbles)
         if not encoding.rotated and not _beats(
-            result, quantize(values.numpy(), encoding.codec.bits, True)
+            result, quantize(values.numpy(), encoding.format, True)
         ):
             self._rotate.add(job.spec.role)  # all experts of a role read their input in one basis
         return self._place(job, result)

@@ -27,6 +27,7 @@ from ktconvert.verify.streaming import StreamingBackend
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
 from ktformats.parts import Part
+from ktkernels.isa import choose_kernels
 from ktkernels.threads.thread_pool import ThreadPool
 from ktkernels.threads.topology import deal_threads, read_topology
 from ktruntime.model.backend import Backend, Batch, Routing, Wait
@@ -77,7 +78,7 @@ class LayerCheck:
 
     def run(self, texts: list[list[int]]) -> None:
         found = self.found
-        found.kernels, found.tokens = self.thread_pool.kernels.name, sum(map(len, texts))
+        found.kernels, found.tokens = choose_kernels().name, sum(map(len, texts))
         embedding, *parts = self.pack.parts.values()
         steps = {"layer": self._layer, "head": self._head, "mtp": self._mtp}
         with closing(self.thread_pool):

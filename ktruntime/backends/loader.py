@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import closing
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,7 @@ SECONDS_BETWEEN_REPORTS = 5
 Sink = Callable[[int, np.ndarray], None]  # (first row, some rows as bytes)
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     entry: Entry
     sink: Sink
     multiple: int  # rows arrive in multiples of this

@@ -10,10 +10,9 @@ from contextlib import contextmanager
 import click
 
 from ktformats.errors import KtError
-from ktkernels.errors import KernelError
 
 PACKAGES = ("ktconvert", "ktruntime", "ktkernels", "ktformats")
-USER_ERRORS = (KtError, KernelError, OSError, MemoryError)
+USER_ERRORS = (KtError, OSError, MemoryError)
 
 
 class Formatter(logging.Formatter):

@@ -8,16 +8,15 @@ import time
 import zlib
 from pathlib import Path
 
-from numba import types
 from numba.core.cgutils import alloca_once_value, for_range
 
-from ktkernels.codecs.tiles import GROUP
+from ktformats.codecs.int4 import GROUP
 from ktkernels.compiler import emit
 from ktkernels.compiler.emit import INTS, Builder, Value
 from ktkernels.compiler.native import Kernel
 from ktkernels.compiler.pointers import Bytes, Longs
 from ktkernels.compiler.system import assembly, pinned
-from ktkernels.isa import amx, avx2, avx512vnni
+from ktkernels.isa import amx, avx2, avx512vnni, choose_kernels
 from ktkernels.threads.thread_pool import ThreadPool
 from ktkernels.threads.worker import scratch
 
@@ -57,7 +56,7 @@ VECTOR_LOOPS = {
 def _kernel(name: str, bits: int) -> tuple[Kernel, int]:
     """And the operations in one turn of its loop."""
 
-    @emit.operation(types.void)
+    @emit.procedure
     def spin(b: Builder, memory: Value) -> None:
         if name == "amx":
             with for_range(b, emit.I64(TURNS)):
@@ -92,7 +91,7 @@ def _kernel(name: str, bits: int) -> tuple[Kernel, int]:
 class PeakProbe:
     def __init__(self, thread_pool: ThreadPool, bits: int) -> None:
         self.thread_pool, self._program = thread_pool, thread_pool.program()
-        kernel, self._operations = _kernel(thread_pool.kernels.name, bits)
+        kernel, self._operations = _kernel(choose_kernels().name, bits)
         self._program.add(kernel, (), False, 4096)
 
     def measure(self) -> float:

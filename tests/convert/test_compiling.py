@@ -6,7 +6,7 @@ import re
 import pytest
 from tqdm import tqdm
 
-from ktkernels.codecs import feedback, quantize
+from ktkernels.codecs import int4, int8
 from ktkernels.compiler import native
 from ktruntime.common import console
 
@@ -22,7 +22,7 @@ def first_run(monkeypatch):
         logging.getLogger("ktkernels").info("Compiled %s", name)
         return get(name, build)
 
-    for value in (*vars(quantize).values(), *vars(feedback).values()):
+    for value in (*vars(int4).values(), *vars(int8).values()):
         if isinstance(value, native.Kernel):
             monkeypatch.setattr(value, "__dict__", vars(native.Kernel(value.function)))
     native._announce_compiling.cache_clear()

@@ -5,7 +5,6 @@ import platform
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -70,15 +69,14 @@ def test_an_unsupported_system_gets_one_line(monkeypatch, owner, name, value, me
 def test_an_amx_pack_runs_on_a_lesser_cpu_and_the_log_names_the_kernels(
     tiny_pack, monkeypatch, caplog, best
 ):
-    if lack := INSTRUCTION_SETS[best].missing():
+    if lack := INSTRUCTION_SETS[best]():
         pytest.skip(f"{best} was not executed: this machine lacks {lack}")
     monkeypatch.delenv("KTKERNELS_ISA", raising=False)
     pack, names = tiny_pack("qwen3_moe", "amxint4"), list(INSTRUCTION_SETS)
     with opened(pack, threads=1) as model:
         expected = run(model, [5, 6, 7])
     for name in names[: names.index(best)]:
-        absent = replace(INSTRUCTION_SETS[name], missing=lambda: "the instructions")
-        monkeypatch.setitem(INSTRUCTION_SETS, name, absent)
+        monkeypatch.setitem(INSTRUCTION_SETS, name, lambda: "the instructions")
     with caplog.at_level(logging.INFO, "ktruntime"):
         caplog.clear()
         with opened(pack, threads=1) as model:

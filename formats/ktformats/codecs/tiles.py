@@ -4,7 +4,8 @@ from functools import cache
 
 import numpy as np
 
-PANEL = 16  # rows that share a 64-byte line
+LINE = 64  # bytes
+PANEL = 16  # rows that share a line
 BLOCK = 128  # columns of one unit, and of one Hadamard rotation
 
 

@@ -1,4 +1,4 @@
-"""Keeps what is slow to make from one run to the next, where only this user can change it."""
+"""Keeps compiled kernels from one run to the next, where only this user can change them."""
 
 import hashlib
 import logging
@@ -64,16 +64,15 @@ def _usable_folder(name: str) -> Path | None:
     try:
         folder = _private(_private(Path(tempfile.gettempdir()) / f"ktpack-{os.geteuid()}") / name)
     except OSError as error:
-        _warn(
-            f"{refusal}, nor in {error.filename or 'a temporary folder'} ({error.strerror})", None
-        )
+        place = error.filename or "a temporary folder"
+        _warn(f"{refusal}, nor in {place} ({error.strerror})", None)
         return None
     _warn(refusal, folder)
     return folder
 
 
 def _private(folder: Path) -> Path:
-    """What is found here gets executed."""
+    """Refuses a folder that others can write to, since its files are executed."""
     folder.mkdir(mode=0o700, exist_ok=True)
     found = folder.lstat()
     shared = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

@@ -1,6 +1,6 @@
 """Building blocks for operations that are written in LLVM's language rather than in Python."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -35,7 +35,7 @@ def operation(result: Any, key: Any = None) -> Callable[[Operation], Operation]:
     """Lets kernels call `emit(builder, *values)`, without the builder.
 
     `result` is the numba type returned, or a function from the arguments' types to it. Integer
-    arguments arrive as 64 bits.
+    arguments arrive as 64 bits, and a tuple arrives as its members.
     """
 
     def register(emit: Operation) -> Operation:
@@ -46,7 +46,7 @@ def operation(result: Any, key: Any = None) -> Callable[[Operation], Operation]:
                 return returned and returned(*kinds)
 
         def lower(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
-            value = emit(builder, *values)
+            value = emit(builder, *_flattened(context, builder, signature.args, values))
             return context.get_dummy_value() if signature.return_type == types.void else value
 
         Typing.key = key or emit
@@ -67,6 +67,14 @@ def _widened(kind: Any) -> Any:
     return types.int64 if isinstance(kind, types.Integer | types.Boolean) else kind
 
 
+def _flattened(context: Any, b: Builder, kinds: Any, values: Any) -> Iterator[Value]:
+    for kind, value in zip(kinds, values):
+        if isinstance(kind, types.BaseTuple):
+            yield from _flattened(context, b, kind, cgutils.unpack_tuple(b, value, len(kind)))
+        else:
+            yield context.cast(b, value, kind, _widened(kind))
+
+
 def call(b: Builder, name: str, result: Any, *values: Value) -> Value:
     kind = ir.FunctionType(result, [value.type for value in values])
     return b.call(cgutils.get_or_insert_function(b.module, kind, name), values)
@@ -82,6 +90,11 @@ def at(b: Builder, pointer: Value, offset: Value | int) -> Value:
     return b.gep(b.bitcast(pointer, I8.as_pointer()), [offset])
 
 
+def step(b: Builder, pointer: Value, index: Value, size: int) -> Value:
+    """The address `index * size` bytes on."""
+    return at(b, pointer, b.mul(index, I64(size)))
+
+
 def read(b: Builder, pointer: Value, kind: Any) -> Value:
     return b.load(b.bitcast(pointer, kind.as_pointer()), align=1)
 
@@ -95,7 +108,7 @@ def shuffle(b: Builder, first: Value, second: Value, order: Iterable[int]) -> Va
     return b.shuffle_vector(first, second, lanes_of(I32, len(indices))(indices))
 
 
-def spread(b: Builder, value: Value, lanes: int = LANES) -> Value:
+def broadcast(b: Builder, value: Value, lanes: int = LANES) -> Value:
     first = b.insert_element(lanes_of(value.type)(None), value, I32(0))
     return shuffle(b, first, first, [0] * lanes)
 
@@ -105,15 +118,20 @@ def prefetch(b: Builder, pointer: Value, locality: int) -> None:
     call(b, "llvm.prefetch.p0", VOID, at(b, pointer, 0), I32(0), I32(locality), I32(1))
 
 
-def for_each_count(
-    b: Builder, count: Value, values: Iterable[int], emit: Callable[[int], None]
-) -> None:
-    """Emits one specialized copy for each of the values, and jumps to the right one."""
-    end = b.append_basic_block()
-    switch = b.switch(count, end)
-    for value in values:
-        switch.add_case(I64(value), case := b.append_basic_block())
-        b.position_at_end(case)
-        emit(value)
-        b.branch(end)
-    b.position_at_end(end)
+def switch(cases: Iterable[int], emit: Operation) -> Operation:
+    """Emits `emit(builder, case, *values)` for each constant case; one is chosen at run time."""
+
+    def choose(b: Builder, chosen: Value, *values: Value) -> None:
+        end = b.append_basic_block()
+        jump = b.switch(chosen, end)
+        for case in cases:
+            jump.add_case(I64(case), block := b.append_basic_block())
+            b.position_at_end(block)
+            emit(b, case, *values)
+            b.branch(end)
+        b.position_at_end(end)
+
+    return choose
+
+
+procedure = operation(types.void)  # an operation without a result

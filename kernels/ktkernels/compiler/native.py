@@ -12,22 +12,21 @@ import threading
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
 import numba
 import numpy as np
 
+from ktformats import codecs
+from ktformats.blocks import state
 from ktkernels.compiler.disk_cache import DiskCache
-from ktkernels.compiler.pointers import NUMBA_TYPES
+from ktkernels.compiler.pointers import OPTIONS, Floats, View, field_kinds, numba_type
 
 log = logging.getLogger(__name__)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 ENTRY = "ktkernel"
-# Without exceptions and reference counts, a kernel needs nothing of numba once it is compiled.
-OPTIONS = {"error_model": "numpy", "_nrt": False, "forceinline": True}
 _compiling = threading.RLock()
 
 llvm.initialize_native_target()
@@ -64,10 +63,16 @@ def _target_machine() -> Any:
     return target.create_target_machine(cpu_name(), cpu_features(), opt=3, jit=True)
 
 
+def compiled_sources() -> list[Path]:
+    """This package, and the files of ktformats whose constants end up in machine code."""
+    folders = Path(__file__).parents[1], Path(codecs.__file__).parent
+    return [*sorted(path for each in folders for path in each.rglob("*.py")), Path(state.__file__)]
+
+
 @cache
 def kernel_cache() -> DiskCache:
     digest = hashlib.sha256(f"{numba.__version__} {cpu_name()} {cpu_features()}".encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in compiled_sources():
         digest.update(path.read_bytes())
     return DiskCache(f"kernels-{digest.hexdigest()[:16]}")
 
@@ -87,6 +92,20 @@ def address_of(value: Any) -> int:
     return int(value.data_ptr() if hasattr(value, "data_ptr") else value or 0)
 
 
+def c_arguments(kind: Any, value: Any) -> list[float]:
+    """The numbers that stand for one argument. A tensor can be given for `Rows` or a `View`."""
+    if not (kinds := field_kinds(kind)):
+        return [float(value) if kind is float else address_of(value)]
+    if value is None:
+        return [0] * len(kinds)
+    if not isinstance(value, tuple):
+        assert value.stride(-1) == 1 and (kinds[0] is not Floats or "float32" in str(value.dtype))
+        stride = value.stride(0) if value.ndim > 1 else 0  # a vector serves all rows
+        heads = (value.stride(1), value.shape[1]) if value.ndim > 2 else (0, 1)
+        value = (value, stride, *heads, value.shape[-1]) if kind is View else (value, stride)
+    return [number for pair in zip(kinds, value, strict=True) for number in c_arguments(*pair)]
+
+
 class Kernel:
     """A C function, compiled on first use. Calling it from Python releases the GIL."""
 
@@ -101,9 +120,8 @@ class Kernel:
         with _compiling:
             if not self._address:
                 code = kernel_cache().get(self.name, self._object_file)
-                self._engine = llvm.create_mcjit_compiler(
-                    llvm.parse_assembly(""), _target_machine()
-                )
+                empty = llvm.parse_assembly("")
+                self._engine = llvm.create_mcjit_compiler(empty, _target_machine())
                 self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
                 self._engine.finalize_object()
                 self._address = self._engine.get_function_address(ENTRY)
@@ -111,13 +129,14 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> None:
         pairs = zip(self.kinds, arguments, strict=True)
-        self.entry(*(value if kind is float else address_of(value) for kind, value in pairs))
+        numbers = [number for pair in pairs for number in c_arguments(*pair)]
+        values = ((ctypes.c_double if isinstance(n, float) else ctypes.c_int64)(n) for n in numbers)
+        ctypes.CFUNCTYPE(None)(self.address)(*values)
 
     @cached_property
     def entry(self) -> Callable[..., None]:
-        """Takes plain numbers, which is quicker."""
-        kinds = (ctypes.c_double if kind is float else ctypes.c_int64 for kind in self.kinds)
-        return ctypes.CFUNCTYPE(None, *kinds)(self.address)
+        """Quicker than a call, for a kernel that takes only integers and addresses."""
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(self.kinds))(self.address)
 
     def assembly(self) -> str:
         with _compiling:
@@ -128,7 +147,7 @@ class Kernel:
 
     def _module(self) -> Any:
         _announce_compiling()
-        signature = numba.void(*(NUMBA_TYPES[kind] for kind in self.kinds))
+        signature = numba.void(*map(numba_type, self.kinds))
         compiled = numba.cfunc(signature, **OPTIONS)(self.function)
         module = llvm.parse_assembly(compiled.inspect_llvm())
         for value in (*module.functions, *module.global_variables):
@@ -145,9 +164,7 @@ class Kernel:
         return module
 
 
-def compile_kernels(*modules: ModuleType) -> None:
-    """Now, so that their first use does not stall a progress bar."""
-    for module in modules:
-        for value in vars(module).values():
-            if isinstance(value, Kernel):
-                _ = value.address
+def compile_kernels(*kernels: Kernel) -> None:
+    """Now and in this thread, rather than on first use."""
+    for kernel in kernels:
+        _ = kernel.address

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from ktkernels.compiler import emit
-from ktkernels.compiler.emit import F64, I64, VOID, Builder, Value, operation
+from ktkernels.compiler.emit import F64, I64, VOID, Builder, Value, operation, procedure
 
 ON_X86 = platform.machine() == "x86_64"
 FUTEX, MBIND = (202, 237) if ON_X86 else (98, 235)
@@ -25,7 +25,7 @@ def acquire(b: Builder, pointer: Value) -> Value:
     return b.load_atomic(pointer, "acquire", 8)
 
 
-@operation(types.void)
+@procedure
 def release(b: Builder, pointer: Value, value: Value) -> None:
     b.store_atomic(value, pointer, "release", 8)
 
@@ -42,22 +42,22 @@ def pinned(b: Builder, value: Value) -> Value:
     return b.asm(kind, "", f"={place},0", [value], side_effect=True)
 
 
-@operation(types.void)
+@procedure
 def pause(b: Builder) -> None:
     assembly(b, "pause" if ON_X86 else "yield")
 
 
-@operation(types.void)
+@procedure
 def yield_cpu(b: Builder) -> None:
     emit.call(b, "sched_yield", emit.I32)
 
 
-@operation(types.void)
+@procedure
 def futex(b: Builder, word: Value, action: Value, value: Value) -> None:
     emit.call(b, "syscall", I64, I64(FUTEX), word, action, value, I64(0))
 
 
-@operation(types.void)
+@procedure
 def prefetch(b: Builder, pointer: Value) -> None:
     emit.prefetch(b, pointer, 2)
 
@@ -67,12 +67,12 @@ def _call(b: Builder, function: Value, *values: Value) -> None:
     b.call(b.inttoptr(function, kind.as_pointer()), values)
 
 
-call_kernel: Any = operation(types.void)(_call)
+call_kernel: Any = procedure(_call)
 
-INTEGER_ARGUMENTS, FLOAT_ARGUMENTS = 26, 2
+INTEGER_ARGUMENTS, FLOAT_ARGUMENTS = 30, 2
 
 
-@operation(types.void)
+@procedure
 def call_stage(b: Builder, function: Value, worker: Value, rows: Value, arguments: Value) -> None:
     """Passes a whole record. The C ABI keeps floats apart, and lets a callee ignore extras."""
     kinds = [I64] * INTEGER_ARGUMENTS + [F64] * FLOAT_ARGUMENTS

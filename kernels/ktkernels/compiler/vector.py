@@ -11,43 +11,21 @@ from llvmlite import ir
 from numba import types
 
 from ktkernels.compiler import emit
-from ktkernels.compiler.emit import (
-    F16,
-    F32,
-    FLOATS,
-    I1,
-    I8,
-    I16,
-    I32,
-    I64,
-    INTS,
-    LANES,
-    Builder,
-    Operation,
-    Value,
-    VectorType,
-    call,
-    float_vector,
-    int_vector,
-    lanes_of,
-    operation,
-)
+from ktkernels.compiler.emit import F16, F32, FLOATS, I1, I16, I32, I64, INTS, LANES, Builder, Value
 from ktkernels.compiler.native import LARGE_REGISTERS, helper
-from ktkernels.compiler.pointers import NUMBA_TYPES, Bytes, Floats, Ints, Longs, Shorts
-
-Vector = Any
+from ktkernels.compiler.pointers import NUMBA_TYPES, Bytes, Floats, Ints, Longs, Shorts, Vector
 
 
 def _vector_among(*kinds: Any) -> Any:
-    return next((kind for kind in kinds if isinstance(kind, VectorType)), None)
+    return next((kind for kind in kinds if isinstance(kind, emit.VectorType)), None)
 
 
 def _fill(b: Builder, value: Value, kind: Any) -> Value:
     if value.type == kind:
         return value
     if kind == INTS:
-        return emit.spread(b, b.trunc(value, I32))
-    return emit.spread(b, b.sitofp(value, F32) if value.type == I64 else b.fptrunc(value, F32))
+        return emit.broadcast(b, b.trunc(value, I32))
+    return emit.broadcast(b, b.sitofp(value, F32) if value.type == I64 else b.fptrunc(value, F32))
 
 
 def _alike(b: Builder, *values: Value) -> list[Value]:
@@ -67,7 +45,7 @@ def _arithmetic(name: str, on_floats: str, on_ints: str) -> None:
         return getattr(b, on_floats if left.type == FLOATS else on_ints)(left, right)
 
     for key in (name, "i" + name.rstrip("_")):
-        operation(result, getattr(operator, key))(apply)
+        emit.operation(result, getattr(operator, key))(apply)
 
 
 def _comparison(name: str, symbol: str) -> None:
@@ -76,7 +54,8 @@ def _comparison(name: str, symbol: str) -> None:
         compare = b.fcmp_ordered if left.type == FLOATS else b.icmp_signed
         return b.zext(b.bitcast(compare(symbol, left, right), I16), I64)
 
-    operation(lambda *kinds: _vector_among(*kinds) and types.int64, getattr(operator, name))(apply)
+    key = getattr(operator, name)
+    emit.operation(lambda *kinds: _vector_among(*kinds) and types.int64, key)(apply)
 
 
 _arithmetic("add", "fadd", "add")
@@ -91,53 +70,50 @@ _comparison("lt", "<")
 _comparison("gt", ">")
 
 
-def _cast_to(kind: object) -> Operation:
-    element = {Bytes: I8, Shorts: I16, Ints: I32, Longs: I64, Floats: F32}[kind]  # type: ignore[index]
-
+def _cast_to(kind: object, element: Any) -> emit.Operation:
     def cast(b: Builder, value: Value) -> Value:
         return (b.bitcast if value.type.is_pointer else b.inttoptr)(value, element.as_pointer())
 
-    return operation(NUMBA_TYPES[kind])(cast)
+    return emit.operation(NUMBA_TYPES[kind])(cast)
 
 
-as_bytes, as_shorts, as_ints, as_longs, as_floats = map(
-    _cast_to, (Bytes, Shorts, Ints, Longs, Floats)
-)
+as_bytes, as_shorts = _cast_to(Bytes, emit.I8), _cast_to(Shorts, I16)
+as_ints, as_longs, as_floats = _cast_to(Ints, I32), _cast_to(Longs, I64), _cast_to(Floats, F32)
 
 
-@operation(types.int64)
+@emit.operation(types.int64)
 def address(b: Builder, pointer: Value) -> Value:
     return b.ptrtoint(pointer, I64)
 
 
 def _loaded(pointer: Any, *_: Any) -> Any:
-    return float_vector if pointer.dtype == types.float32 else int_vector
+    return emit.float_vector if pointer.dtype == types.float32 else emit.int_vector
 
 
-def _first_lanes(b: Builder, count: Value) -> Value:
+def _lanes_below(b: Builder, count: Value) -> Value:
     return b.icmp_signed("<", INTS(list(range(LANES))), _fill(b, count, INTS))
 
 
-@operation(_loaded)
+@emit.operation(_loaded)
 def load(b: Builder, pointer: Value, count: Value = None) -> Value:
     """With a count, only that many lanes are read and the others are zero."""
-    kind = lanes_of(pointer.type.pointee)
+    kind = emit.lanes_of(pointer.type.pointee)
     if count is None:
         return emit.read(b, pointer, kind)
-    mask, source = _first_lanes(b, count), emit.at(b, pointer, 0)
-    return call(b, "llvm.masked.load.v16f32.p0", kind, source, I32(1), mask, kind(None))
+    mask, source = _lanes_below(b, count), emit.at(b, pointer, 0)
+    return emit.call(b, "llvm.masked.load.v16f32.p0", kind, source, I32(1), mask, kind(None))
 
 
 def _store_first(b: Builder, pointer: Value, value: Value, count: Value) -> None:
-    mask, target = _first_lanes(b, count), emit.at(b, pointer, 0)
-    call(b, "llvm.masked.store.v16f32.p0", emit.VOID, value, target, I32(1), mask)
+    mask, target = _lanes_below(b, count), emit.at(b, pointer, 0)
+    emit.call(b, "llvm.masked.store.v16f32.p0", emit.VOID, value, target, I32(1), mask)
 
 
-@operation(types.void)
+@emit.procedure
 def store(b: Builder, pointer: Value, value: Value, count: Value = None) -> None:
     """Integers are cut to the pointer's width. With a count, only that many lanes are written."""
     if count is None:
-        emit.write(b, pointer, b.trunc(value, lanes_of(pointer.type.pointee)))
+        emit.write(b, pointer, b.trunc(value, emit.lanes_of(pointer.type.pointee)))
     elif LARGE_REGISTERS:
         _store_first(b, pointer, value, count)
     else:  # AVX2's masked store is microcoded on Zen
@@ -148,60 +124,60 @@ def store(b: Builder, pointer: Value, value: Value, count: Value = None) -> None
                 emit.write(b, pointer, value)
 
 
-@operation(lambda kind: int_vector if kind == types.int64 else float_vector)
+@emit.operation(lambda kind: emit.int_vector if kind == types.int64 else emit.float_vector)
 def splat(b: Builder, value: Value) -> Value:
     return _fill(b, value, INTS if value.type == I64 else FLOATS)
 
 
-@operation(_vector_among)
+@emit.operation(_vector_among)
 def where(b: Builder, mask: Value, chosen: Value, otherwise: Value) -> Value:
-    return b.select(b.bitcast(b.trunc(mask, I16), lanes_of(I1)), *_alike(b, chosen, otherwise))
+    return b.select(b.bitcast(b.trunc(mask, I16), emit.lanes_of(I1)), *_alike(b, chosen, otherwise))
 
 
-def _extreme(symbol: str) -> Operation:
+def _extreme(symbol: str) -> emit.Operation:
     def choose(b: Builder, bound: Value, value: Value) -> Value:
         bound, value = _alike(b, bound, value)
         compare = b.fcmp_ordered if value.type == FLOATS else b.icmp_signed
         return b.select(compare(symbol, bound, value), bound, value)
 
-    return operation(_vector_among)(choose)
+    return emit.operation(_vector_among)(choose)
 
 
 # A NaN in the second operand stays NaN, so that a failure reaches the logits.
 maximum, minimum = _extreme(">"), _extreme("<")
 
 
-@operation(float_vector)
+@emit.operation(emit.float_vector)
 def fma(b: Builder, left: Value, right: Value, addend: Value) -> Value:
-    return call(b, "llvm.fmuladd.v16f32", FLOATS, *_alike(b, left, right, addend))
+    return emit.call(b, "llvm.fmuladd.v16f32", FLOATS, *_alike(b, left, right, addend))
 
 
-@operation(float_vector)
+@emit.operation(emit.float_vector)
 def rounded(b: Builder, value: Value) -> Value:
-    return call(b, "llvm.rint.v16f32", FLOATS, value)
+    return emit.call(b, "llvm.rint.v16f32", FLOATS, value)
 
 
-@operation(int_vector)
+@emit.operation(emit.int_vector)
 def to_ints(b: Builder, value: Value) -> Value:
     return b.fptosi(value, INTS)
 
 
-@operation(float_vector)
+@emit.operation(emit.float_vector)
 def to_floats(b: Builder, value: Value) -> Value:
     return b.sitofp(value, FLOATS)
 
 
-@operation(int_vector)
+@emit.operation(emit.int_vector)
 def to_halves(b: Builder, value: Value) -> Value:
-    return b.zext(b.bitcast(b.fptrunc(value, lanes_of(F16)), lanes_of(I16)), INTS)
+    return b.zext(b.bitcast(b.fptrunc(value, emit.lanes_of(F16)), emit.lanes_of(I16)), INTS)
 
 
-@operation(lambda kind: int_vector if kind == float_vector else float_vector)
+@emit.operation(lambda kind: emit.int_vector if kind == emit.float_vector else emit.float_vector)
 def reinterpret(b: Builder, value: Value) -> Value:
     return b.bitcast(value, INTS if value.type == FLOATS else FLOATS)
 
 
-@operation(_vector_among)
+@emit.operation(_vector_among)
 def partner(b: Builder, value: Value, distance: Value) -> Value:
     """Lane i takes lane i ^ distance; the distance must be a constant once inlined."""
     result = value
@@ -211,30 +187,30 @@ def partner(b: Builder, value: Value, distance: Value) -> Value:
     return result
 
 
-@operation(lambda kind: types.float32 if kind == float_vector else types.int32)
+@emit.operation(lambda kind: types.float32 if kind == emit.float_vector else types.int32)
 def first_lane(b: Builder, value: Value) -> Value:
     return b.extract_element(value, I32(0))
 
 
-@operation(types.int64)
+@emit.operation(types.int64)
 def count_bits(b: Builder, value: Value) -> Value:
     return b.ctpop(value)
 
 
-@operation(types.int64)
+@emit.operation(types.int64)
 def trailing_zeros(b: Builder, value: Value) -> Value:
     return b.cttz(value, I1(0))
 
 
-@operation(types.float32)
+@emit.operation(types.float32)
 def widen_half(b: Builder, bits: Value) -> Value:
     return b.fpext(b.bitcast(b.trunc(bits, I16), F16), F32)
 
 
-@operation(types.void)
+@emit.procedure
 def transpose(b: Builder, to: Value, to_stride: Value, source: Value, stride: Value) -> None:
     """Copies a 16 x 16 square across its diagonal."""
-    kind, half = lanes_of(source.type.pointee), LANES // 2
+    kind, half = emit.lanes_of(source.type.pointee), LANES // 2
     rows = [emit.read(b, b.gep(source, [b.mul(stride, I64(i))]), kind) for i in range(LANES)]
     weaves = [[start + i // 2 + i % 2 * LANES for i in range(LANES)] for start in (0, half)]
     for _ in range(4):
@@ -243,11 +219,11 @@ def transpose(b: Builder, to: Value, to_stride: Value, source: Value, stride: Va
         emit.write(b, b.gep(to, [b.mul(to_stride, I64(i))]), row)
 
 
-@operation(types.void)
+@emit.procedure
 def copy(b: Builder, to: Value, source: Value, size: Value) -> None:
     """Copies `size` bytes."""
     ends = emit.at(b, to, 0), emit.at(b, source, 0)
-    call(b, "llvm.memcpy.p0.p0.i64", emit.VOID, *ends, size, I1(0))
+    emit.call(b, "llvm.memcpy.p0.p0.i64", emit.VOID, *ends, size, I1(0))
 
 
 @helper
@@ -288,6 +264,17 @@ def exp(value: Vector) -> Vector:
     series = fma(fma(fma(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6)
     series = fma(fma(fma(series, r, 0.5), r, 1.0), r, 1.0)
     return series * reinterpret((reinterpret(shifted) + 127) << 23)
+
+
+@helper
+def silu(value: Vector) -> Vector:
+    return value / (1.0 + exp(0.0 - value))
+
+
+@helper
+def first_lanes(count: int) -> int:
+    """The mask of that many lanes."""
+    return (1 << min(count, LANES)) - 1
 
 
 @helper

@@ -1,50 +1,43 @@
-"""Chooses the integer kernels from what the CPU and the OS allow."""
+"""The x86 kernels of INT4 and INT8, and the choice of an instruction set for all codecs."""
 
 import logging
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import NamedTuple
 
-from ktkernels.compiler.native import Kernel, cpu_has
-from ktkernels.errors import KernelError
-from ktkernels.isa.amx import AMX
-from ktkernels.isa.avx2 import AVX2
-from ktkernels.isa.avx512vnni import AVX512VNNI
+from ktformats.errors import KtError
+from ktkernels.compiler.native import cpu_has
+from ktkernels.isa import amx, avx2, avx512vnni
 from ktkernels.isa.crossover import measured_crossover
-from ktkernels.isa.instruction_set import InstructionSet
-from ktkernels.isa.portable import PORTABLE
 
 log = logging.getLogger(__name__)
 
-INSTRUCTION_SETS = {isa.name: isa for isa in (AMX, AVX512VNNI, AVX2, PORTABLE)}  # best first
+# Best first. Each tells what this machine lacks to run it, if anything.
+INSTRUCTION_SETS: dict[str, Callable[[], str | None]] = {
+    "amx": amx.missing,
+    "avx512vnni": lambda: None if cpu_has("avx512vnni", "avx512bw") else "AVX-512 VNNI",
+    "avx2": lambda: None if cpu_has("avx2") else "AVX2",
+    "portable": lambda: None,
+}
+INTEGER_KERNELS = {"amx": amx.multiply, "avx512vnni": avx512vnni.multiply, "avx2": avx2.multiply}
 
 
-@dataclass(frozen=True)
-class KernelSet:
-    name: str
-    few_tokens: Kernel
-    many_tokens: Kernel
-    crossover: int = 0  # the most tokens that count as few
-
-    @classmethod
-    def only(cls, isa: InstructionSet) -> "KernelSet":
-        return cls(isa.name, isa.multiply, isa.multiply)
+class KernelSet(NamedTuple):
+    name: str  # of an instruction set
+    few_tokens: str = ""  # of another, if that is faster for up to `crossover` tokens
+    crossover: int = 0
 
 
 def choose_kernels() -> KernelSet:
-    if forced := os.environ.get("KTKERNELS_ISA"):
-        return KernelSet.only(_forced(forced))
-    best, *others = (isa for isa in INSTRUCTION_SETS.values() if not isa.missing())
-    if best is not AMX and cpu_has("amx-int8"):
-        log.warning("This CPU has AMX, but this process lacks %s.", AMX.missing())
-    if best is not AMX:
-        return KernelSet.only(best)
-    few = others[0].multiply
-    return KernelSet(AMX.name, few, AMX.multiply, measured_crossover(few, AMX.multiply))
-
-
-def _forced(name: str) -> InstructionSet:
-    if name not in INSTRUCTION_SETS:
-        raise KernelError(f"KTKERNELS_ISA is {name!r}. Use one of {', '.join(INSTRUCTION_SETS)}.")
-    if lack := INSTRUCTION_SETS[name].missing():
-        raise KernelError(f"KTKERNELS_ISA is {name}, but this machine lacks {lack}. Unset it.")
-    return INSTRUCTION_SETS[name]
+    if name := os.environ.get("KTKERNELS_ISA"):
+        if name not in INSTRUCTION_SETS:
+            raise KtError(f"KTKERNELS_ISA is {name!r}. Use one of {', '.join(INSTRUCTION_SETS)}.")
+        if lack := INSTRUCTION_SETS[name]():
+            raise KtError(f"KTKERNELS_ISA is {name}, but this machine lacks {lack}. Unset it.")
+        return KernelSet(name)
+    best, *others = (name for name, missing in INSTRUCTION_SETS.items() if not missing())
+    if best == "amx" and (few := INTEGER_KERNELS.get(others[0])):
+        return KernelSet(best, others[0], measured_crossover(few, amx.multiply))
+    if best != "amx" and cpu_has("amx-int8"):
+        log.warning("This CPU has AMX, but this process lacks %s.", amx.missing())
+    return KernelSet(best)

@@ -6,54 +6,43 @@ Tiles 0 to 3 accumulate, 4 and 5 hold 16 tokens each, and 6 and 7 hold a panel e
 import ctypes
 from functools import cache
 
-from numba import types
-
-from ktkernels.codecs.tiles import BLOCK, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
-from ktkernels.compiler.emit import I64, Builder, Value, at, operation
+from ktformats.codecs.tiles import BLOCK, LINE, PANEL
+from ktkernels.compiler import vector as v
+from ktkernels.compiler.emit import I64, Builder, Value, at, procedure, step, write
 from ktkernels.compiler.native import Kernel, cpu_has, helper
-from ktkernels.compiler.pointers import Bytes, Floats, Ints
+from ktkernels.compiler.pointers import ByteRows, Bytes, FloatRows, Floats, Ints, Rows
 from ktkernels.compiler.system import assembly, prefetch
-from ktkernels.compiler.vector import (
-    address,
-    as_bytes,
-    as_floats,
-    as_ints,
-    load,
-    splat,
-    store,
-    to_floats,
-)
-from ktkernels.isa.instruction_set import InstructionSet
-from ktkernels.isa.lines import expand_group
+from ktkernels.isa.avx512vnni import LINES_PER_GROUP, read_group
+from ktkernels.isa.product import INT4_UNIT, INT8_UNIT, SCALE, SUM, Matrix, unit_bytes
 from ktkernels.threads.memory import libc
 
 ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA = 158, 0x1023, 18
 TILE_ROWS, TILE_BYTES = 16, 1024
 
 
-@operation(types.void)
+@procedure
 def _configure(b: Builder, config: Value) -> None:
     assembly(b, "ldtilecfg ($0)", config)
 
 
-@operation(types.void)
+@procedure
 def _release(b: Builder) -> None:
     assembly(b, "tilerelease")
 
 
-@operation(types.void)
+@procedure
 def _zero_sums(b: Builder) -> None:
     for tile in range(4):
         assembly(b, f"tilezero %tmm{tile}")
 
 
-@operation(types.void)
+@procedure
 def _store_sums(b: Builder, to: Value) -> None:
     for tile in range(4):
         assembly(b, f"tilestored %tmm{tile}, ($0,$1,1)", at(b, to, tile * TILE_BYTES), I64(LINE))
 
 
-@operation(types.void)
+@procedure
 def _multiply_first(b: Builder, x: Value, x_stride: Value, left: Value, right: Value) -> None:
     """Sixteen tokens by two panels, over 64 columns. Each load comes just before its first use."""
     assembly(b, "tileloadd ($0,$1,1), %tmm4", x, x_stride)
@@ -62,7 +51,7 @@ def _multiply_first(b: Builder, x: Value, x_stride: Value, left: Value, right: V
         assembly(b, f"tdpbsud %tmm{6 + tile}, %tmm4, %tmm{tile}")
 
 
-@operation(types.void)
+@procedure
 def _multiply_second(b: Builder, x: Value, x_stride: Value) -> None:
     """Sixteen more tokens by the panels that are already loaded."""
     assembly(b, "tileloadd ($0,$1,1), %tmm5", x, x_stride)
@@ -72,60 +61,53 @@ def _multiply_second(b: Builder, x: Value, x_stride: Value) -> None:
 
 @helper
 def configure_full_tiles(config: Bytes) -> None:
-    store(as_ints(config), splat(0))
+    v.store(v.as_ints(config), v.splat(0))
     config[0] = 1  # the palette
     for tile in range(8):
         config[16 + 2 * tile], config[48 + tile] = LINE, TILE_ROWS
     _configure(config)
 
 
+@procedure
+def _expand_group(b: Builder, to: Value, unit: Value, group: Value) -> None:
+    """Writes a group of an INT4 unit into the INT8 unit at `to`."""
+    source = read_group(b, 4, unit, group)
+    lines = [(i, source.line(i)) for i in source.order]
+    to = step(b, to, group, LINES_PER_GROUP * LINE)
+    for i, line in lines:
+        write(b, at(b, to, i * LINE), line)
+
+
 @helper
 def _expand_half(to: Bytes, left: Bytes, right: Bytes, half: int) -> None:
     for group in range(2 * half, 2 * half + 2):
-        expand_group(to, left, group)
-        expand_group(to + INT8_UNIT, right, group)
+        _expand_group(to, left, group)
+        _expand_group(to + INT8_UNIT, right, group)
 
 
 @helper
 def _scale_sums(
-    sums: Ints,
-    scales: Floats,
-    panels: int,
-    x: Bytes,
-    x_stride: int,
-    tokens: int,
-    out: Floats,
-    out_stride: int,
+    sums: Ints, scales: Floats, panels: int, x: ByteRows, tokens: int, out: FloatRows
 ) -> None:
     for token in range(tokens):
-        trailer = x + ((token + 1) * x_stride - LINE)
+        trailer = x.data + ((token + 1) * x.stride - LINE)
         for panel in range(panels):
             tile = token // TILE_ROWS * 2 + panel
-            total = load(sums + 16 * (TILE_ROWS * tile + token % TILE_ROWS))
-            exact = to_floats(total - 128 * as_ints(trailer)[1])
-            result = exact * load(scales + PANEL * panel) * as_floats(trailer)[0]
-            store(out + (token * out_stride + PANEL * panel), result)
+            total = v.load(sums + 16 * (TILE_ROWS * tile + token % TILE_ROWS))
+            exact = v.to_floats(total - 128 * v.as_ints(trailer)[SUM])
+            result = exact * v.load(scales + PANEL * panel) * v.as_floats(trailer)[SCALE]
+            v.store(out.data + (token * out.stride + PANEL * panel), result)
 
 
 @Kernel
 def multiply(
-    codes: Bytes,
-    scales: Floats,
-    bits: int,
-    panels: int,
-    units: int,
-    x: Bytes,
-    x_stride: int,
-    tokens: int,
-    out: Floats,
-    out_stride: int,
-    scratch: Bytes,
-    following: Bytes,
+    w: Matrix, xs: ByteRows, tokens: int, outs: FloatRows, scratch: Bytes, following: Bytes
 ) -> None:
-    sums, expanded = as_ints(scratch), scratch + 4 * TILE_BYTES
+    (codes, scales, bits, panels, units), (x, x_stride), (out, out_stride) = w, xs, outs
+    sums, expanded = v.as_ints(scratch), scratch + 4 * TILE_BYTES
     configure_full_tiles(scratch)
     panel_bytes, blocks = units * unit_bytes(bits), (tokens + 31) // 32
-    end = address(codes) + panels * panel_bytes
+    end = v.address(codes) + panels * panel_bytes
     # Used once, expanded units take turns in two slots, which stay in the first-level cache.
     slots = 1 if blocks == 1 else -1
     fetches = (unit_bytes(bits) // LINE + blocks - 1) // blocks
@@ -133,37 +115,36 @@ def multiply(
         width = min(2, panels - panel)
         left = codes + panel * panel_bytes
         right = left + (width - 1) * panel_bytes
-        ahead = address(right) + panel_bytes
-        ahead = ahead if ahead < end else address(following)
+        ahead = v.address(right) + panel_bytes
+        ahead = ahead if ahead < end else v.address(following)
         if bits == 4:
             _expand_half(expanded, left, right, 0)
             _expand_half(expanded, left, right, 1)
         for first in range(0, tokens, 32):
             rows = x + first * x_stride
             _zero_sums()
-            for step in range(2 * units):
-                unit, half = step >> 1, step & 1
+            for turn in range(2 * units):
+                unit, half = turn >> 1, turn & 1
                 if bits == 8:
-                    one, other = left + step * TILE_BYTES, right + step * TILE_BYTES
+                    one, other = left + turn * TILE_BYTES, right + turn * TILE_BYTES
                 else:
                     one = expanded + ((unit & slots) * 2 * INT8_UNIT + half * TILE_BYTES)
                     other = one + INT8_UNIT
-                _multiply_first(rows + step * (BLOCK // 2), x_stride, one, other)
+                _multiply_first(rows + turn * (BLOCK // 2), x_stride, one, other)
                 if tokens - first > TILE_ROWS:
-                    _multiply_second(rows + (TILE_ROWS * x_stride + step * (BLOCK // 2)), x_stride)
+                    _multiply_second(rows + (TILE_ROWS * x_stride + turn * (BLOCK // 2)), x_stride)
                 # The vector units expand the next unit while the tile unit multiplies this one.
                 if bits == 4 and first == 0 and unit + 1 < units:
                     slot, offset = (unit + 1) & slots, (unit + 1) * INT4_UNIT
-                    _expand_half(
-                        expanded + slot * 2 * INT8_UNIT, left + offset, right + offset, half
-                    )
+                    to = expanded + slot * 2 * INT8_UNIT
+                    _expand_half(to, left + offset, right + offset, half)
                 for _ in range(fetches):
-                    prefetch(as_bytes(ahead))
+                    prefetch(v.as_bytes(ahead))
                     ahead += LINE
             _store_sums(sums)
             target, count = out + (first * out_stride + PANEL * panel), min(32, tokens - first)
-            row_scales = scales + PANEL * panel
-            _scale_sums(sums, row_scales, width, rows, x_stride, count, target, out_stride)
+            inputs, outputs = Rows(rows, x_stride), Rows(target, out_stride)
+            _scale_sums(sums, scales + PANEL * panel, width, inputs, count, outputs)
     _release()
 
 
@@ -173,6 +154,3 @@ def missing() -> str | None:
         return "AMX"
     request = map(ctypes.c_long, (ARCH_PRCTL, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA))
     return "permission to use AMX, which Linux grants from 5.16" if libc.syscall(*request) else None
-
-
-AMX = InstructionSet("amx", multiply, missing)

@@ -4,40 +4,28 @@ vpmaddubsw saturates on whole bytes but not on nibbles, whose products with a gr
 at most 16 * 15 * 127 in a 16-bit lane. So INT4 multiplies the nibbles as they are, then each
 group's sum by its step, and its base by the sum of its inputs.
 
-A pass takes a few tokens over a panel, while it prefetches their share of the weights to come.
+A pass takes a few tokens over a panel, while it prefetches part of the weights to come.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-from numba import types
 from numba.core.cgutils import alloca_once_value, for_range
 
-from ktkernels.codecs.tiles import BLOCK, GROUP, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
+from ktformats.codecs.int4 import GROUP
+from ktformats.codecs.tiles import BLOCK, LINE, PANEL
 from ktkernels.compiler import emit
-from ktkernels.compiler.emit import (
-    I1,
-    I8,
-    I16,
-    I32,
-    I64,
-    Builder,
-    Value,
-    at,
-    call,
-    lanes_of,
-    read,
-    write,
-)
-from ktkernels.compiler.native import Kernel, cpu_has, helper
-from ktkernels.compiler.pointers import Bytes, Floats, Ints
+from ktkernels.compiler import vector as v
+from ktkernels.compiler.emit import I1, I8, I16, I32, I64, Builder, Value, at, call, read, step
+from ktkernels.compiler.native import Kernel, helper
+from ktkernels.compiler.pointers import ByteRows, Bytes, FloatRows, Floats, Ints, Rows
 from ktkernels.compiler.system import assembly, pinned
-from ktkernels.compiler.vector import address, as_floats, as_ints, load, splat, store, to_floats
-from ktkernels.isa.instruction_set import STREAM_DISTANCE, InstructionSet
+from ktkernels.isa.avx512vnni import STREAM_DISTANCE
+from ktkernels.isa.product import INT4_UNIT, INT8_UNIT, SCALE, SUM, Matrix, unit_bytes
 
-BYTES, SHORTS, HALF = lanes_of(I8, 32), lanes_of(I16, 16), lanes_of(I32, 8)
+BYTES, SHORTS, HALF = emit.lanes_of(I8, 32), emit.lanes_of(I16, 16), emit.lanes_of(I32, 8)
 HALVES, GROUPS = (0, LINE // 2), BLOCK // GROUP
 FEW = 4  # the most tokens in a pass over weights as they are stored
 MANY = 6  # the tokens in a pass over unpacked nibbles, which leave more registers free
@@ -57,11 +45,7 @@ def byte_products(b: Builder, unsigned: Value, signed: Value) -> Value:
 
 
 def short_products(b: Builder, left: Value, right: Value) -> Value:
-    return call(b, "llvm.x86.avx2.pmadd.wd", HALF, *(b.bitcast(v, SHORTS) for v in (left, right)))
-
-
-def _step(b: Builder, pointer: Value, index: Value, size: int) -> Value:
-    return at(b, pointer, b.mul(index, I64(size)))
+    return call(b, "llvm.x86.avx2.pmadd.wd", HALF, *(b.bitcast(x, SHORTS) for x in (left, right)))
 
 
 def _field(b: Builder, shorts: Value, shift: int, mask: int) -> Value:
@@ -69,7 +53,7 @@ def _field(b: Builder, shorts: Value, shift: int, mask: int) -> Value:
 
 
 def _broadcast(b: Builder, pointer: Value) -> Value:
-    return b.bitcast(emit.spread(b, read(b, pointer, I32), 8), BYTES)
+    return b.bitcast(emit.broadcast(b, read(b, pointer, I32), 8), BYTES)
 
 
 def _fold(b: Builder, first: Value, second: Value, width: int) -> Value:
@@ -79,7 +63,7 @@ def _fold(b: Builder, first: Value, second: Value, width: int) -> Value:
     return b.add(*(emit.shuffle(b, first, second, [i + high for i in low]) for high in (0, 4)))
 
 
-@emit.operation(types.void)
+@emit.procedure
 def _sum_groups(b: Builder, to: Value, x: Value) -> None:
     """Of 128 inputs, as 16 bits each and in the order that the bases come in: 0, 2, 1, 3."""
     groups = [read(b, at(b, x, start), BYTES) for start in range(0, BLOCK, GROUP)]
@@ -87,12 +71,12 @@ def _sum_groups(b: Builder, to: Value, x: Value) -> None:
     sums = _fold(b, _fold(b, parts[0], parts[2], 1), _fold(b, parts[1], parts[3], 1), 2)
     for count in (8, 4):
         sums = b.add(*(emit.shuffle(b, sums, sums, range(i, i + count)) for i in (0, count)))
-    write(b, to, sums)
+    emit.write(b, to, sums)
 
 
 def _nibbles(b: Builder, unit: Value, group: Value) -> Lines:
     """A group's eight lines, each with its number."""
-    lines = _step(b, at(b, unit, 2 * LINE), group, 4 * LINE)
+    lines = step(b, at(b, unit, 2 * LINE), group, 4 * LINE)
     for line in range(4):
         packed = [read(b, at(b, lines, line * LINE + half), SHORTS) for half in HALVES]
         for shift in (0, 4):
@@ -101,20 +85,20 @@ def _nibbles(b: Builder, unit: Value, group: Value) -> Lines:
 
 def _lines(b: Builder, unit: Value, group: Value) -> Lines:
     """As `_nibbles`, from a unit that has a byte for each weight."""
-    lines = _step(b, unit, group, 8 * LINE)
+    lines = step(b, unit, group, 8 * LINE)
     for line in range(8):
         yield line, [read(b, at(b, lines, line * LINE + half), BYTES) for half in HALVES]
 
 
-@emit.operation(types.void)
+@emit.procedure
 def _unpack_group(b: Builder, to: Value, unit: Value, group: Value) -> None:
     for line, halves in _nibbles(b, unit, group):
         for half, nibbles in zip(HALVES, halves):
-            write(b, at(b, _step(b, to, group, 8 * LINE), line * LINE + half), nibbles)
+            emit.write(b, at(b, step(b, to, group, 8 * LINE), line * LINE + half), nibbles)
 
 
 def _add(b: Builder, place: Value, value: Value) -> None:
-    write(b, place, b.add(value, read(b, place, HALF)))
+    emit.write(b, place, b.add(value, read(b, place, HALF)))
     assembly(b, "")  # the totals stay in memory, which leaves the registers to the groups
 
 
@@ -148,7 +132,7 @@ class Pass:
         codes, spacing, self.units, x, x_stride, totals = values[:6]
         ahead, self.pace, self.end, self.jump = values[6:]
         self.b, self.ahead = b, alloca_once_value(b, ahead)
-        self.rows = [_step(b, x, x_stride, token) for token in range(tokens)]
+        self.rows = [step(b, x, x_stride, token) for token in range(tokens)]
         self.panels = []
         for panel in range(panels):
             lines = [at(b, totals, (panel * tokens + token) * LINE) for token in range(tokens)]
@@ -175,7 +159,7 @@ class Pass:
         """Leaves in the 128 that each weight is too large by."""
         b = self.b
         with for_range(b, self.units) as index:
-            units = [_step(b, panel.codes, index.index, INT4_UNIT) for panel in self.panels]
+            units = [step(b, panel.codes, index.index, INT4_UNIT) for panel in self.panels]
             with for_range(b, I64(GROUPS)) as group:
                 ahead = self._advance()
                 column = b.add(b.mul(index.index, I64(BLOCK)), b.mul(group.index, I64(GROUP)))
@@ -185,10 +169,10 @@ class Pass:
                         lines = _nibbles(b, unit, group.index)
                     else:
                         _prefetch(b, ahead, 2)  # there are at least three such passes
-                        lines = _lines(b, _step(b, unpacked, index.index, INT8_UNIT), group.index)
+                        lines = _lines(b, step(b, unpacked, index.index, INT8_UNIT), group.index)
                     self._add_nibbles(panel.totals, lines, column, at(b, unit, group.index))
             for panel, unit in zip(self.panels, units):
-                _add_bases(b, panel.totals, unit, _step(b, x_sums, index.index, RUN * SUMS_BYTES))
+                _add_bases(b, panel.totals, unit, step(b, x_sums, index.index, RUN * SUMS_BYTES))
 
     def _add_bytes(self, cells: Grid, lines: Lines, column: Value) -> None:
         """Multiplies |w - 128| by x with the weight's sign, which cannot saturate."""
@@ -216,9 +200,9 @@ class Pass:
             assembly(b, "")
         fronts = [32 if byte % 2 else byte - byte % 4 for byte in range(32)]
         for h, half in enumerate(HALVES):
-            step = emit.shuffle(b, read(b, at(b, steps, half), BYTES), BYTES([0] * 32), fronts)
+            factors = emit.shuffle(b, read(b, at(b, steps, half), BYTES), BYTES([0] * 32), fronts)
             for places, own in zip(totals, sums):
-                _add(b, places[h], short_products(b, own[h], step))
+                _add(b, places[h], short_products(b, own[h], factors))
 
     def _advance(self) -> Value:
         b = self.b
@@ -228,16 +212,13 @@ class Pass:
         return b.inttoptr(start, I8.as_pointer())
 
 
-def _specialized(method: Callable[..., None], panels: int, counts: Sequence[int]) -> emit.Operation:
+def _specialized(method: emit.Operation, panels: int, counts: Sequence[int]) -> emit.Operation:
     """Takes the token count, the ten values of `Pass`, and then those of the method."""
 
-    def run(b: Builder, tokens: Value, *values: Value) -> None:
-        def for_tokens(count: int) -> None:
-            method(Pass(b, panels, count, *values[:10]), *values[10:])
+    def run(b: Builder, tokens: int, *values: Value) -> None:
+        method(Pass(b, panels, tokens, *values[:10]), *values[10:])
 
-        emit.for_each_count(b, tokens, counts, for_tokens)
-
-    return emit.operation(types.void)(run)
+    return emit.procedure(emit.switch(counts, run))
 
 
 _int8_pass = _specialized(Pass.int8, 1, range(1, FEW + 1))
@@ -249,45 +230,28 @@ _unpacked_pass = _specialized(Pass.int4, 1, [MANY])
 
 @helper
 def _scale(
-    totals: Ints,
-    bits: int,
-    scales: Floats,
-    x: Bytes,
-    x_stride: int,
-    tokens: int,
-    out: Floats,
-    out_stride: int,
+    totals: Ints, bits: int, scales: Floats, x: ByteRows, tokens: int, out: FloatRows
 ) -> None:
     """Leaves the totals at zero."""
     for token in range(tokens):
-        trailer, total = x + ((token + 1) * x_stride - LINE), totals + PANEL * token
-        exact = to_floats(load(total) - (128 * as_ints(trailer)[1] if bits == 4 else 0))
-        store(out + token * out_stride, exact * load(scales) * as_floats(trailer)[0])
-        store(total, splat(0))
+        trailer, total = x.data + ((token + 1) * x.stride - LINE), totals + PANEL * token
+        exact = v.to_floats(v.load(total) - (128 * v.as_ints(trailer)[SUM] if bits == 4 else 0))
+        v.store(out.data + token * out.stride, exact * v.load(scales) * v.as_floats(trailer)[SCALE])
+        v.store(total, v.splat(0))
 
 
 @Kernel
 def multiply(
-    codes: Bytes,
-    scales: Floats,
-    bits: int,
-    panels: int,
-    units: int,
-    x: Bytes,
-    x_stride: int,
-    tokens: int,
-    out: Floats,
-    out_stride: int,
-    scratch: Bytes,
-    following: Bytes,
+    w: Matrix, xs: ByteRows, tokens: int, outs: FloatRows, scratch: Bytes, following: Bytes
 ) -> None:
-    totals, unpacked = as_ints(scratch), scratch + MANY * LINE
+    (codes, scales, bits, panels, units), (x, x_stride), (out, out_stride) = w, xs, outs
+    totals, unpacked = v.as_ints(scratch), scratch + MANY * LINE
     x_sums, panel_bytes = unpacked + units * INT8_UNIT, units * unit_bytes(bits)
     streams = STREAMS if tokens == 1 and panels % STREAMS == 0 else 1
     length = panels // streams
-    end = address(codes) + length * panel_bytes
+    end = v.address(codes) + length * panel_bytes
     for token in range(MANY):
-        store(totals + PANEL * token, splat(0))
+        v.store(totals + PANEL * token, v.splat(0))
     for start in range(0, tokens, RUN):
         run, rows = min(RUN, tokens - start), x + start * x_stride
         for token in range(run if bits == 4 else 0):
@@ -297,7 +261,7 @@ def multiply(
         unpacks = bits == 4 and run >= 3 * MANY
         distance = NEAR if streams > 1 else STREAM_DISTANCE if run <= FEW else panel_bytes
         pace = (unit_bytes(bits) // GROUPS + run - 1) // run  # for each token and group
-        jump = address(following if start + run == tokens else codes) - end
+        jump = v.address(following if start + run == tokens else codes) - end
         for panel in range(length):
             weights, first = codes + panel * panel_bytes, 0
             for unit in range(units if unpacks else 0):
@@ -306,25 +270,22 @@ def multiply(
             while first < run:
                 count = MANY if unpacks and run - first >= MANY else min(FEW, run - first)
                 inputs, own_sums = rows + first * x_stride, x_sums + first * SUMS_BYTES
-                ahead = address(weights) + distance + first * pace * GROUPS * units
+                ahead = v.address(weights) + distance + first * pace * GROUPS * units
                 matrix = weights, length * panel_bytes, units
-                values = *matrix, inputs, x_stride, totals, ahead, count * pace, end, jump
+                values = matrix, inputs, x_stride, totals, ahead, count * pace, end, jump
                 if bits == 8 and streams > 1:
-                    _int8_streams(count, *values)
+                    _int8_streams(count, values)
                 elif bits == 8:
-                    _int8_pass(count, *values)
+                    _int8_pass(count, values)
                 elif streams > 1:
-                    _int4_streams(count, *values, own_sums)
+                    _int4_streams(count, values, own_sums)
                 elif count == MANY:
-                    _unpacked_pass(count, *values, own_sums, unpacked)
+                    _unpacked_pass(count, values, own_sums, unpacked)
                 else:
-                    _int4_pass(count, *values, own_sums)
+                    _int4_pass(count, values, own_sums)
                 for stream in range(streams):
                     row = PANEL * (panel + stream * length)
                     target = out + ((start + first) * out_stride + row)
-                    own = totals + PANEL * stream
-                    _scale(own, bits, scales + row, inputs, x_stride, count, target, out_stride)
+                    own, outputs = totals + PANEL * stream, Rows(target, out_stride)
+                    _scale(own, bits, scales + row, Rows(inputs, x_stride), count, outputs)
                 first += count
-
-
-AVX2 = InstructionSet("avx2", multiply, lambda: None if cpu_has("avx2") else "AVX2")

@@ -7,36 +7,56 @@ next panels are prefetched.
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import NamedTuple
 
-from numba import types
 from numba.core.cgutils import alloca_once_value, for_range
 
-from ktkernels.codecs.tiles import BLOCK, GROUP, INT4_UNIT, INT8_UNIT, LINE, PANEL, unit_bytes
+from ktformats.codecs.int4 import GROUP
+from ktformats.codecs.tiles import BLOCK, LINE, PANEL
 from ktkernels.compiler import emit
-from ktkernels.compiler.emit import (
-    F32,
-    FLOATS,
-    I32,
-    I64,
-    INTS,
-    Builder,
-    Operation,
-    Value,
-    at,
-    read,
-    spread,
-)
-from ktkernels.compiler.native import Kernel, cpu_has
-from ktkernels.compiler.pointers import Bytes, Floats
+from ktkernels.compiler import vector as v
+from ktkernels.compiler.emit import F32, FLOATS, I32, I64, INTS, Builder, Value, at, read, step
+from ktkernels.compiler.native import Kernel
+from ktkernels.compiler.pointers import ByteRows, Bytes, FloatRows
 from ktkernels.compiler.system import assembly
-from ktkernels.compiler.vector import address
-from ktkernels.isa.instruction_set import STREAM_DISTANCE, InstructionSet
-from ktkernels.isa.lines import LINES_PER_GROUP, read_group
+from ktkernels.isa.product import INT4_UNIT, INT8_UNIT, Matrix, unit_bytes
 
+BYTES, SHORTS = emit.lanes_of(emit.I8, 64), emit.lanes_of(emit.I16, 32)
+LINES_PER_GROUP = 8
 FEW = 8  # the most tokens beside one streamed panel
+STREAM_DISTANCE = 4096  # bytes between the prefetch and the read, when few tokens stream weights
 WIDE, MANY = 4, 6  # the panels and the most tokens of a block
 FEWER = 5  # the tokens of a block that expands INT4, whose steps and bases take registers too
 CHAINS = 4  # independent sums that hide the latency of one dot product
+
+
+class Group(NamedTuple):
+    """The eight lines of bytes for 32 columns of a panel, read or expanded as they are needed."""
+
+    line: Callable[[int], Value]
+    order: tuple[int, ...]  # the cheapest order to ask for them in
+
+
+def read_group(b: Builder, bits: int, unit: Value, group: Value) -> Group:
+    if bits == 8:
+        lines = step(b, unit, group, LINES_PER_GROUP * LINE)
+        return Group(lambda i: read(b, at(b, lines, i * LINE), INTS), tuple(range(8)))
+
+    # Reading the header `group` bytes late brings each row's byte to the front of its lane.
+    steps, bases = (read(b, at(b, at(b, unit, offset), group), BYTES) for offset in (0, LINE))
+    fronts = [byte - byte % 4 for byte in range(64)]
+    scale = emit.shuffle(b, steps, BYTES([0] * 64), [64 if i % 2 else fronts[i] for i in range(64)])
+    base = emit.shuffle(b, bases, bases, fronts)
+    lines = at(b, unit, b.add(b.mul(group, I64(4 * LINE)), I64(2 * LINE)))
+
+    def expand(i: int) -> Value:
+        packed = read(b, at(b, lines, i % 4 * LINE), SHORTS)
+        nibbles = b.and_(b.lshr(packed, SHORTS([i // 4 * 4] * 32)), SHORTS([0x0F0F] * 32))
+        # No byte overflows, so one 16-bit multiplication serves two of them.
+        scaled = b.bitcast(b.mul(nibbles, b.bitcast(scale, SHORTS)), BYTES)
+        return b.bitcast(b.add(scaled, base), INTS)
+
+    return Group(expand, (0, 4, 1, 5, 2, 6, 3, 7))
 
 
 def dot(b: Builder, sums: Value, weights: Value, inputs: Value) -> Value:
@@ -49,7 +69,7 @@ class Sums:
     def __init__(self, b: Builder, panels: int, tokens: int, *values: Value) -> None:
         self.b, self.panels = b, range(panels)
         self.scales, x, self.x_stride, self.out, self.out_stride = values
-        self.rows = [at(b, x, b.mul(self.x_stride, I64(t))) for t in range(tokens)]
+        self.rows = [step(b, x, self.x_stride, t) for t in range(tokens)]
         chains = range(max(1, CHAINS // (panels * tokens)))
         self.cells = [
             [[alloca_once_value(b, INTS([0] * 16)) for _ in chains] for _ in self.panels]
@@ -59,7 +79,7 @@ class Sums:
     def add(self, lines: list[Value], column: Value, turn: int = 0) -> None:
         b = self.b
         for row, cells in zip(self.rows, self.cells):
-            quad = spread(b, read(b, at(b, row, column), I32))
+            quad = emit.broadcast(b, read(b, at(b, row, column), I32))
             for line, chains in zip(lines, cells):
                 cell = chains[turn % len(chains)]
                 b.store(dot(b, b.load(cell), line, quad), cell)
@@ -70,8 +90,8 @@ class Sums:
         for t, (row, cells) in enumerate(zip(self.rows, self.cells)):
             trailer = at(b, row, b.sub(self.x_stride, I64(LINE)))
             x_sum = read(b, at(b, trailer, 4), I32)
-            x_scale = spread(b, read(b, trailer, F32))
-            excess = spread(b, b.mul(x_sum, I32(128)))
+            x_scale = emit.broadcast(b, read(b, trailer, F32))
+            excess = emit.broadcast(b, b.mul(x_sum, I32(128)))
             target = b.gep(self.out, [b.mul(self.out_stride, I64(t))])
             for p, chains in enumerate(cells):
                 total = b.sitofp(b.sub(reduce(b.add, map(b.load, chains)), excess), FLOATS)
@@ -83,19 +103,18 @@ def _stream(sums: Sums, bits: int, codes: Value, units: Value, end: Value, jump:
     """One panel. At the address `end`, the prefetching moves on by `jump`."""
     b, unit_size = sums.b, INT4_UNIT if bits == 4 else INT8_UNIT
     with for_range(b, b.mul(units, I64(BLOCK // GROUP))) as loop:
-        unit = at(b, codes, b.mul(b.lshr(loop.index, I64(2)), I64(unit_size)))
+        unit = step(b, codes, b.lshr(loop.index, I64(2)), unit_size)
         group = read_group(b, bits, unit, b.and_(loop.index, I64(3)))
         ahead = at(b, codes, b.add(b.mul(loop.index, I64(unit_size // 4)), I64(STREAM_DISTANCE)))
-        ahead = at(
-            b, ahead, b.select(b.icmp_signed("<", b.ptrtoint(ahead, I64), end), I64(0), jump)
-        )
+        before_end = b.icmp_signed("<", b.ptrtoint(ahead, I64), end)
+        ahead = at(b, ahead, b.select(before_end, I64(0), jump))
         for turn, i in enumerate(group.order):
             if turn * LINE < unit_size // 4:
                 emit.prefetch(b, at(b, ahead, turn * LINE), 3)
             sums.add([group.line(i)], b.add(b.mul(loop.index, I64(GROUP)), I64(4 * i)), turn)
 
 
-def _prefetch_share(b: Builder, ahead: Value, pace: Value, line: Value) -> None:
+def _prefetch_next(b: Builder, ahead: Value, pace: Value, line: Value) -> None:
     """Each line of a block prefetches `2 * pace` bytes of the next panels."""
     fetch = at(b, ahead, b.mul(b.shl(line, I64(1)), pace))
     for place in (fetch, at(b, fetch, pace)):
@@ -105,13 +124,12 @@ def _prefetch_share(b: Builder, ahead: Value, pace: Value, line: Value) -> None:
 def _block(sums: Sums, lines: Value, units: Value, ahead: Value, pace: Value) -> None:
     """Several panels of bytes."""
     b = sums.b
-    starts = [at(b, lines, b.mul(units, I64(INT8_UNIT * p))) for p in sums.panels]
+    starts = [step(b, lines, units, INT8_UNIT * p) for p in sums.panels]
     with for_range(b, b.mul(units, I64(INT8_UNIT // LINE))) as loop:
-        _prefetch_share(b, ahead, pace, loop.index)
+        _prefetch_next(b, ahead, pace, loop.index)
         offset = b.mul(loop.index, I64(LINE))
-        sums.add(
-            [read(b, at(b, start, offset), INTS) for start in starts], b.shl(loop.index, I64(2))
-        )
+        weights = [read(b, at(b, start, offset), INTS) for start in starts]
+        sums.add(weights, b.shl(loop.index, I64(2)))
 
 
 def _expanding_block(
@@ -119,32 +137,29 @@ def _expanding_block(
 ) -> None:
     """Several panels of INT4, which it leaves in `lines` as bytes for the blocks that follow."""
     b = sums.b
-    sources = [at(b, codes, b.mul(units, I64(INT4_UNIT * p))) for p in sums.panels]
-    targets = [at(b, lines, b.mul(units, I64(INT8_UNIT * p))) for p in sums.panels]
+    sources = [step(b, codes, units, INT4_UNIT * p) for p in sums.panels]
+    targets = [step(b, lines, units, INT8_UNIT * p) for p in sums.panels]
     with for_range(b, b.mul(units, I64(BLOCK // GROUP))) as loop:
         unit, within = b.mul(b.lshr(loop.index, I64(2)), I64(INT4_UNIT)), b.and_(loop.index, I64(3))
         groups = [read_group(b, 4, at(b, source, unit), within) for source in sources]
         first = b.mul(loop.index, I64(LINES_PER_GROUP))
         for turn, i in enumerate(groups[0].order):
-            _prefetch_share(b, ahead, pace, b.add(first, I64(turn)))
+            _prefetch_next(b, ahead, pace, b.add(first, I64(turn)))
             line, expanded = b.add(first, I64(i)), [group.line(i) for group in groups]
             for target, weights in zip(targets, expanded):
-                emit.write(b, at(b, target, b.mul(line, I64(LINE))), weights)
+                emit.write(b, step(b, target, line, LINE), weights)
             sums.add(expanded, b.shl(line, I64(2)))
 
 
-def _specialized(panels: int, counts: Sequence[int], loop: Callable[..., None]) -> Operation:
+def _specialized(panels: int, counts: Sequence[int], loop: emit.Operation) -> emit.Operation:
     """Takes the token count, the five values of `Sums`, and then those of `loop`."""
 
-    def product(b: Builder, tokens: Value, *values: Value) -> None:
-        def for_tokens(count: int) -> None:
-            sums = Sums(b, panels, count, *values[:5])
-            loop(sums, *values[5:])
-            sums.store()
+    def product(b: Builder, tokens: int, *values: Value) -> None:
+        sums = Sums(b, panels, tokens, *values[:5])
+        loop(sums, *values[5:])
+        sums.store()
 
-        emit.for_each_count(b, tokens, counts, for_tokens)
-
-    return emit.operation(types.void)(product)
+    return emit.procedure(emit.switch(counts, product))
 
 
 _stream_int4 = _specialized(1, range(1, FEW + 1), lambda sums, *values: _stream(sums, 4, *values))
@@ -155,21 +170,11 @@ _expanding_product = _specialized(WIDE, [FEWER], _expanding_block)
 
 @Kernel
 def multiply(
-    codes: Bytes,
-    scales: Floats,
-    bits: int,
-    panels: int,
-    units: int,
-    x: Bytes,
-    x_stride: int,
-    tokens: int,
-    out: Floats,
-    out_stride: int,
-    scratch: Bytes,
-    following: Bytes,
+    w: Matrix, xs: ByteRows, tokens: int, outs: FloatRows, scratch: Bytes, following: Bytes
 ) -> None:
+    (codes, scales, bits, panels, units), (x, x_stride), (out, out_stride) = w, xs, outs
     panel_bytes = units * unit_bytes(bits)
-    end = address(codes) + panels * panel_bytes
+    end = v.address(codes) + panels * panel_bytes
     blocked, done = 0 if tokens <= FEW else panels // WIDE * WIDE, FEWER if bits == 4 else 0
     blocks, lines_per_panel = (tokens - done - 1) // MANY + 1, units * (INT8_UNIT // LINE)
     pace = (WIDE * panel_bytes - 1) // (2 * lines_per_panel * max(1, blocks + (bits == 4))) + 1
@@ -180,28 +185,22 @@ def multiply(
         own_scales, own_out = scales + PANEL * panel, out + PANEL * panel
         if bits == 4:
             lines, operands = scratch, (own_scales, x, x_stride, own_out, out_stride)
-            _expanding_product(done, *operands, lines, units, ahead, pace, source)
+            _expanding_product(done, operands, lines, units, ahead, pace, source)
             ahead += 2 * pace * lines_per_panel
         first = done
         for index in range(blocks):
             count = (tokens - done + index) // blocks
             inputs, target = x + first * x_stride, own_out + first * out_stride
-            _block_product(
-                count, own_scales, inputs, x_stride, target, out_stride, lines, units, ahead, pace
-            )
+            operands = own_scales, inputs, x_stride, target, out_stride
+            _block_product(count, operands, lines, units, ahead, pace)
             first, ahead = first + count, ahead + 2 * pace * lines_per_panel
 
     for panel in range(blocked, panels):
-        weights = codes + panel * panel_bytes, units, end, address(following) - end
+        weights = codes + panel * panel_bytes, units, end, v.address(following) - end
         for first in range(0, tokens, FEW):
             rows = scales + PANEL * panel, x + first * x_stride, x_stride
             count, target = min(FEW, tokens - first), out + (first * out_stride + PANEL * panel)
             if bits == 4:
-                _stream_int4(count, *rows, target, out_stride, *weights)
+                _stream_int4(count, rows, target, out_stride, weights)
             else:
-                _stream_int8(count, *rows, target, out_stride, *weights)
-
-
-AVX512VNNI = InstructionSet(
-    "avx512vnni", multiply, lambda: None if cpu_has("avx512vnni", "avx512bw") else "AVX-512 VNNI"
-)
+                _stream_int8(count, rows, target, out_stride, weights)

@@ -1,13 +1,13 @@
-"""Finds, on the user's machine, from how many tokens tiles beat vectors."""
+"""Finds, on the user's machine, from how many tokens AMX beats the vector kernel."""
 
 import time
 from collections.abc import Callable
 
 import numpy as np
 
-from ktkernels.codecs.tiles import BLOCK, INT4_UNIT, LINE, PANEL, SPARE_ROWS
+from ktformats.codecs.tiles import BLOCK, LINE, PANEL
 from ktkernels.compiler.native import Kernel, kernel_cache
-from ktkernels.isa.instruction_set import scratch_bytes
+from ktkernels.isa.product import INT4_UNIT, SPARE_ROWS, scratch_bytes
 from ktkernels.threads.memory import Arena
 
 TOKEN_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -27,7 +27,7 @@ def time_kernel(kernel: Kernel, tokens: int) -> float:
     scratch, times = arena.array((scratch_bytes(UNITS * BLOCK),)), []
     for _ in range(ROUNDS):
         began = time.perf_counter()
-        kernel(codes, scales, 4, PANELS, UNITS, x, stride, tokens, out, rows, scratch, codes)
+        kernel((codes, scales, 4, PANELS, UNITS), (x, stride), tokens, (out, rows), scratch, codes)
         times.append(time.perf_counter() - began)
     return min(times)
 

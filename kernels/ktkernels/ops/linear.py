@@ -1,46 +1,19 @@
 """Stages for dense matrices. Each pool multiplies the rows that lie in its own memory."""
 
-from ktkernels.codecs.tiles import BLOCK, LINE, PANEL, unit_bytes
+from ktformats.codecs.tiles import BLOCK, PANEL
+from ktkernels.codecs.activations import quantize_in_place
+from ktkernels.codecs.codec import Dispatch
+from ktkernels.compiler import vector as v
 from ktkernels.compiler.native import LARGE_REGISTERS, Kernel, helper
-from ktkernels.compiler.pointers import Bytes, Floats, Longs
+from ktkernels.compiler.pointers import ByteRows, FloatRows, Longs, Rows, View
 from ktkernels.compiler.system import call_kernel
-from ktkernels.compiler.vector import as_floats, load, round_up, store
-from ktkernels.ops.activations import quantize_in_place
-from ktkernels.ops.floatmul import element_bytes, float_product
-from ktkernels.ops.outliers import add_outliers
-from ktkernels.threads.worker import (
-    CROSSOVER,
-    FEW_TOKENS_KERNEL,
-    MANY_TOKENS_KERNEL,
-    OWN_POOL,
-    POOL_SIZE,
-    claim,
-    my_rows,
-    scratch,
-)
+from ktkernels.isa.product import Matrix
+from ktkernels.ops.floatmul import FloatMatrix
+from ktkernels.threads.worker import OWN_POOL, POOL_SIZE, claim, my_rows, scratch
 
 FEW_TOKENS = 8  # up to here the kernels take one panel at a time as readily as four
 MOST_PANELS = 16  # in one item
 ITEMS_PER_WORKER = 8
-
-
-@helper
-def integer_product(
-    worker: Longs,
-    matrix: tuple[Bytes, Floats, int, int, int],
-    x: Bytes,
-    x_stride: int,
-    tokens: int,
-    out: Floats,
-    out_stride: int,
-    spare: Bytes,
-    following: Bytes,
-) -> None:
-    """Calls an instruction set's `multiply`, whose first five arguments are `matrix`."""
-    kernel = worker[MANY_TOKENS_KERNEL if tokens > worker[CROSSOVER] else FEW_TOKENS_KERNEL]
-    call_kernel(kernel, *matrix, x, x_stride, tokens, out, out_stride, spare, following)
-    for token in range(tokens):
-        add_outliers(matrix, x + ((token + 1) * x_stride - LINE), out + token * out_stride)
 
 
 @helper
@@ -56,78 +29,51 @@ def panels_per_item(panels: int, workers: int, tokens: int) -> int:
 
 
 @Kernel
-def quantize_rows(
-    worker: Longs, rows: int, x: Floats, x_stride: int, width: int, rotated: int, out: Bytes
-) -> None:
-    columns, values = round_up(width, BLOCK), as_floats(scratch(worker))
+def quantize_rows(worker: Longs, rows: int, x: View, rotated: int, out: ByteRows) -> None:
+    columns, values = v.round_up(x.width, BLOCK), v.as_floats(scratch(worker))
     for row in my_rows(worker, rows):
         for k in range(0, columns, 16):
-            store(values + k, load(x + (row * x_stride + k), width - k))
-        stride = columns + LINE
-        quantize_in_place(values, columns, rotated, 1.0, out + row * stride, stride)
+            v.store(values + k, v.load(x.at(row, 0) + k, x.width - k))
+        quantize_in_place(values, columns, rotated, 1.0, out.row(row), out.stride)
 
 
 @Kernel
 def quantized_linear(
-    worker: Longs,
-    rows: int,
-    x: Bytes,
-    codes: Bytes,
-    scales: Floats,
-    bits: int,
-    panels: int,
-    units: int,
-    out: Floats,
-    out_stride: int,
+    worker: Longs, rows: int, codec: Dispatch, w: Matrix, x: ByteRows, out: FloatRows
 ) -> None:
-    size, panel_bytes = panels_per_item(panels, worker[POOL_SIZE], rows), units * unit_bytes(bits)
+    size = panels_per_item(w.panels, worker[POOL_SIZE], rows)
     while True:
-        item = claim(worker, OWN_POOL, (panels + size - 1) // size)
+        item = claim(worker, OWN_POOL, (w.panels + size - 1) // size)
         if item < 0:
             break
-        first, count = item * size, min(size, panels - item * size)
-        matrix = codes + first * panel_bytes, scales + PANEL * first, bits, count, units
-        following = codes + (first + count) * panel_bytes
-        rest = x, units * BLOCK + LINE, rows, out + PANEL * first, out_stride, scratch(worker)
-        integer_product(worker, matrix, *rest, following)
+        first, count = item * size, min(size, w.panels - item * size)
+        matrix = codec.submatrix(w.codes, w.scales, w.units, first, count)
+        following = matrix.codes + count * w.units * codec.unit
+        codec.multiply(matrix, x, rows, out.corner(0, PANEL * first), scratch(worker), following)
 
 
 @Kernel
 def exact_linear(
-    worker: Longs,
-    rows: int,
-    x: Floats,
-    x_stride: int,
-    x_head_stride: int,
-    columns: int,
-    weights: Bytes,
-    kind: int,
-    first_panel: int,
-    panels: int,
-    head_panels: int,
-    out: Floats,
-    out_stride: int,
+    worker: Longs, rows: int, matmul: int, w: FloatMatrix, first_panel: int, x: View, out: View
 ) -> None:
-    """Each run of `head_panels` panels is a matrix of its own, for one head of the input."""
-    step, size = PANEL * element_bytes(kind), 4 if panels >= 4 * worker[POOL_SIZE] else 1
-    # A small matrix, such as a router, has too few panels to go round: split the tokens too.
-    cuts = max(1, min(rows // 24, 8 * worker[POOL_SIZE] // max(panels, 1)))
+    """The panels of all heads lie in one sequence, of which `w` is this pool's run."""
+    size, head_panels = 4 if w.panels >= 4 * worker[POOL_SIZE] else 1, out.width // PANEL
+    # A small matrix, such as a router, has too few panels for all workers: split the tokens too.
+    cuts = max(1, min(rows // 24, 8 * worker[POOL_SIZE] // max(w.panels, 1)))
     if cuts > 1:
         size = 4
-    runs = (panels + size - 1) // size
     while True:
-        item = claim(worker, OWN_POOL, runs * cuts)
+        item = claim(worker, OWN_POOL, (w.panels + size - 1) // size * cuts)
         if item < 0:
             break
         panel, cut = item // cuts * size, item % cuts
-        stop, first, last = min(panel + size, panels), rows * cut // cuts, rows * (cut + 1) // cuts
+        first, last = rows * cut // cuts, rows * (cut + 1) // cuts
+        stop = min(panel + size, w.panels)
         while panel < stop:
             head, within = divmod(first_panel + panel, head_panels)
-            count = min(stop - panel, head_panels - within)
-            matrix = kind, weights + panel * columns * step, columns * step, step, count, columns
-            source = x + (first * x_stride + head * x_head_stride)
-            target = out + (first * out_stride + PANEL * (first_panel + panel))
-            float_product(
-                worker, matrix, source, x_stride, last - first, target, out_stride, 0, 2048
-            )
+            data, count = w.data + panel * w.panel_stride, min(stop - panel, head_panels - within)
+            matrix = FloatMatrix(w.kind, data, w.panel_stride, w.column_stride, count, w.columns)
+            source = Rows(x.at(first, head), x.stride)
+            target = Rows(out.at(first, head) + PANEL * within, out.stride)
+            call_kernel(matmul, matrix, source, last - first, target, 0, 2048)
             panel += count

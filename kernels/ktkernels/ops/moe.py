@@ -4,22 +4,17 @@ Each pool computes its slice of every expert's intermediate dimension, from its 
 waits for no other pool. A token's experts are added in the order of their ids.
 """
 
-from ktkernels.codecs.tiles import BLOCK, LINE, PANEL, SPARE_ROWS, unit_bytes
+from typing import NamedTuple
+
+from ktformats.codecs.tiles import BLOCK, LINE, PANEL
+from ktkernels.codecs.activations import quantize_in_place
+from ktkernels.codecs.codec import Dispatch
+from ktkernels.compiler import vector as v
 from ktkernels.compiler.native import Kernel, helper
-from ktkernels.compiler.pointers import Bytes, Floats, Ints, Longs
-from ktkernels.compiler.vector import (
-    as_bytes,
-    as_floats,
-    as_ints,
-    copy,
-    load,
-    round_up,
-    splat,
-    store,
-)
-from ktkernels.isa.instruction_set import scratch_bytes
-from ktkernels.ops.activations import gated, quantize_in_place
-from ktkernels.ops.linear import MOST_PANELS, integer_product, panels_per_item
+from ktkernels.compiler.pointers import ByteRows, FloatRows, Ints, Longs, Rows
+from ktkernels.isa.product import SPARE_ROWS, Matrix, scratch_bytes
+from ktkernels.ops.linear import MOST_PANELS, panels_per_item
+from ktkernels.ops.router import Routing
 from ktkernels.threads.worker import OWN_POOL, POOL_RANK, POOL_SIZE, barrier, claim, scratch
 
 # A pool's table has a row per expert. No blocks means that the expert is not here.
@@ -29,6 +24,18 @@ EXPERT, FIRST, COUNT, PANELS_BEFORE, BATCH_FIELDS = range(5)
 BATCH_TOKENS = 192
 GATE_UP_PANELS = 2 * BLOCK // PANEL  # for each block of the intermediate dimension
 PRODUCTS = BATCH_TOKENS * MOST_PANELS * PANEL
+
+
+class Experts(NamedTuple):
+    """One pool's slice of them, and its buffers, which have a row for each slot."""
+
+    table: Longs
+    experts: int
+    up_codec: Dispatch
+    down_codec: Dispatch
+    down_rotated: int
+    projected: FloatRows  # the outputs of gate and up
+    inner: ByteRows  # the input of down
 
 
 def expert_scratch(slots: int, experts: int, columns: int) -> int:
@@ -72,41 +79,26 @@ def plan(
 
 @Kernel
 def routed_experts(
-    worker: Longs,
-    rows: int,
-    x: Bytes,
-    ids: Ints,
-    topk_weights: Floats,
-    top_k: int,
-    table: Longs,
-    experts: int,
-    hidden_units: int,
-    up_bits: int,
-    down_bits: int,
-    down_rotated: int,
-    projected: Floats,
-    projected_stride: int,
-    inner: Bytes,
-    inner_stride: int,
-    out: Floats,
-    out_stride: int,
+    worker: Longs, rows: int, layer: Experts, x: ByteRows, routing: Routing, out: FloatRows
 ) -> None:
-    slots, x_stride, workers = rows * top_k, hidden_units * BLOCK + LINE, worker[POOL_SIZE]
-    cursors = as_ints(scratch(worker))
+    table, experts, up_codec, down_codec, down_rotated, projected, inner = layer
+    ids, topk_weights, top_k = routing
+    slots, hidden_units, workers = rows * top_k, x.stride // BLOCK, worker[POOL_SIZE]
+    cursors = v.as_ints(scratch(worker))
     order, batches = cursors + experts, cursors + (experts + slots)
     total = plan(ids, slots, table, experts, cursors, order, batches)
     end = batches + total * BATCH_FIELDS
     plan_ints = experts + slots + BATCH_FIELDS * (total + 1)
-    products = as_floats(cursors + round_up(plan_ints, 16))
-    gathered = as_bytes(products + PRODUCTS)
-    spare = gathered + (min(slots, BATCH_TOKENS) + SPARE_ROWS) * x_stride
+    products = v.as_floats(cursors + v.round_up(plan_ints, 16))
+    gathered = Rows(v.as_bytes(products + PRODUCTS), x.stride)
+    spare = gathered.row(min(slots, BATCH_TOKENS) + SPARE_ROWS)
     busiest = 0
     for index in range(total):
         busiest = max(busiest, batches[index * BATCH_FIELDS + COUNT])
 
     # Gate and up. An item is a run of panels for one batch.
     size = panels_per_item(end[PANELS_BEFORE], workers, busiest)
-    panel_bytes, index, held = hidden_units * unit_bytes(up_bits), 0, -1
+    index, held = 0, -1
     while True:
         item = claim(worker, OWN_POOL, end[PANELS_BEFORE] // size)
         if item < 0:
@@ -117,32 +109,30 @@ def routed_experts(
             index += 1
         batch = batches + index * BATCH_FIELDS
         expert, first, count = table + batch[EXPERT] * EXPERT_FIELDS, batch[FIRST], batch[COUNT]
-        source = x + order[first] // top_k * x_stride if count == 1 else gathered
+        source = x.corner(order[first] // top_k, 0) if count == 1 else gathered
         if count > 1 and held != index:
             for i in range(count):
-                copy(gathered + i * x_stride, x + order[first + i] // top_k * x_stride, x_stride)
+                v.copy(gathered.row(i), x.row(order[first + i] // top_k), x.stride)
             held = index
         panel = item * size - batch[PANELS_BEFORE]
-        codes = as_bytes(expert[GATE_UP]) + panel * panel_bytes
-        following = codes + size * panel_bytes
+        codes, scales = v.as_bytes(expert[GATE_UP]), v.as_floats(expert[GATE_UP_SCALES])
+        matrix = up_codec.submatrix(codes, scales, hidden_units, panel, size)
+        following = matrix.codes + size * hidden_units * up_codec.unit
         if panel + size == GATE_UP_PANELS * expert[BLOCKS]:
-            following = as_bytes(table[batch[BATCH_FIELDS + EXPERT] * EXPERT_FIELDS + GATE_UP])
-        scales = as_floats(expert[GATE_UP_SCALES]) + PANEL * panel
-        target = projected + (first * projected_stride + PANEL * panel)
-        matrix = codes, scales, up_bits, size, hidden_units
-        rest = source, x_stride, count, target, projected_stride, spare, following
-        integer_product(worker, matrix, *rest)
+            following = v.as_bytes(table[batch[BATCH_FIELDS + EXPERT] * EXPERT_FIELDS + GATE_UP])
+        outputs = projected.corner(first, PANEL * panel)
+        up_codec.multiply(matrix, source, count, outputs, spare, following)
     barrier(worker, OWN_POOL)
 
     # SiLU, and the input of `down` with the router's weight in its scale.
     rank = worker[POOL_RANK]
     for place in range(end[FIRST] * rank // workers, end[FIRST] * (rank + 1) // workers):
-        slot, gate = order[place], projected + place * projected_stride
-        width, values = BLOCK * table[ids[slot] * EXPERT_FIELDS + BLOCKS], as_floats(spare)
+        slot, gate = order[place], projected.row(place)
+        width, values = BLOCK * table[ids[slot] * EXPERT_FIELDS + BLOCKS], v.as_floats(spare)
         for k in range(0, width, 16):
-            store(values + k, gated(load(gate + k), load(gate + (width + k))))
-        row = inner + place * inner_stride
-        quantize_in_place(values, width, down_rotated, topk_weights[slot], row, inner_stride)
+            v.store(values + k, v.silu(v.load(gate + k)) * v.load(gate + (width + k)))
+        row = inner.row(place)
+        quantize_in_place(values, width, down_rotated, topk_weights[slot], row, inner.stride)
     barrier(worker, OWN_POOL)
 
     # Down. An item is a run of output panels for all batches, so one worker owns each sum.
@@ -153,26 +143,24 @@ def routed_experts(
         if item < 0:
             break
         panel, run = item * size, min(size, panels - item * size)
-        sums, width = out + PANEL * panel, PANEL * run
+        sums, width = out.corner(0, PANEL * panel), PANEL * run
         for token in range(rows):
             for k in range(0, width, 16):
-                store(sums + (token * out_stride + k), splat(0.0))
+                v.store(sums.row(token) + k, v.splat(0.0))
         for index in range(total):
             batch = batches + index * BATCH_FIELDS
             expert, first, count = table + batch[EXPERT] * EXPERT_FIELDS, batch[FIRST], batch[COUNT]
             upcoming = table + batch[BATCH_FIELDS + EXPERT] * EXPERT_FIELDS
-            following = _down_panel(upcoming, panel + (index == total - 1) * run, down_bits)
-            scales = as_floats(expert[DOWN_SCALES]) + PANEL * panel
-            matrix = _down_panel(expert, panel, down_bits), scales, down_bits, run, expert[BLOCKS]
-            source = inner + first * inner_stride
-            rest = source, inner_stride, count, products, width, spare, following
-            integer_product(worker, matrix, *rest)
+            following = _down(down_codec, upcoming, panel + (index == total - 1) * run, 0).codes
+            matrix, source = _down(down_codec, expert, panel, run), inner.corner(first, 0)
+            down_codec.multiply(matrix, source, count, Rows(products, width), spare, following)
             for i in range(count):
-                target = sums + order[first + i] // top_k * out_stride
+                target = sums.row(order[first + i] // top_k)
                 for k in range(0, width, 16):
-                    store(target + k, load(target + k) + load(products + (i * width + k)))
+                    v.store(target + k, v.load(target + k) + v.load(products + (i * width + k)))
 
 
 @helper
-def _down_panel(expert: Longs, panel: int, bits: int) -> Bytes:
-    return as_bytes(expert[DOWN]) + panel * expert[BLOCKS] * unit_bytes(bits)
+def _down(codec: Dispatch, expert: Longs, first: int, count: int) -> Matrix:
+    codes, scales = v.as_bytes(expert[DOWN]), v.as_floats(expert[DOWN_SCALES])
+    return codec.submatrix(codes, scales, expert[BLOCKS], first, count)

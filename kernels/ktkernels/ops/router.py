@@ -1,38 +1,38 @@
 """Chooses each token's experts from the router's logits."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from ktkernels.compiler import vector as v
 from ktkernels.compiler.native import Kernel, helper
-from ktkernels.compiler.pointers import Floats, Ints, Longs
-from ktkernels.compiler.vector import (
-    address,
-    as_floats,
-    exp,
-    first_lane,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    round_up,
-    splat,
-    store,
-    trailing_zeros,
-    where,
-)
+from ktkernels.compiler.pointers import FloatRows, Floats, Ints, Longs
 from ktkernels.threads.worker import my_rows, scratch
 
 
-@helper
-def _present(count: int) -> int:
-    return (1 << min(count, 16)) - 1
+class Router(NamedTuple):
+    experts: int
+    groups: int
+    top_groups: int
+    sigmoid: int
+    bias: Floats
+    normalize: int
+    scale: float
+
+
+class Routing(NamedTuple):
+    ids: Ints  # [tokens, top_k], as are the weights
+    topk_weights: Floats
+    top_k: int
 
 
 @helper
 def _largest(values: Floats, count: int) -> float:
-    top = splat(-np.inf)
+    top = v.splat(-np.inf)
     for k in range(0, count, 16):
-        top = maximum(top, where(_present(count - k), load(values + k, count - k), -np.inf))
-    return first_lane(lane_max(top))
+        value = v.load(values + k, count - k)
+        top = v.maximum(top, v.where(v.first_lanes(count - k), value, -np.inf))
+    return v.first_lane(v.lane_max(top))
 
 
 @helper
@@ -40,74 +40,76 @@ def _best(values: Floats, count: int) -> int:
     """The first of the largest; always a valid index, also among NaNs."""
     top = _largest(values, count)
     for k in range(0, count, 16):
-        matches = ~(load(values + k, count - k) < top) & _present(count - k)
+        matches = ~(v.load(values + k, count - k) < top) & v.first_lanes(count - k)
         if matches:
-            return k + trailing_zeros(matches)
+            return k + v.trailing_zeros(matches)
     return 0
 
 
 @helper
-def _keep_best_groups(ranks: Floats, experts: int, groups: int, keep: int, worth: Floats) -> None:
-    """A group is worth the sum of its two best experts."""
+def _keep_best_groups(ranks: Floats, experts: int, groups: int, keep: int, totals: Floats) -> None:
+    """A group's score is the sum of its two best experts."""
     size = experts // groups
     for group in range(groups):
-        members = ranks + group * size
-        first = _best(members, size)
-        top, members[first] = members[first], -np.inf
-        worth[group], members[first] = top + np.float32(_largest(members, size)), top
+        own = ranks + group * size
+        first = _best(own, size)
+        top, own[first] = own[first], -np.inf
+        totals[group], own[first] = top + np.float32(_largest(own, size)), top
     for _ in range(keep):
-        worth[_best(worth, groups)] = -np.inf
+        totals[_best(totals, groups)] = -np.inf
     for group in range(groups):
-        for expert in range(size if worth[group] != -np.inf else 0):
+        for expert in range(size if totals[group] != -np.inf else 0):
             ranks[group * size + expert] = -np.inf
 
 
 @Kernel
-def route(
-    worker: Longs,
-    rows: int,
-    logits: Floats,
-    stride: int,
-    experts: int,
-    top_k: int,
-    groups: int,
-    top_groups: int,
-    sigmoid: int,
-    bias: Floats,
-    normalize: int,
-    scale: float,
-    ids: Ints,
-    topk_weights: Floats,
-) -> None:
+def route(worker: Longs, rows: int, logits: FloatRows, router: Router, out: Routing) -> None:
     """The scores are sigmoids or a softmax. A bias, if any, counts only for the choice."""
-    padded = round_up(experts, 16)
-    scores = as_floats(scratch(worker))
-    ranks, worth = scores + padded, scores + 2 * padded
+    experts, groups, top_groups, sigmoid, bias, normalize, scale = router
+    padded = v.round_up(experts, 16)
+    scores = v.as_floats(scratch(worker))
+    ranks, totals = scores + padded, scores + 2 * padded
     for row in my_rows(worker, rows):
-        source, total = logits + row * stride, splat(0.0)
+        source, total = logits.row(row), v.splat(0.0)
         top = _largest(source, experts)
         for k in range(0, experts, 16):
-            value = load(source + k, experts - k)
+            value = v.load(source + k, experts - k)
             if sigmoid:
-                score = 1.0 / (1.0 + exp(0.0 - value))
+                score = 1.0 / (1.0 + v.exp(0.0 - value))
             else:
-                score = where(_present(experts - k), exp(value - top), 0.0)
-            store(scores + k, score)
-            store(ranks + k, value)
+                score = v.where(v.first_lanes(experts - k), v.exp(value - top), 0.0)
+            v.store(scores + k, score)
+            v.store(ranks + k, value)
             total += score
-        whole = 1.0 if sigmoid else lane_sum(total)
+        whole = 1.0 if sigmoid else v.lane_sum(total)
         # Without a bias or groups the logits decide, since they have no ties from rounding.
-        for k in range(0, experts if address(bias) or top_groups < groups else 0, 16):
-            store(ranks + k, load(scores + k) / whole)
-            if address(bias):
-                store(ranks + k, load(ranks + k) + load(bias + k, experts - k))
+        for k in range(0, experts if v.address(bias) or top_groups < groups else 0, 16):
+            v.store(ranks + k, v.load(scores + k) / whole)
+            if v.address(bias):
+                v.store(ranks + k, v.load(ranks + k) + v.load(bias + k, experts - k))
         if top_groups < groups:
-            _keep_best_groups(ranks, experts, groups, top_groups, worth)
-        chosen, weights, kept = ids + row * top_k, topk_weights + row * top_k, 1e-20
-        for slot in range(top_k):
+            _keep_best_groups(ranks, experts, groups, top_groups, totals)
+        chosen, weights, kept = out.ids + row * out.top_k, out.topk_weights + row * out.top_k, 1e-20
+        for slot in range(out.top_k):
             expert = _best(ranks, experts)
             chosen[slot], ranks[expert] = expert, -np.inf
             kept += scores[expert]
         divisor = kept if normalize else whole
-        for slot in range(top_k):
+        for slot in range(out.top_k):
             weights[slot] = scores[chosen[slot]] / divisor * scale
+
+
+@Kernel
+def split_lightest(
+    worker: Longs, rows: int, routing: Routing, count: int, now: Ints, later: Ints
+) -> None:
+    """Defers each token's `count` lightest experts. Of equal ones, the earlier is the lighter."""
+    ids, weights, top_k = routing
+    for row in my_rows(worker, rows):
+        slots = range(row * top_k, (row + 1) * top_k)
+        for slot in slots:
+            lighter, own = 0, weights[slot]
+            for other in slots:
+                if weights[other] < own or (weights[other] == own and other < slot):
+                    lighter += 1
+            now[slot], later[slot] = (-1, ids[slot]) if lighter < count else (ids[slot], -1)

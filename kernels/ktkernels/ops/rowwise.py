@@ -1,234 +1,135 @@
-"""Stages that treat each token by itself.
-
-A strided view is three arguments: its address, and the floats between tokens and between heads.
-"""
+"""Stages that treat each token by itself."""
 
 import math
 
 import numpy as np
 
+from ktkernels.codecs.activations import hadamard_in_place
+from ktkernels.compiler import vector as v
 from ktkernels.compiler.native import Kernel
-from ktkernels.compiler.pointers import Bytes, Floats, Ints, Longs
-from ktkernels.compiler.vector import (
-    address,
-    as_floats,
-    as_ints,
-    as_shorts,
-    copy,
-    fma,
-    lane_sum,
-    load,
-    splat,
-    store,
-    widen_half,
-)
-from ktkernels.ops.activations import gated, hadamard_in_place
+from ktkernels.compiler.pointers import ByteRows, FloatRows, Floats, Ints, Longs, View
 from ktkernels.ops.floatmul import BFLOAT16, FLOAT32
 from ktkernels.threads.worker import my_rows
 
 
 @Kernel
 def lookup(
-    worker: Longs,
-    rows: int,
-    ids: Ints,
-    table: Bytes,
-    kind: int,
-    stride: int,
-    width: int,
-    scale: float,
-    out: Floats,
-    out_stride: int,
+    worker: Longs, rows: int, ids: Ints, table: ByteRows, kind: int, scale: float, out: View
 ) -> None:
     for row in my_rows(worker, rows):
-        start, target = ids[row] * stride, out + row * out_stride
+        source, target, width = table.row(ids[row]), out.at(row, 0), out.width
         if kind == FLOAT32:
-            copy(target, as_floats(table) + start, 4 * width)
+            v.copy(target, source, 4 * width)
         elif kind == BFLOAT16:
             for k in range(width):
-                as_ints(target)[k] = as_shorts(table)[start + k] << 16
+                v.as_ints(target)[k] = v.as_shorts(source)[k] << 16
         else:
             for k in range(width):
-                target[k] = widen_half(as_shorts(table)[start + k])
+                target[k] = v.widen_half(v.as_shorts(source)[k])
         for k in range(0, width, 16):
-            store(target + k, load(target + k, width - k) * scale, width - k)
+            v.store(target + k, v.load(target + k, width - k) * scale, width - k)
 
 
 @Kernel
-def add(
-    worker: Longs,
-    rows: int,
-    x: Floats,
-    x_stride: int,
-    y: Floats,
-    y_stride: int,
-    width: int,
-    scale: float,
-    out: Floats,
-    out_stride: int,
-) -> None:
+def add(worker: Longs, rows: int, x: FloatRows, y: FloatRows, scale: float, out: View) -> None:
     """x + scale * y"""
     for row in my_rows(worker, rows):
-        left, right, target = x + row * x_stride, y + row * y_stride, out + row * out_stride
-        for k in range(0, width, 16):
-            left_over = width - k
-            total = fma(load(right + k, left_over), scale, load(left + k, left_over))
-            store(target + k, total, left_over)
+        for k in range(0, out.width, 16):
+            count = out.width - k
+            total = v.fma(v.load(y.row(row) + k, count), scale, v.load(x.row(row) + k, count))
+            v.store(out.at(row, 0) + k, total, count)
 
 
 @Kernel
-def swiglu(
-    worker: Longs,
-    rows: int,
-    gate: Floats,
-    gate_stride: int,
-    up: Floats,
-    up_stride: int,
-    width: int,
-    out: Floats,
-    out_stride: int,
-) -> None:
+def swiglu(worker: Longs, rows: int, gate: FloatRows, up: FloatRows, out: View) -> None:
     for row in my_rows(worker, rows):
-        left, right, target = gate + row * gate_stride, up + row * up_stride, out + row * out_stride
-        for k in range(0, width, 16):
-            store(
-                target + k, gated(load(left + k, width - k), load(right + k, width - k)), width - k
-            )
+        for k in range(0, out.width, 16):
+            count = out.width - k
+            product = v.silu(v.load(gate.row(row) + k, count)) * v.load(up.row(row) + k, count)
+            v.store(out.at(row, 0) + k, product, count)
 
 
 @Kernel
-def copy_heads(
-    worker: Longs,
-    rows: int,
-    x: Floats,
-    x_stride: int,
-    x_head_stride: int,
-    heads: int,
-    width: int,
-    out: Floats,
-    out_stride: int,
-    out_head_stride: int,
-) -> None:
+def copy_heads(worker: Longs, rows: int, x: View, out: View) -> None:
     for row in my_rows(worker, rows):
-        for head in range(heads):
-            target = out + (row * out_stride + head * out_head_stride)
-            copy(target, x + (row * x_stride + head * x_head_stride), 4 * width)
+        for head in range(x.heads):
+            v.copy(out.at(row, head), x.at(row, head), 4 * x.width)
 
 
 @Kernel
 def norm(
-    worker: Longs,
-    rows: int,
-    x: Floats,
-    x_stride: int,
-    x_head_stride: int,
-    heads: int,
-    width: int,
-    weight: Floats,
-    bias: Floats,
-    eps: float,
-    out: Floats,
-    out_stride: int,
+    worker: Longs, rows: int, x: View, weight: Floats, bias: Floats, eps: float, out: View
 ) -> None:
     """RMSNorm, or with a bias, LayerNorm."""
     for row in my_rows(worker, rows):
-        for head in range(heads):
-            source = x + (row * x_stride + head * x_head_stride)
-            target, mean = out + (row * out_stride + head * width), 0.0
-            if address(bias):
+        for head in range(x.heads):
+            source, target, width, mean = x.at(row, head), out.at(row, head), x.width, 0.0
+            if v.address(bias):
                 for k in range(width):
                     mean += source[k] / width
                 for k in range(width):
                     target[k] = source[k] - mean
                 source = target
-            even = odd = splat(0.0)
+            even = odd = v.splat(0.0)
             for k in range(0, width, 32):
-                one, other = load(source + k, width - k), load(source + (k + 16), width - k - 16)
-                even, odd = fma(one, one, even), fma(other, other, odd)
-            gain = 1 / math.sqrt(lane_sum(even + odd) / width + eps)
+                one = v.load(source + k, width - k)
+                other = v.load(source + (k + 16), width - k - 16)
+                even, odd = v.fma(one, one, even), v.fma(other, other, odd)
+            gain = 1 / math.sqrt(v.lane_sum(even + odd) / width + eps)
             for k in range(0, width, 16):
-                value = load(source + k, width - k) * gain * load(weight + k, width - k)
-                if address(bias):
-                    value += load(bias + k, width - k)
-                store(target + k, value, width - k)
+                value = v.load(source + k, width - k) * gain * v.load(weight + k, width - k)
+                if v.address(bias):
+                    value += v.load(bias + k, width - k)
+                v.store(target + k, value, width - k)
 
 
 @Kernel
 def angles(
-    worker: Longs,
-    rows: int,
-    positions: Ints,
-    frequencies: Floats,
-    pairs: int,
-    amplitude: float,
-    out: Floats,
-    out_stride: int,
+    worker: Longs, rows: int, positions: Ints, frequencies: Floats, amplitude: float, out: View
 ) -> None:
     """Each row is the cosines, then the sines."""
     for row in my_rows(worker, rows):
+        target, pairs = out.at(row, 0), out.width // 2
         for pair in range(pairs):
             angle = np.float32(positions[row]) * frequencies[pair]
-            out[row * out_stride + pair] = math.cos(angle) * amplitude
-            out[row * out_stride + pairs + pair] = math.sin(angle) * amplitude
+            target[pair] = math.cos(angle) * amplitude
+            target[pairs + pair] = math.sin(angle) * amplitude
 
 
 @Kernel
 def rope(
-    worker: Longs,
-    rows: int,
-    x: Floats,
-    x_stride: int,
-    x_head_stride: int,
-    heads: int,
-    width: int,
-    turns: Floats,
-    turns_stride: int,
-    pairs: int,
-    interleaved: int,
-    out: Floats,
-    out_stride: int,
+    worker: Longs, rows: int, x: View, turns: FloatRows, pairs: int, interleaved: int, out: View
 ) -> None:
-    """Turns the first channels of each head, and leaves the pairs' halves apart either way."""
+    """Rotates the first channels of each head. Interleaved pairs come out split in halves too."""
     for row in my_rows(worker, rows):
-        cosines = turns + row * turns_stride
-        for head in range(heads):
-            source = x + (row * x_stride + head * x_head_stride)
-            target = out + (row * out_stride + head * width)
-            if width > 2 * pairs:
-                copy(target + 2 * pairs, source + 2 * pairs, 4 * (width - 2 * pairs))
+        cosines = turns.data + row * turns.stride
+        for head in range(x.heads):
+            # With `at` here, LLVM does not vectorize the loop over interleaved pairs.
+            source = x.data + (row * x.stride + head * x.head_stride)
+            target = out.data + (row * out.stride + head * x.width)
+            if x.width > 2 * pairs:
+                v.copy(target + 2 * pairs, source + 2 * pairs, 4 * (x.width - 2 * pairs))
             if interleaved:
                 for k in range(pairs):
                     target[k], target[pairs + k] = source[2 * k], source[2 * k + 1]
                 source = target
             for k in range(0, pairs, 16):
                 count = pairs - k
-                a, b = load(source + k, count), load(source + (pairs + k), count)
-                cos, sin = load(cosines + k, count), load(cosines + (pairs + k), count)
-                store(target + k, a * cos - b * sin, count)
-                store(target + (pairs + k), b * cos + a * sin, count)
+                a, b = v.load(source + k, count), v.load(source + (pairs + k), count)
+                cos, sin = v.load(cosines + k, count), v.load(cosines + (pairs + k), count)
+                v.store(target + k, a * cos - b * sin, count)
+                v.store(target + (pairs + k), b * cos + a * sin, count)
 
 
 @Kernel
-def hadamard(
-    worker: Longs,
-    rows: int,
-    x: Floats,
-    x_stride: int,
-    x_head_stride: int,
-    heads: int,
-    dim: int,
-    width: int,
-    block: int,
-    out: Floats,
-    out_stride: int,
-) -> None:
+def hadamard(worker: Longs, rows: int, x: View, width: int, block: int, out: View) -> None:
     """Rotates each `block` of a head's first `width` channels, and copies the others."""
     gain = 1 / math.sqrt(block)
     for row in my_rows(worker, rows):
-        for head in range(heads):
-            target = out + (row * out_stride + head * dim)
-            copy(target, x + (row * x_stride + head * x_head_stride), 4 * dim)
+        for head in range(x.heads):
+            target = out.at(row, head)
+            v.copy(target, x.at(row, head), 4 * x.width)
             for k in range(0, width, 16):
-                store(target + k, load(target + k) * gain)
+                v.store(target + k, v.load(target + k) * gain)
             for index in range(width // block):
                 hadamard_in_place(target + index * block, block)

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from ktkernels.codecs.tiles import LINE
+from ktformats.codecs.tiles import LINE
 from ktkernels.compiler.system import MBIND
 from ktkernels.threads.topology import read_topology
 
@@ -71,9 +71,9 @@ def place_by_touch(memory: np.ndarray, nodes: tuple[int, ...]) -> None:
     homes = [known[node] for node in sorted(known.keys() & nodes)]
     turns = homes * min([TOUCHERS, *map(len, homes)])
     first = memory.ctypes.data // HUGE_PAGE
-    shares = [pages[(turn - first) % len(turns) :: len(turns)] for turn in range(len(turns))]
+    slices = [pages[(turn - first) % len(turns) :: len(turns)] for turn in range(len(turns))]
     with ThreadPoolExecutor(max(1, len(turns))) as threads:
-        list(threads.map(_touch, shares, turns))
+        list(threads.map(_touch, slices, turns))
 
 
 class Arena:

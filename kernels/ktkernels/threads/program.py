@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ktkernels.compiler.native import Kernel, address_of, helper
+from ktkernels.compiler.native import Kernel, address_of, c_arguments, helper
 from ktkernels.compiler.pointers import Longs
 from ktkernels.compiler.system import FLOAT_ARGUMENTS, INTEGER_ARGUMENTS, call_stage
 from ktkernels.threads.worker import ALL, POOL, barrier
@@ -36,16 +36,17 @@ class Program:
         """A row-wise stage reads and writes only `my_rows`."""
         stage = np.zeros((self.pools, STAGE), np.int64)
         stage[:, FUNCTION], stage[:, WAITS] = kernel.address, 1
-        integer, real = ARGUMENTS, ARGUMENTS + INTEGER_ARGUMENTS
-        for kind, value in zip(kernel.kinds[2:], arguments, strict=True):
-            if kind is float:
-                stage.view(np.float64)[:, real] = value
-                real += 1
-            else:
-                assert integer < ARGUMENTS + INTEGER_ARGUMENTS
-                each = value if isinstance(value, PerPool) else [value]
-                stage[:, integer] = [address_of(item) for item in each]
-                integer += 1
+        numbers = [
+            [c_arguments(kind, item) for item in value]
+            if isinstance(value, PerPool)
+            else [c_arguments(kind, value)] * self.pools
+            for kind, value in zip(kernel.kinds[2:], arguments, strict=True)
+        ]
+        for pool, record in enumerate(stage[:, ARGUMENTS:]):
+            own = [number for each in numbers for number in each[pool]]
+            integers, floats = ([n for n in own if type(n) is kind] for kind in (int, float))
+            record[:INTEGER_ARGUMENTS][: len(integers)] = integers
+            record[INTEGER_ARGUMENTS:].view(np.float64)[: len(floats)] = floats
         if row_wise and self._last_row_wise:
             self.stages[-1][:, WAITS] = 0
         self.stages.append(stage)

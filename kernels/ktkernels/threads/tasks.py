@@ -3,29 +3,29 @@
 `submit` and `wait` are C functions of one pointer, which is what a CUDA host callback must be.
 """
 
-import os
 import threading
 import weakref
 
 import numpy as np
 
-from ktkernels.compiler.native import Kernel
+from ktkernels.compiler import vector as v
+from ktkernels.compiler.native import Kernel, compile_kernels
 from ktkernels.compiler.pointers import Longs
 from ktkernels.compiler.system import acquire, pause, release, yield_cpu
-from ktkernels.compiler.vector import as_longs
 from ktkernels.threads.program import Program
-from ktkernels.threads.thread_pool import ThreadPool, lead
-from ktkernels.threads.worker import advance, rest_while
+from ktkernels.threads.thread_pool import ThreadPool, launch, start_pinned
+from ktkernels.threads.worker import advance, wait_while
 
 DEPTH = 8  # the most tasks that may be in flight
-SUBMITTED, DONE, ASLEEP, PATIENCE, RING = 0, 16, 32, 48, 64
+SUBMITTED, DONE, ASLEEP, RING = 0, 16, 32, 48
+SPINS_BEFORE_YIELD = 100  # few: the waiting thread is not pinned, and may share a worker's core
 QUEUE, ADDRESS, TABLE, STAGES, ROWS, TICKET, TASK_FIELDS = range(7)
 
 
 @Kernel
 def submit(task: Longs) -> None:
     """Only one thread may call this at a time. Tasks run in order."""
-    queue = as_longs(task[QUEUE])
+    queue = v.as_longs(task[QUEUE])
     count = acquire(queue + SUBMITTED)
     queue[RING + count % DEPTH], task[TICKET] = task[ADDRESS], count + 1
     advance(queue + SUBMITTED, queue + ASLEEP)
@@ -33,8 +33,8 @@ def submit(task: Longs) -> None:
 
 @Kernel
 def wait(task: Longs) -> None:
-    queue = as_longs(task[QUEUE])
-    spins = queue[PATIENCE]
+    queue = v.as_longs(task[QUEUE])
+    spins = SPINS_BEFORE_YIELD
     while acquire(queue + DONE) < task[TICKET]:
         spins -= 1
         if spins > 0:
@@ -47,28 +47,23 @@ def wait(task: Longs) -> None:
 def _dispatch(worker: Longs, control: Longs, queue: Longs) -> None:
     done = 0
     while True:
-        rest_while(worker, queue + SUBMITTED, done, queue + ASLEEP)
-        task = as_longs(queue[RING + done % DEPTH])
+        wait_while(worker, queue + SUBMITTED, done, queue + ASLEEP)
+        task = v.as_longs(queue[RING + done % DEPTH])
         if task[STAGES] == 0:
             return
-        lead(worker, control, task[TABLE], task[STAGES], task[ROWS])
+        launch(worker, control, task[TABLE], task[STAGES], task[ROWS])
         done += 1
         release(queue + DONE, done)
 
 
 class TaskQueue:
-    """Its thread is worker 0, so tasks may be in flight only inside `pool.reserved`."""
+    """Its thread is worker 0, so tasks may be in flight only inside `ThreadPool.reserved`."""
 
     def __init__(self, thread_pool: ThreadPool) -> None:
         self._queue = thread_pool.shared.array((RING + DEPTH,), np.int64)
-        # The waiting thread is not pinned, and may share a core with a worker: it yields early.
-        self._queue[PATIENCE] = 100
-        _ = submit.address, wait.address, _dispatch.address
+        compile_kernels(submit, wait)
         cpu, worker, control = thread_pool.leader
-        thread = threading.Thread(
-            target=_work, args=(cpu, worker, control, self._queue), daemon=True
-        )
-        thread.start()
+        thread = start_pinned(cpu, _dispatch, worker, control, self._queue)
         self.close = weakref.finalize(self, _stop, self._record(0, 0, 0), self._queue, thread)
 
     def task(self, program: Program, rows: int) -> np.ndarray:
@@ -79,13 +74,6 @@ class TaskQueue:
         task = np.zeros(TASK_FIELDS, np.int64)
         task[:TICKET] = self._queue.ctypes.data, task.ctypes.data, table, stages, rows
         return task
-
-
-def _work(cpu: int, worker: np.ndarray, control: np.ndarray, queue: np.ndarray) -> None:
-    try:
-        os.sched_setaffinity(0, [cpu])
-    finally:  # `wait` would never return
-        _dispatch(worker, control, queue)
 
 
 def _stop(last: np.ndarray, _queue: np.ndarray, thread: threading.Thread) -> None:

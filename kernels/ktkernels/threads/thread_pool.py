@@ -1,58 +1,55 @@
 """The thread pool: pinned workers that stay in native code, spinning briefly and then asleep."""
 
 import os
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from threading import Lock, Thread
 
 import numpy as np
 
-from ktkernels.compiler.native import Kernel, helper
+from ktkernels.compiler import vector as v
+from ktkernels.compiler.native import Kernel, compile_kernels, helper
 from ktkernels.compiler.pointers import Longs
-from ktkernels.compiler.vector import as_longs
-from ktkernels.isa import KernelSet, choose_kernels
-from ktkernels.ops.floatmul import multiply_floats
 from ktkernels.threads import worker as fields
 from ktkernels.threads.memory import Arena
 from ktkernels.threads.program import Program, execute
 from ktkernels.threads.topology import Pool
-from ktkernels.threads.worker import SPINS, advance, rest_while
+from ktkernels.threads.worker import SPINS, advance, wait_while
 
 GENERATION, TABLE, STAGES, ROWS, SLEEPERS = 0, 1, 2, 3, 16
-SPINS_BEFORE_REST = 20_000  # some tenths of a millisecond: longer than the gap between two steps
+SPINS_BEFORE_SLEEP = 20_000  # some tenths of a millisecond: longer than the gap between two steps
 
 
 @Kernel
 def _serve(worker: Longs, control: Longs) -> None:
     seen = 0
     while True:
-        rest_while(worker, control + GENERATION, seen, control + SLEEPERS)
+        wait_while(worker, control + GENERATION, seen, control + SLEEPERS)
         seen += 1
         if control[STAGES] == 0:
             return
-        execute(worker, as_longs(control[TABLE]), control[STAGES], control[ROWS])
+        execute(worker, v.as_longs(control[TABLE]), control[STAGES], control[ROWS])
 
 
 @helper
-def lead(worker: Longs, control: Longs, table: int, stages: int, rows: int) -> None:
+def launch(worker: Longs, control: Longs, table: int, stages: int, rows: int) -> None:
     """Runs a program on all workers, as worker 0."""
     control[TABLE], control[STAGES], control[ROWS] = table, stages, rows
     advance(control + GENERATION, control + SLEEPERS)
-    execute(worker, as_longs(table), stages, rows)
+    execute(worker, v.as_longs(table), stages, rows)
 
 
 @Kernel
 def _run(worker: Longs, control: Longs, table: int, stages: int, rows: int) -> None:
-    lead(worker, control, table, stages, rows)
+    launch(worker, control, table, stages, rows)
 
 
 class ThreadPool:
     """The thread that calls `run` is worker 0."""
 
-    def __init__(self, pools: Sequence[Pool], kernels: KernelSet | None = None) -> None:
+    def __init__(self, pools: Sequence[Pool]) -> None:
         self.pools = pools
-        self.kernels = kernels or choose_kernels()
         nodes = [[] if pool.node is None else [pool.node] for pool in pools]
         self.arenas = [Arena(*own) for own in nodes]
         self.shared = Arena(*(node for own in nodes for node in own))
@@ -63,14 +60,10 @@ class ThreadPool:
         self.leader = self._cpus[0], self._workers[0], self._control
         self._addresses = self._workers.ctypes.data, self._control.ctypes.data
         self._scratch: list[np.ndarray] = []
-        self._running = threading.Lock()
-        _ = _serve.address, _run.address  # a failure to compile belongs in this thread
-        threads = [
-            threading.Thread(target=_work, args=(cpu, record, self._control), daemon=True)
-            for cpu, record in zip(self._cpus[1:], self._workers[1:])
-        ]
-        for thread in threads:
-            thread.start()
+        self._running = Lock()
+        compile_kernels(_run)
+        others = zip(self._cpus[1:], self._workers[1:])
+        threads = [start_pinned(cpu, _serve, record, self._control) for cpu, record in others]
         stopping = self._workers[0], self._control, threads, self._running
         self.close = weakref.finalize(self, _stop, *stopping)
 
@@ -79,11 +72,7 @@ class ThreadPool:
         places = [(i, j, len(t.cpus)) for i, t in enumerate(self.pools) for j in range(len(t.cpus))]
         records[:, [fields.POOL, fields.POOL_RANK, fields.POOL_SIZE]] = places
         records[:, fields.RANK], records[:, fields.SIZE] = range(self.threads), self.threads
-        records[:, SPINS] = SPINS_BEFORE_REST if len(set(self._cpus)) == self.threads else 0
-        records[:, fields.FEW_TOKENS_KERNEL] = self.kernels.few_tokens.address
-        records[:, fields.MANY_TOKENS_KERNEL] = self.kernels.many_tokens.address
-        records[:, fields.CROSSOVER] = self.kernels.crossover
-        records[:, fields.FLOAT_KERNEL] = multiply_floats.address
+        records[:, SPINS] = SPINS_BEFORE_SLEEP if len(set(self._cpus)) == self.threads else 0
         return records
 
     def program(self) -> Program:
@@ -116,19 +105,20 @@ class ThreadPool:
                 os.sched_setaffinity(0, mask)
 
 
-def _work(cpu: int, record: np.ndarray, control: np.ndarray) -> None:
-    try:
-        os.sched_setaffinity(0, [cpu])
-    finally:  # the others would wait for this worker forever
-        _serve(record, control)
+def start_pinned(cpu: int, kernel: Kernel, *arguments: np.ndarray) -> Thread:
+    def work() -> None:
+        try:
+            os.sched_setaffinity(0, [cpu])
+        finally:  # or other threads would wait for this one forever
+            kernel(*arguments)
+
+    compile_kernels(kernel)  # a failure to compile belongs in the caller's thread
+    thread = Thread(target=work, daemon=True)
+    thread.start()
+    return thread
 
 
-def _stop(
-    record: np.ndarray,
-    control: np.ndarray,
-    threads: list[threading.Thread],
-    running: threading.Lock,
-) -> None:
+def _stop(record: np.ndarray, control: np.ndarray, threads: list[Thread], running: Lock) -> None:
     with running:
         _run(record, control, None, 0, 0)
     for thread in threads:

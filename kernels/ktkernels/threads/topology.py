@@ -120,15 +120,15 @@ def read_topology(root: Path = Path("/"), allowed: set[int] | None = None) -> To
     with_memory = parse_list(read_or_empty(system / "node/has_memory"))
     permitted = parse_list(read_fields(root / "proc/self/status").get("Mems_allowed_list", ""))
     homes = sorted(with_memory & (permitted or with_memory))
-    members: dict[int, set[int]] = {}
+    cores_of: dict[int, set[int]] = {}
     for node in online if homes else []:
         # Cores whose node has no usable memory work for the nearest node that has.
         distances = map(int, read_or_empty(system / f"node/node{node}/distance").split())
         distance = dict(zip(online, distances))
         home = node if node in homes else min(homes, key=lambda other: distance.get(other, 0))
         cpus = parse_list(read_or_empty(system / f"node/node{node}/cpulist"))
-        members.setdefault(home, set()).update(cpus & cores)
-    nodes = [Node(node, tuple(sorted(cpus))) for node, cpus in sorted(members.items()) if cpus]
+        cores_of.setdefault(home, set()).update(cpus & cores)
+    nodes = [Node(node, tuple(sorted(cpus))) for node, cpus in sorted(cores_of.items()) if cpus]
     return Topology(tuple(nodes or [Node(0, tuple(sorted(cores)))]), _quota(root))
 
 

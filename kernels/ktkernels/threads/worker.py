@@ -1,17 +1,16 @@
-"""A worker's record, and how workers share out items and wait for each other.
+"""A worker's record, and how workers divide work items and wait for each other.
 
 The records of all workers lie side by side. Nothing here has a cache line that all of them write.
 """
 
+from ktkernels.compiler import vector as v
 from ktkernels.compiler.native import helper
 from ktkernels.compiler.pointers import Bytes, Longs
 from ktkernels.compiler.system import FUTEX_WAIT, FUTEX_WAKE, acquire, atomic_add, futex, pause
-from ktkernels.compiler.vector import as_bytes
 
 # Fields that only the owner touches. Each count of barriers follows its group's rank and size.
 RANK, SIZE, BARRIERS, POOL_RANK, POOL_SIZE, POOL_BARRIERS = range(6)
 POOL, SCRATCH, SPINS, PHASE, VICTIM = range(6, 11)
-FEW_TOKENS_KERNEL, MANY_TOKENS_KERNEL, CROSSOVER, FLOAT_KERNEL = range(11, 15)
 # Fields that others write, 128 bytes apart: two item counters, then a flag per barrier round.
 SPACING, ROUNDS = 16, 12
 COUNTERS = SPACING
@@ -24,7 +23,7 @@ MOST_VICTIMS = 8  # looking further for work costs more than it finds
 
 @helper
 def scratch(worker: Longs) -> Bytes:
-    return as_bytes(worker[SCRATCH])
+    return v.as_bytes(worker[SCRATCH])
 
 
 @helper
@@ -36,7 +35,7 @@ def my_rows(worker: Longs, rows: int) -> range:
 
 @helper
 def claim(worker: Longs, group: int, count: int) -> int:
-    """The next of the group's `count` items, or -1: its own run first, then its neighbours'."""
+    """The next of the group's `count` items, or -1: its own first, then stolen ones."""
     size, pool_size = worker[group + 1], worker[POOL_SIZE]
     while worker[VICTIM] < min(pool_size, MOST_VICTIMS):
         offset = worker[VICTIM]
@@ -65,7 +64,7 @@ def barrier(worker: Longs, group: int) -> None:
     while distance < size:
         offset = distance if rank + distance < size else distance - size
         advance(flag + offset * RECORD, flag + (offset * RECORD + 1))
-        rest_while(worker, flag, count - 1, flag + 1)
+        wait_while(worker, flag, count - 1, flag + 1)
         flag, distance = flag + SPACING, 2 * distance
 
 
@@ -77,7 +76,7 @@ def advance(word: Longs, sleepers: Longs) -> None:
 
 
 @helper
-def rest_while(worker: Longs, word: Longs, value: int, sleepers: Longs) -> None:
+def wait_while(worker: Longs, word: Longs, value: int, sleepers: Longs) -> None:
     """Spins briefly, then sleeps until someone advances the word."""
     spins = worker[SPINS]
     while acquire(word) == value:

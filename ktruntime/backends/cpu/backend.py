@@ -11,38 +11,31 @@ from ktformats.blocks.mla import Mla
 from ktformats.blocks.moe import Router
 from ktformats.blocks.state import Paged
 from ktformats.parts import Part, TensorSpec
+from ktkernels.isa import KernelSet
 from ktkernels.ops import floatmul, rowwise
-from ktkernels.ops.deferral import split_lightest
-from ktkernels.ops.router import route
+from ktkernels.ops.router import route, split_lightest
 from ktkernels.threads.thread_pool import ThreadPool
 from ktruntime.backends.cpu.cache import CpuCache
 from ktruntime.backends.cpu.experts import CpuExperts
-from ktruntime.backends.cpu.matrices import (
-    FLOAT_KINDS,
-    QuantizedMatrices,
-    absorbed_matrices,
-    exact_matrix,
-)
-from ktruntime.backends.cpu.recorder import Recorder, by_head, strided
+from ktruntime.backends.cpu.matrices import QuantizedMatrices, absorbed_matrices, exact_matrix
+from ktruntime.backends.cpu.recorder import Recorder
 from ktruntime.backends.loader import PackReader, copy_rows
 from ktruntime.backends.rotated_cache import RotatedCache
-from ktruntime.model.backend import (
-    Absorbed,
-    Backend,
-    Cache,
-    Experts,
-    Lookup,
-    Matrices,
-    Routing,
-)
+from ktruntime.model.backend import Absorbed, Backend, Cache, Experts, Lookup, Matrices, Routing
 from ktruntime.model.inputs import Capacity
 
 
 class CpuBackend(Backend):
     def __init__(
-        self, reader: PackReader, thread_pool: ThreadPool, capacity: Capacity, kv_bits: int
+        self,
+        reader: PackReader,
+        thread_pool: ThreadPool,
+        capacity: Capacity,
+        kv_bits: int,
+        kernels: KernelSet | None = None,
     ) -> None:
-        self.reader, self.thread_pool, self.recorder = reader, thread_pool, Recorder(thread_pool)
+        self.reader, self.thread_pool = reader, thread_pool
+        self.recorder = Recorder(thread_pool, kernels)
         self.capacity, self.kv_bits = capacity, kv_bits
 
     def _plain(self, spec: TensorSpec) -> np.ndarray:
@@ -55,9 +48,10 @@ class CpuBackend(Backend):
         return torch.from_numpy(self._plain(spec).view(np.float32).reshape(-1))
 
     def table(self, spec: TensorSpec) -> Lookup:
-        table, kind = self._plain(spec), FLOAT_KINDS[self.reader.pack.encoding(spec).format]
-        width = spec.shape[1]
-        return lambda ids, scale: self._lookup(ids, table, kind, width, width, scale)
+        table, kind = self._plain(spec), floatmul.FLOAT_KINDS[self.reader.pack.codec(spec).name]
+        return lambda ids, scale: self.recorder.apply(
+            rowwise.lookup, (len(ids), spec.shape[1]), ids, (table, table.strides[0]), kind, scale
+        )
 
     def matrices(self, *specs: TensorSpec) -> Matrices:
         products: list[Matrices] = []
@@ -81,9 +75,7 @@ class CpuBackend(Backend):
         return cache if self.kv_bits == 16 else RotatedCache(cache, shape, self._hadamard)
 
     def _hadamard(self, x: Tensor, width: int, block: int) -> Tensor:
-        out = self.recorder.floats(*x.shape)
-        self.recorder.row_wise(rowwise.hadamard, *by_head(x), width, block, *strided(out))
-        return out
+        return self.recorder.apply(rowwise.hadamard, x.shape, x, width, block)
 
     def finish_loading(self) -> None:
         self.reader.read()
@@ -97,69 +89,46 @@ class CpuBackend(Backend):
     def close(self) -> None:
         self.thread_pool.close()
 
-    def _lookup(
-        self, ids: Tensor, table: object, kind: int, stride: int, width: int, scale: float
-    ) -> Tensor:
-        out = self.recorder.floats(len(ids), width)
-        self.recorder.row_wise(
-            rowwise.lookup, ids, table, kind, stride, width, scale, *strided(out)
-        )
-        return out
-
     def take(self, x: Tensor, rows: Tensor, scale: float) -> Tensor:
         """Reads across rows, so it must come first in its recording."""
-        return self._lookup(rows, x, floatmul.FLOAT32, x.stride(0), x.shape[1], scale)
+        shape, table = (len(rows), x.shape[1]), (x, 4 * x.stride(0))
+        return self.recorder.apply(rowwise.lookup, shape, rows, table, floatmul.FLOAT32, scale)
 
     def add(self, x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
-        out = self.recorder.floats(*x.shape)
-        self.recorder.row_wise(
-            rowwise.add, *strided(x), *strided(y), x.shape[1], scale, *strided(out)
-        )
-        return out
+        return self.recorder.apply(rowwise.add, x.shape, x, y, scale)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
-        out = self.recorder.floats(*x.shape)
-        self.recorder.row_wise(rowwise.norm, *by_head(x), weight, bias, eps, *strided(out))
-        return out
+        return self.recorder.apply(rowwise.norm, x.shape, x, weight, bias, eps)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        out = self.recorder.floats(*gate.shape)
-        arguments = *strided(gate), *strided(up), gate.shape[1], *strided(out)
-        self.recorder.row_wise(rowwise.swiglu, *arguments)
-        return out
+        return self.recorder.apply(rowwise.swiglu, gate.shape, gate, up)
 
     def concat(self, *pieces: Tensor) -> Tensor:
         widths = [piece.shape[-1] for piece in pieces]
         out = self.recorder.floats(*pieces[0].shape[:-1], sum(widths))
         for piece, target in zip(pieces, out.split(widths, -1)):
-            self.recorder.row_wise(rowwise.copy_heads, *by_head(piece), *by_head(target)[:3])
+            self.recorder.row_wise(rowwise.copy_heads, piece, target)
         return out
 
     def angles(self, positions: Tensor, frequencies: Tensor, amplitude: float) -> Tensor:
-        out = self.recorder.floats(len(positions), 2 * len(frequencies))
-        arguments = positions, frequencies, len(frequencies), amplitude, *strided(out)
-        self.recorder.row_wise(rowwise.angles, *arguments)
-        return out
+        shape = len(positions), 2 * len(frequencies)
+        return self.recorder.apply(rowwise.angles, shape, positions, frequencies, amplitude)
 
     def rope(self, x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-        out = self.recorder.floats(*x.shape)
-        turns = *strided(angles), angles.shape[1] // 2, interleaved
-        self.recorder.row_wise(rowwise.rope, *by_head(x), *turns, *strided(out))
-        return out
+        pairs = angles.shape[1] // 2
+        return self.recorder.apply(rowwise.rope, x.shape, x, angles, pairs, interleaved)
 
     def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
-        shape = len(logits), router.top_k
-        routing = Routing(
-            self.recorder.buffer(*shape, dtype=torch.int32), self.recorder.buffer(*shape)
-        )
+        recorder, shape = self.recorder, (len(logits), router.top_k)
+        routing = Routing(recorder.buffer(*shape, dtype=torch.int32), recorder.buffer(*shape))
         scoring = router.scoring == "sigmoid", bias, router.normalize, router.scale
-        choice = router.experts, router.top_k, router.groups, router.top_groups
-        arguments = *strided(logits), *choice, *scoring, routing.ids, routing.topk_weights
-        self.recorder.row_wise(route, *arguments, scratch=12 * (router.experts + 16))
+        settings = router.experts, router.groups, router.top_groups, *scoring
+        scratch = 12 * (router.experts + 16)
+        recorder.row_wise(route, logits, settings, (*routing, router.top_k), scratch=scratch)
         return routing
 
     def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
-        ids, topk_weights = routing.ids, routing.topk_weights
-        now, late = (self.recorder.buffer(*ids.shape, dtype=torch.int32) for _ in range(2))
-        self.recorder.row_wise(split_lightest, ids, topk_weights, ids.shape[1], count, now, late)
-        return Routing(now, topk_weights), Routing(late, topk_weights)
+        shape = routing.ids.shape
+        now, later = (self.recorder.buffer(*shape, dtype=torch.int32) for _ in range(2))
+        self.recorder.row_wise(split_lightest, (*routing, shape[1]), count, now, later)
+        return Routing(now, routing.topk_weights), Routing(later, routing.topk_weights)

@@ -7,24 +7,22 @@ import numpy as np
 from torch import Tensor
 
 from ktformats.blocks.mla import Mla
-from ktformats.codecs.tiles import BLOCK, PANEL, blocks, deal
+from ktformats.codecs.codec import Codec
+from ktformats.codecs.tiles import BLOCK, LINE, PANEL, blocks, deal
 from ktformats.parts import TensorSpec
-from ktkernels.codecs.tiles import LINE
-from ktkernels.isa.instruction_set import scratch_bytes
-from ktkernels.ops import floatmul
+from ktkernels.codecs import CODEC_KERNELS
+from ktkernels.isa.product import scratch_bytes
+from ktkernels.ops.floatmul import FLOAT_KINDS, multiply_floats
 from ktkernels.ops.linear import exact_linear, quantize_rows, quantized_linear
 from ktkernels.threads.program import PerPool
-from ktruntime.backends.cpu.recorder import Recorder, by_head, strided
+from ktruntime.backends.cpu.recorder import Recorder
 from ktruntime.backends.loader import PackReader, copy_rows
-
-FLOAT_KINDS = {"f32": floatmul.FLOAT32, "bf16": floatmul.BFLOAT16, "f16": floatmul.FLOAT16}
-STORAGE_TYPES = {32: np.uint32, 16: np.uint16}
 
 
 def quantize_input(recorder: Recorder, x: Tensor, rotated: bool) -> Tensor:
     columns = blocks(x.shape[1]) * BLOCK
     out = recorder.quantized(len(x), columns + LINE)
-    recorder.row_wise(quantize_rows, *strided(x), x.shape[1], rotated, out, scratch=4 * columns)
+    recorder.row_wise(quantize_rows, x, rotated, out, scratch=4 * columns)
     return out
 
 
@@ -35,13 +33,15 @@ class QuantizedMatrices:
         self.recorder, self.specs = recorder, specs
         self.encoding, self.units = reader.pack.encoding(specs[0]), blocks(len(specs[0].held[1]))
         self.starts = [0, *accumulate(blocks(len(spec.held[0])) * BLOCK for spec in specs)]
-        arenas, unit = recorder.thread_pool.arenas, self.encoding.codec.unit
+        self.codec = CODEC_KERNELS[self.encoding.format].dispatch(recorder.kernels)
+        arenas, self.matrices = recorder.thread_pool.arenas, PerPool()
         # Runs of 64 rows, which the kernels for many tokens take at once.
-        runs = [range(64 * r.start, 64 * r.stop) for r in deal(self.starts[-1] // 64, len(arenas))]
-        self.runs, self.codes, self.scales = runs, PerPool(), PerPool()
-        for arena, run in zip(arenas, runs):
-            self.codes.append(codes := arena.array((len(run) // PANEL, self.units, unit)))
-            self.scales.append(scales := arena.array((len(run),), np.float32))
+        runs = deal(self.starts[-1] // 64, len(arenas))
+        self.runs = [range(64 * run.start, 64 * run.stop) for run in runs]
+        for arena, run in zip(arenas, self.runs):
+            codes = arena.array((len(run) // PANEL, self.units, self.codec.unit))
+            scales = arena.array((len(run),), np.float32)
+            self.matrices.append((codes, scales, self.codec.bits, len(codes), self.units))
             for spec, start in zip(specs if run else [], self.starts):
                 origin = run.start - start
                 sinks = copy_rows(codes, origin // PANEL), copy_rows(scales, origin)
@@ -50,58 +50,47 @@ class QuantizedMatrices:
     def __call__(self, x: Tensor) -> list[Tensor]:
         inputs = quantize_input(self.recorder, x, self.encoding.rotated)
         out = self.recorder.floats(len(x), self.starts[-1])
-        panels = PerPool(len(run) // PANEL for run in self.runs)
-        matrix = self.codes, self.scales, self.encoding.codec.bits, panels, self.units
-        targets = PerPool(out.data_ptr() + 4 * run.start for run in self.runs)
-        scratch = scratch_bytes(self.units * BLOCK)
-        self.recorder.stage(
-            quantized_linear, inputs, *matrix, targets, out.stride(0), scratch=scratch
-        )
-        return [
-            out[:, start : start + len(spec.held[0])]
-            for spec, start in zip(self.specs, self.starts)
-        ]
+        targets = PerPool((out.data_ptr() + 4 * run.start, out.stride(0)) for run in self.runs)
+        arguments = self.codec, self.matrices, inputs, targets
+        self.recorder.stage(quantized_linear, *arguments, scratch=scratch_bytes(self.units * BLOCK))
+        return [out[:, at : at + len(spec.held[0])] for spec, at in zip(self.specs, self.starts)]
 
 
 class ExactMatrix:
     """Unquantized weights, `[rows, columns]` for each head, kept as `[panels, columns, 16]`."""
 
     def __init__(
-        self, recorder: Recorder, format: str, bits: int, heads: int, rows: int, columns: int
+        self, recorder: Recorder, codec: Codec, heads: int, rows: int, columns: int
     ) -> None:
-        self.recorder, self.kind, self.dtype = recorder, FLOAT_KINDS[format], STORAGE_TYPES[bits]
+        self.recorder, self.kind = recorder, FLOAT_KINDS[codec.name]
+        self.dtype = np.dtype(f"uint{codec.bits}").type
         self.heads, self.rows, self.columns = heads, rows, columns
         self.head_panels, arenas = -(-rows // PANEL), recorder.thread_pool.arenas
         self.runs = deal(heads * self.head_panels, len(arenas))
-        self.weights = PerPool(
-            arena.array((len(run), columns, PANEL), self.dtype)
-            for arena, run in zip(arenas, self.runs)
-        )
+        shapes = ((len(run), columns, PANEL) for run in self.runs)
+        self.weights = [arena.array(shape, self.dtype) for arena, shape in zip(arenas, shapes)]
 
     def fill(self, first_panel: int, values: np.ndarray) -> None:
         """Takes `[heads, rows, columns]`: whole heads, or whole panels of the only one."""
         padded = np.pad(values, ((0, 0), (0, -values.shape[1] % PANEL), (0, 0)))
         panels = np.ascontiguousarray(padded.reshape(-1, PANEL, self.columns).transpose(0, 2, 1))
+        data = panels.reshape(len(panels), -1).view(np.uint8)
         for target, run in zip(self.weights, self.runs):
             if run:
-                copy_rows(target, run.start)(
-                    first_panel, panels.reshape(len(panels), -1).view("u1")
-                )
+                copy_rows(target, run.start)(first_panel, data)
 
     def __call__(self, x: Tensor) -> Tensor:
-        source, stride, head_stride, _, _ = by_head(x)
         out = self.recorder.floats(len(x), self.heads, self.head_panels * PANEL)
-        runs = PerPool(run.start for run in self.runs), PerPool(map(len, self.runs))
-        matrix = self.columns, self.weights, self.kind, *runs, self.head_panels
-        self.recorder.stage(exact_linear, source, stride, head_stride, *matrix, *strided(out))
+        matrices = PerPool((self.kind, w, *w.strides[:2], *w.shape[:2]) for w in self.weights)
+        starts = PerPool(run.start for run in self.runs)
+        self.recorder.stage(exact_linear, multiply_floats.address, matrices, starts, x, out)
         return out[..., : self.rows]
 
 
 def exact_matrix(
     recorder: Recorder, reader: PackReader, spec: TensorSpec
 ) -> Callable[[Tensor], list[Tensor]]:
-    encoding = reader.pack.encoding(spec)
-    matrix = ExactMatrix(recorder, encoding.format, encoding.codec.bits, 1, *map(len, spec.held))
+    matrix = ExactMatrix(recorder, reader.pack.codec(spec), 1, *map(len, spec.held))
 
     def sink(first: int, rows: np.ndarray) -> None:
         matrix.fill(first // PANEL, rows.view(matrix.dtype)[None])
@@ -113,9 +102,9 @@ def exact_matrix(
 def absorbed_matrices(
     recorder: Recorder, reader: PackReader, spec: TensorSpec, attention: Mla
 ) -> tuple[ExactMatrix, ExactMatrix]:
-    encoding, nope, rank = reader.pack.encoding(spec), attention.nope_dim, attention.kv_rank
-    shared = recorder, encoding.format, encoding.codec.bits, attention.heads
-    keys, values = ExactMatrix(*shared, rank, nope), ExactMatrix(*shared, attention.value_dim, rank)
+    codec, nope, rank = reader.pack.codec(spec), attention.nope_dim, attention.kv_rank
+    keys = ExactMatrix(recorder, codec, attention.heads, rank, nope)
+    values = ExactMatrix(recorder, codec, attention.heads, attention.value_dim, rank)
     size = nope + attention.value_dim
 
     def sink(first: int, rows: np.ndarray) -> None:

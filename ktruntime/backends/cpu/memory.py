@@ -1,4 +1,4 @@
-"""The size of the CPU's cache. It imports no torch, for the planner."""
+"""The size of the CPU's KV cache, for its kernels and for the planner, which has no torch."""
 
 from ktformats.blocks.state import PAGE, Paged
 

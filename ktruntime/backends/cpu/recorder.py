@@ -13,23 +13,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ktkernels.codecs.tiles import SPARE_ROWS
 from ktkernels.compiler.native import Kernel
+from ktkernels.isa import KernelSet, choose_kernels
+from ktkernels.isa.product import SPARE_ROWS
 from ktkernels.threads.program import Program
 from ktkernels.threads.thread_pool import ThreadPool
 
 SKEW = 16  # floats between rows, so that a column does not fall into one cache set
-
-
-def strided(x: Tensor) -> tuple[Tensor, int]:
-    assert x.stride(-1) == 1 and x.dtype == torch.float32
-    return x, x.stride(0) if x.ndim > 1 else 0
-
-
-def by_head(x: Tensor) -> tuple[Tensor, int, int, int, int]:
-    """As the kernels take it: address, token stride, head stride, heads, width."""
-    x = x[:, None] if x.ndim == 2 else x
-    return *strided(x), x.stride(1), x.shape[1], x.shape[2]
+READS = "item", "tolist", "__bool__", "__int__", "__float__"  # of a tensor's values
 
 
 def bytes_at(address: int, *shape: int) -> Tensor:
@@ -49,7 +40,7 @@ class Replay:
     steps: list[Program | Callable[[int], object]]  # one program, unless there are other ranks
     memory: list[np.ndarray]  # the programs' buffers, kept mapped
     result: Tensor
-    views: dict[int, Tensor] = field(default_factory=dict)  # torch is slow after a step, uncached
+    views: dict[int, Tensor] = field(default_factory=dict)  # of the result: slicing is slow
 
     def __call__(self, rows: int) -> Tensor:
         if rows not in self.views:
@@ -73,18 +64,10 @@ class OnlyViews(TorchFunctionMode):
         versions = [x._version for x in given]
         result = func(*args, **(kwargs or {}))
         storages = {x.untyped_storage().data_ptr() for x in given}
-        new = given and any(
-            x.untyped_storage().data_ptr() not in storages for x in _tensors([result])
-        )
-        written = versions != [x._version for x in given]
-        if (
-            new
-            or written
-            or func.__name__ in ("item", "tolist", "__bool__", "__int__", "__float__")
-        ):
-            raise RuntimeError(
-                f"torch's {func.__name__} cannot be recorded. Use a Backend operation."
-            )
+        new = given and {x.untyped_storage().data_ptr() for x in _tensors([result])} - storages
+        name = func.__name__
+        if new or versions != [x._version for x in given] or name in READS:
+            raise RuntimeError(f"torch's {name} cannot be recorded. Use a Backend operation.")
         return result
 
 
@@ -96,8 +79,8 @@ def _tensors(values: Sequence[Any]) -> list[Tensor]:
 class Recorder:
     """A buffer is reused once its tensor is gone and a barrier has been recorded since."""
 
-    def __init__(self, thread_pool: ThreadPool) -> None:
-        self.thread_pool = thread_pool
+    def __init__(self, thread_pool: ThreadPool, kernels: KernelSet | None = None) -> None:
+        self.thread_pool, self.kernels = thread_pool, kernels or choose_kernels()
 
     def record(self, function: Callable[[int], Tensor], most_rows: int) -> Replay:
         self._program = self.thread_pool.program()
@@ -138,6 +121,12 @@ class Recorder:
 
     def row_wise(self, kernel: Kernel, *arguments: Any, scratch: int = 0) -> None:
         self._program.add(kernel, arguments, row_wise=True, scratch=scratch)
+
+    def apply(self, kernel: Kernel, shape: Sequence[int], *arguments: Any) -> Tensor:
+        """A row-wise kernel whose last argument is a new output."""
+        out = self.floats(*shape)
+        self.row_wise(kernel, *arguments, out)
+        return out
 
     def stage(self, kernel: Kernel, *arguments: Any, scratch: int = 0) -> None:
         self._program.add(kernel, arguments, row_wise=False, scratch=scratch)

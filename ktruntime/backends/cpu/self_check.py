@@ -24,7 +24,7 @@ def checked_kernels(pack: Pack, pools: Sequence[Pool], kv_bits: int) -> KernelSe
     kernels, check = choose_kernels(), SelfCheck(pack, kv_bits)
     while True:
         reader, capacity = PackReader(pack, check=False), Capacity(TOKENS, len(PAGES), TOKENS)
-        with closing(CpuBackend(reader, ThreadPool(pools, kernels), capacity, kv_bits)) as ops:
+        with closing(CpuBackend(reader, ThreadPool(pools), capacity, kv_bits, kernels)) as ops:
             fault = check.load(ops, check.probes)()
         if fault is None:
             return kernels
@@ -38,9 +38,9 @@ def _fall_back(failed: KernelSet, fault: str) -> KernelSet:
         raise KtError(f"{message} Unset KTKERNELS_ISA, so that others can be tried.")
     names = list(INSTRUCTION_SETS)
     for name in names[names.index(failed.name) + 1 :]:
-        if not INSTRUCTION_SETS[name].missing():
+        if not INSTRUCTION_SETS[name]():
             log.warning("%s Falling back to the slower %s kernels.", message, name)
-            return KernelSet.only(INSTRUCTION_SETS[name])
+            return KernelSet(name)
     raise KtError(
         f"{message} No others are left, and the answers would be wrong. Test this machine's "
         "memory, and report this with the output of `ktruntime doctor`."

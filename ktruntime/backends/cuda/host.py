@@ -15,12 +15,13 @@ from ktformats.architecture import Architecture
 from ktformats.codecs.tiles import BLOCK, PANEL, blocks
 from ktformats.parts import Part
 from ktkernels.compiler.native import Kernel
+from ktkernels.isa import KernelSet
 from ktkernels.ops import moe, rowwise
 from ktkernels.threads import tasks
 from ktkernels.threads.program import Program
 from ktkernels.threads.thread_pool import ThreadPool
 from ktruntime.backends.cpu.experts import CpuExperts
-from ktruntime.backends.cpu.recorder import Recorder, by_head, bytes_at
+from ktruntime.backends.cpu.recorder import Recorder, bytes_at
 from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.device import Device
 from ktruntime.backends.cuda.operands import Bank, PackedShape
@@ -34,8 +35,8 @@ LANES = 4  # a layer's two tasks are submitted while the deferred one before the
 class TaskRecorder(Recorder):
     """Tasks run one after the other, so all programs work in the same buffers."""
 
-    def __init__(self, thread_pool: ThreadPool) -> None:
-        super().__init__(thread_pool)
+    def __init__(self, thread_pool: ThreadPool, kernels: KernelSet | None) -> None:
+        super().__init__(thread_pool, kernels)
         self._buffers: dict[tuple[Any, ...], Tensor] = {}
 
     def begin(self) -> Program:
@@ -70,10 +71,15 @@ class Host:
     """The CPU's side of the engine. It owns the thread pool and the device."""
 
     def __init__(
-        self, gpu: GpuContext, thread_pool: ThreadPool, model: Architecture, rows: int
+        self,
+        gpu: GpuContext,
+        thread_pool: ThreadPool,
+        model: Architecture,
+        rows: int,
+        kernels: KernelSet | None = None,
     ) -> None:
         self.gpu, self.device, self.rows = gpu, gpu.device, rows
-        self.thread_pool, self.recorder = thread_pool, TaskRecorder(thread_pool)
+        self.thread_pool, self.recorder = thread_pool, TaskRecorder(thread_pool, kernels)
         self.lanes = [Lane(gpu.device, model, rows) for _ in range(LANES)]
         self.turns, self.scratch = cycle(range(LANES)), 0
         self.queue, self.closing = tasks.TaskQueue(thread_pool), ExitStack()
@@ -117,7 +123,7 @@ class HostExperts:
         recorder = self.host.recorder
         program = recorder.begin()
         total = self._experts.submit(lane.x, lane.routing)()
-        recorder.row_wise(rowwise.copy_heads, *by_head(total), *by_head(lane.out)[:3])
+        recorder.row_wise(rowwise.copy_heads, total, lane.out)
         self.host.scratch = max(self.host.scratch, program.scratch)
         return program
 

@@ -12,6 +12,7 @@ import numpy as np
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktformats.parts import Part
+from ktkernels.isa import KernelSet
 from ktkernels.threads.thread_pool import ThreadPool
 from ktruntime.backends.cuda.backend import GpuBackend
 from ktruntime.backends.cuda.balancer import ExpertBalancer
@@ -54,6 +55,7 @@ def load_on_gpu(
     mtp: Part | None = None,
     comm: Communicator = SINGLE_RANK,
     check: Callable[..., None] = check_kernels,
+    cpu_kernels: KernelSet | None = None,
 ) -> ModelRunner:
     """The runner closes the thread pool."""
     pack, partition, file = reader.pack, comm.partition, settings.counts_file
@@ -74,7 +76,7 @@ def load_on_gpu(
     comm.before_close(device.release_graphs)
     with device.active():
         gpu = GpuContext(device, kernels)
-        host = Host(gpu, thread_pool, pack.architecture, capacity.chunk_size)
+        host = Host(gpu, thread_pool, pack.architecture, capacity.chunk_size, cpu_kernels)
         try:
             ops = GpuBackend(host, reader, capacity.pages, settings.kv_bits, residents)
             longest = replace(capacity, chunk_size=settings.step_tokens)

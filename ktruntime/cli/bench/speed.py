@@ -128,7 +128,7 @@ def measure(folder: Path, options: BenchOptions, work: Workload, rounds: int) ->
             result["accepted_draft_tokens"] = engine.speculator.accepted
         if isinstance(ops := model.backend, CpuBackend) and model.comm is SINGLE_RANK:
             bandwidth = read_bandwidth(ops.thread_pool)
-            result |= {"kernels": ops.thread_pool.kernels.name, "threads": ops.thread_pool.threads}
+            result |= {"kernels": ops.recorder.kernels.name, "threads": ops.thread_pool.threads}
             result["read_bandwidth_gb_s"] = bandwidth / 1e9
             if work.batch == 1 and not speculates:
                 result["bandwidth_share"] = decode * weight_bytes_per_token(pack) / bandwidth

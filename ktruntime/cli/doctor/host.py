@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
+from ktformats.errors import KtError
 from ktkernels.compiler.native import cpu_has, cpu_name
-from ktkernels.errors import KernelError
-from ktkernels.isa import AMX, choose_kernels
+from ktkernels.isa import amx, choose_kernels
 from ktkernels.threads.memory import HUGE_PAGE, bind, reserve
 from ktkernels.threads.topology import (
     MEMORY_LIMITS,
@@ -34,7 +34,7 @@ def cpu(hardware: Hardware, root: Path) -> Iterator[Finding]:
     yield _instruction_set()
     if not cpu_has("amx-tile", "amx-int8"):
         yield Finding("AMX", "not offered by this CPU")
-    elif AMX.missing():
+    elif amx.missing():
         fix = "Use Linux 5.16 or later, and allow arch_prctl in the container's seccomp profile."
         yield Finding("AMX", "not permitted", "warning", fix)
     else:
@@ -45,7 +45,7 @@ def _instruction_set() -> Finding:
     name = "Instruction set"
     try:
         kernels = choose_kernels().name
-    except KernelError as error:
+    except KtError as error:
         return Finding(name, str(error), "error", "Unset KTKERNELS_ISA.")
     if os.environ.get("KTKERNELS_ISA"):
         fix = "Unset KTKERNELS_ISA to get the fastest kernels."

@@ -43,14 +43,17 @@ def test_outputs_improve_only_for_inputs_like_the_text(weights, span, monkeypatc
     def miss(result):
         return float((unseen @ (decoded(result) - weights).T).square().sum())
 
-    plain = miss(quantize(weights.numpy(), 4, True))
+    plain = miss(quantize(weights.numpy(), "int4", True))
     assert miss(calibrated(weights, inputs(400, topic=1, seed=2))) < 0.5 * plain
     assert plain < miss(calibrated(weights, inputs(400, topic=2, seed=2))) < 1.6 * plain
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 8])
 def test_few_tokens_cost_little_against_plain_rounding(weights, tokens):
-    result, plain = calibrated(weights, inputs(tokens, 1, 1)), quantize(weights.numpy(), 4, True)
+    result, plain = (
+        calibrated(weights, inputs(tokens, 1, 1)),
+        quantize(weights.numpy(), "int4", True),
+    )
     assert result.energy == pytest.approx(plain.energy, rel=1e-4)
     assert float((decoded(result) - weights).square().sum()) < 1.05 * plain.error
     assert not decoded(result)[3].any()

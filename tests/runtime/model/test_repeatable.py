@@ -59,10 +59,10 @@ def test_an_8_bit_cache_is_close_and_repeatable(tiny_pack):
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_instruction_sets(case, name, monkeypatch):
     pack, expected = case
-    kernels, before = KernelSet.only(runnable(name)), emulated_products(name)
+    kernels, before = KernelSet(runnable(name)), emulated_products(name)
     monkeypatch.setattr("ktruntime.loading.checked_kernels", lambda *_: kernels)
     with opened(pack) as model:
-        assert model.backend.thread_pool.kernels.name == name
+        assert model.backend.recorder.kernels.name == name
         assert torch.equal(run(model, IDS[:41], [40, 1]), expected[:41])
     assert before is None or emulated_products(name) > before
 

@@ -77,7 +77,7 @@ def test_the_fit_is_the_one_that_serving_gets(tiny_pack, tmp_path, monkeypatch):
 
 def test_amx_without_permission_is_a_warning(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "cpu_has", lambda *_: True)
-    monkeypatch.setattr(host, "AMX", SimpleNamespace(missing=lambda: "permission"))
+    monkeypatch.setattr(host, "amx", SimpleNamespace(missing=lambda: "permission"))
     cpu, _, amx = host.cpu(machine(tmp_path, [(2, 8)], smt=2).hardware(), tmp_path)
     assert cpu.value == "Test CPU: 2 physical cores allowed, of 4 logical CPUs"
     assert (amx.value, amx.status) == ("not permitted", "warning") and "5.16" in amx.fix

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,9 +15,11 @@ from ktformats.errors import KtError
 from ktformats.pack.manifest import describe_file, write_manifest
 from ktformats.pack.reader import Pack
 from ktkernels import isa
+from ktkernels.codecs import CODEC_KERNELS
 from ktkernels.compiler.native import Kernel
-from ktkernels.compiler.pointers import Bytes, Floats
+from ktkernels.compiler.pointers import ByteRows, FloatRows
 from ktkernels.isa import INSTRUCTION_SETS, KernelSet
+from ktkernels.isa.product import Matrix
 from ktkernels.threads import memory
 from ktkernels.threads.topology import Node, Topology, read_topology
 from ktruntime import loading
@@ -48,29 +49,17 @@ def logits(pack, **options):
 
 
 @Kernel
-def garbage(
-    codes: Bytes,
-    scales: Floats,
-    bits: int,
-    panels: int,
-    units: int,
-    x: Bytes,
-    x_stride: int,
-    tokens: int,
-    out: Floats,
-    out_stride: int,
-    scratch: Bytes,
-    following: Bytes,
-) -> None:
+def garbage(w: Matrix, x: ByteRows, tokens: int, out: FloatRows) -> None:
     for token in range(tokens):
-        for row in range(16 * panels):
-            out[token * out_stride + row] = scales[row]
+        for row in range(16 * w.panels):
+            out.row(token)[row] = w.scales[row]
 
 
 def spoil(monkeypatch, *names):
     for name in names:
-        wrong = replace(INSTRUCTION_SETS[name], multiply=garbage, missing=lambda: None)
-        monkeypatch.setitem(INSTRUCTION_SETS, name, wrong)
+        monkeypatch.setitem(INSTRUCTION_SETS, name, lambda: None)
+        for codec in CODEC_KERNELS.values():
+            monkeypatch.setitem(codec.multiply, name, garbage)
 
 
 def warnings(caplog):
@@ -96,8 +85,11 @@ def test_right_kernels_pass_at_a_third_of_the_bounds(
 
 @pytest.mark.parametrize("wrong, tokens", [("few_tokens", 1), ("many_tokens", self_check.TOKENS)])
 def test_either_half_of_amx_failing_falls_back_loudly(pack, monkeypatch, caplog, wrong, tokens):
-    expected, right = logits(pack), isa.choose_kernels().few_tokens
-    faulty = replace(KernelSet("amx", right, right, 32), **{wrong: garbage})
+    expected, faulty = logits(pack), KernelSet("amx", "few_tokens", 32)
+    for codec in CODEC_KERNELS.values():
+        for half, name in ("few_tokens", "few_tokens"), ("many_tokens", "amx"):
+            kernel = garbage if half == wrong else codec.multiply["portable"]
+            monkeypatch.setitem(codec.multiply, name, kernel)
     monkeypatch.setattr(cpu_check, "choose_kernels", lambda: faulty)
     assert torch.equal(logits(pack), expected)
     (warning,) = warnings(caplog)
@@ -111,7 +103,7 @@ def test_either_half_of_amx_failing_falls_back_loudly(pack, monkeypatch, caplog,
 def test_the_fallback_goes_down_to_the_portable_kernel(pack, monkeypatch, caplog):
     expected = logits(pack)
     spoil(monkeypatch, "amx", "avx512vnni", "avx2")
-    monkeypatch.setattr(cpu_check, "choose_kernels", lambda: KernelSet("amx", garbage, garbage))
+    monkeypatch.setattr(cpu_check, "choose_kernels", lambda: KernelSet("amx"))
     assert torch.equal(logits(pack), expected)
     assert [text.split()[-2] for text in warnings(caplog)] == ["avx512vnni", "avx2", "portable"]
 
@@ -223,7 +215,7 @@ def test_touched_pages_show_up_on_a_real_node():
 def test_with_a_card_the_hybrid_engine_gets_the_planned_numbers(pack, monkeypatch):
     calls = []
 
-    def load_on_gpu(device, kernels, settings, capacity, pool, *_):
+    def load_on_gpu(device, kernels, settings, capacity, pool, *_, **__):
         calls.append((capacity.pages, pool.threads, device, settings.expert_slots))
         return pool
 
@@ -244,7 +236,7 @@ def test_with_a_card_the_hybrid_engine_gets_the_planned_numbers(pack, monkeypatc
 def test_a_card_without_room_for_streamed_prefill_is_loaded_without_it(pack, monkeypatch):
     thresholds = []
 
-    def load_on_gpu(device, kernels, settings, capacity, pool, *_):
+    def load_on_gpu(device, kernels, settings, capacity, pool, *_, **__):
         thresholds.append(settings.stream_threshold)
         return pool
 

@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from codes import decoded
 from ktformats.codecs.tiles import hadamard
-from ktkernels.codecs.quantize import quantize, widen_fp8
+from ktkernels.codecs import CODEC_KERNELS
+from ktkernels.codecs.quantize import quantize
 
-BOUNDS = {4: 0.08, 8: 0.012}  # on Gaussian weights
+BOUNDS = {"int4": 0.08, "int8": 0.012}  # on Gaussian weights
 
 
 def decode(result, rotated, shape):
@@ -23,22 +23,22 @@ def relative(got, expected):
 
 
 @given(
-    bits=st.sampled_from([4, 8]),
+    codec=st.sampled_from(list(CODEC_KERNELS)),
     rotated=st.booleans(),
     shape=st.tuples(st.integers(20, 200), st.integers(100, 400)),
     size=st.sampled_from([1e-12, 0.02, 1e6]),
 )
-def test_weights_come_back_within_the_format_s_error(bits, rotated, shape, size):
+def test_weights_come_back_within_the_format_s_error(codec, rotated, shape, size):
     weights = np.random.default_rng(0).standard_normal(shape, np.float32) * np.float32(size)
-    result = quantize(weights, bits, rotated)
-    assert relative(decode(result, rotated, shape), weights) < BOUNDS[bits]
+    result = quantize(weights, codec, rotated)
+    assert relative(decode(result, rotated, shape), weights) < BOUNDS[codec]
     assert relative(decode(result, not rotated, shape), weights) > 1
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_the_reported_error_is_the_real_one(bits):
+@pytest.mark.parametrize("codec", CODEC_KERNELS)
+def test_the_reported_error_is_the_real_one(codec):
     weights = np.random.default_rng(0).standard_t(3, (128, 256)).astype(np.float32)
-    result = quantize(weights, bits, True)
+    result = quantize(weights, codec, True)
     real = relative(decode(result, True, weights.shape), weights)
     assert (result.error / result.energy) ** 0.5 == pytest.approx(real, rel=1e-3)
 
@@ -47,7 +47,7 @@ def test_the_reported_error_is_the_real_one(bits):
 def test_no_level_leaves_its_byte(rotated):
     weights = np.random.default_rng(0).standard_cauchy((128, 256)).astype(np.float32)
     weights[0], weights[1], weights[2], weights[3, ::2] = 0, 5, -5, 1e9
-    result = quantize(weights, 4, rotated)
+    result = quantize(weights, "int4", rotated)
     steps, bases = result.codes[..., :64].astype(int), result.codes[..., 64:128]
     assert (15 * steps + bases <= 255).all()
     assert not decode(result, rotated, weights.shape)[0].any()
@@ -58,8 +58,8 @@ def test_a_four_bit_source_keeps_its_levels():
     nibbles = rng.integers(0, 16, (100, 10, 32), np.uint8)
     slopes = rng.uniform(0.5, 1, (100, 10, 1)) * rng.choice([-1, 1], (100, 10, 1))
     weights = ((nibbles - 8.0) * slopes).reshape(100, -1).astype(np.float32)
-    kept = quantize(weights, 4, False, nibbles.reshape(100, -1))
-    again = quantize(weights, 4, True)
+    kept = quantize(weights, "int4", False, nibbles.reshape(100, -1))
+    again = quantize(weights, "int4", True)
     assert relative(decode(kept, False, weights.shape), weights) < 0.03
     assert relative(decode(again, True, weights.shape), weights) > 0.06
 
@@ -68,11 +68,4 @@ def test_a_four_bit_source_keeps_its_levels():
 def test_weights_that_are_not_finite_show_in_the_energy(bad):
     weights = np.ones((16, 128), np.float32)
     weights[3, 77] = bad
-    assert not np.isfinite(quantize(weights, 4, True).energy)
-
-
-def test_fp8_widens_as_in_torch():
-    codes, scales = np.arange(256, dtype=np.uint8).reshape(2, 128), np.array([[2, 3], [5, 7.0]])
-    expected = torch.from_numpy(codes).view(torch.float8_e4m3fn).float().numpy()
-    expected = expected * np.repeat(scales, 100, 1)[:, :128]
-    assert np.array_equal(widen_fp8(codes, scales, 100), expected, equal_nan=True)
+    assert not np.isfinite(quantize(weights, "int4", True).energy)

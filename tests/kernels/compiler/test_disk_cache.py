@@ -3,7 +3,9 @@ import errno
 import multiprocessing
 import os
 import pwd
+import re
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -55,6 +57,14 @@ def test_a_damaged_object_file_is_compiled_again(places, monkeypatch):
         assert run() == 42 and path.read_bytes() != damaged
     monkeypatch.setattr(native.Kernel, "_module", None)  # the control: an intact one is used
     assert run() == 42
+
+
+def test_the_key_covers_every_file_whose_constants_are_compiled_in():
+    sources = native.compiled_sources()
+    own = "".join(path.read_text() for path in sources if "ktkernels" in path.parts)
+    imported = set(re.findall(r"from (ktformats\.\S+) import", own)) - {"ktformats.errors"}
+    files = {Path(import_module(name).__file__) for name in imported - {"ktformats.blocks"}}
+    assert len(files) > 3 and files <= set(sources)
 
 
 def unknown_user(uid):

@@ -101,4 +101,4 @@ def test_a_worker_gives_up_its_core_while_another_is_late():
 
 def test_the_bandwidth_probe_gives_a_rate():
     with closing(ThreadPool(deal_threads(read_topology()))) as thread_pool:
-        assert 0 < BandwidthProbe(thread_pool).measure() < float("inf")
+        assert 0 < BandwidthProbe(thread_pool, least_bytes=0).measure() < float("inf")

@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 from codes import BY_UNIT, decoded
 from instruction_sets import emulated_products, runnable
 from ktformats.codecs import CODECS
+from ktformats.errors import KtError
 from ktkernels import isa
-from ktkernels.codecs.tiles import SPARE_ROWS
-from ktkernels.compiler.native import cpu_has
-from ktkernels.errors import KernelError
-from ktkernels.isa import AMX, INSTRUCTION_SETS, PORTABLE, choose_kernels
+from ktkernels.codecs import CODEC_KERNELS, int8
+from ktkernels.codecs.codec import CodecKernels
+from ktkernels.compiler.native import cpu_has, kernel_cache
+from ktkernels.isa import INSTRUCTION_SETS, KernelSet, amx, choose_kernels
 from ktkernels.isa.crossover import TOKEN_COUNTS, crossover, time_kernel
-from ktkernels.isa.instruction_set import scratch_bytes
+from ktkernels.isa.product import SPARE_ROWS, scratch_bytes
 
 GUARD = np.float32(-12345)
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 CPU")
@@ -42,16 +43,16 @@ def operands(bits, panels, units, tokens, extreme, seed):
     return codes, rng.random(16 * panels, np.float32), x, rng.random(tokens, np.float32)
 
 
-def multiply(kernel, codes, scales, x, x_scales):
+def multiply(name, codes, scales, x, x_scales):
     (panels, units, unit), (tokens, columns) = codes.shape, x.shape
     rows = np.full((tokens + SPARE_ROWS, columns + 128), 99, np.int8)
     rows[:tokens, :columns] = x
     rows.view(np.float32)[:tokens, -16], rows.view(np.int32)[:tokens, -15] = x_scales, x.sum(1)
     out = np.full((tokens + 1, 16 * panels + 3), GUARD)
     scratch = np.full(scratch_bytes(columns) + 64, 99, np.uint8)
-    bits = BY_UNIT[unit].bits
-    inputs = rows, rows.shape[1], tokens
-    kernel(codes, scales, bits, panels, units, *inputs, out, out.shape[1], scratch, codes)
+    codec = BY_UNIT[unit]
+    kernel, w = CODEC_KERNELS[codec.name].multiply[name], (codes, scales, codec.bits, panels, units)
+    kernel(w, (rows, rows.shape[1]), tokens, (out, out.shape[1]), scratch, codes)
     assert (out[-1] == GUARD).all() and (out[:, -3:] == GUARD).all() and (scratch[-64:] == 99).all()
     return out[:-1, :-3]
 
@@ -71,12 +72,12 @@ def test_the_portable_kernel_is_the_exact_product(**case):
     codes, scales, x, x_scales = operands(**case)
     exact = x.astype(np.int64) @ decoded(codes).astype(np.int64).T
     expected = exact.astype(np.float32) * scales * x_scales[:, None]
-    assert np.array_equal(multiply(PORTABLE.multiply, codes, scales, x, x_scales), expected)
+    assert np.array_equal(multiply("portable", codes, scales, x, x_scales), expected)
 
 
 @pytest.mark.parametrize("name", [name for name in INSTRUCTION_SETS if name != "portable"])
 def test_every_instruction_set_equals_the_portable_kernel(name):
-    kernel, before = runnable(name).multiply, emulated_products(name)
+    before = emulated_products(runnable(name))
 
     @cases
     @example(bits=8, panels=4, units=144, tokens=9, extreme=True, seed=0)
@@ -84,7 +85,7 @@ def test_every_instruction_set_equals_the_portable_kernel(name):
     @example(bits=4, panels=2, units=144, tokens=19, extreme=True, seed=1)
     def check(**case):
         inputs = operands(**case)
-        assert np.array_equal(multiply(kernel, *inputs), multiply(PORTABLE.multiply, *inputs))
+        assert np.array_equal(multiply(name, *inputs), multiply("portable", *inputs))
 
     check()
     for bits in (4, 8):
@@ -101,7 +102,7 @@ def test_one_changed_nibble_is_noticed():
     codes, *rest = operands(4, 2, 2, 3, False, 0)
     changed = codes.copy()
     changed[1, 1, 700] ^= 16
-    assert not np.array_equal(*(multiply(PORTABLE.multiply, c, *rest) for c in (codes, changed)))
+    assert not np.array_equal(*(multiply("portable", c, *rest) for c in (codes, changed)))
 
 
 @x86_only
@@ -122,7 +123,11 @@ def test_the_vnni_kernel_compiles_where_it_cannot_run():
     if cpu_has("avx512vnni"):
         pytest.skip("the other tests already ran the VNNI kernel")
     newer = os.environ | {"NUMBA_CPU_NAME": "cascadelake", "NUMBA_CPU_FEATURES": "+avx512f"}
-    script = "from ktkernels.isa import AVX512VNNI; print(AVX512VNNI.multiply.assembly())"
+    script = """if True:
+        from ktkernels.compiler.native import kernel_cache
+        from ktkernels.isa.avx512vnni import multiply
+        print(kernel_cache().get("vnni.s", lambda: multiply.assembly().encode()))
+    """
     result = subprocess.run(
         [sys.executable, "-c", script], env=newer, capture_output=True, text=True
     )
@@ -131,7 +136,9 @@ def test_the_vnni_kernel_compiles_where_it_cannot_run():
 
 @x86_only
 def test_the_amx_inner_loop_only_loads_and_multiplies():
-    lines = AMX.multiply.assembly().splitlines()
+    lines = (
+        kernel_cache().get("amx.s", lambda: amx.multiply.assembly().encode()).decode().splitlines()
+    )
     tile_ops = [
         found[1] for line in lines if (found := re.match(r"\s*(tile\w+|tdp\w+|ldtile\w+)", line))
     ]
@@ -168,11 +175,11 @@ def test_a_forced_set_is_used_or_refused_by_name(monkeypatch):
     monkeypatch.setenv("KTKERNELS_ISA", "portable")
     assert choose_kernels().name == "portable"
     monkeypatch.setenv("KTKERNELS_ISA", "sse")
-    with pytest.raises(KernelError, match="one of amx, avx512vnni, avx2, portable"):
+    with pytest.raises(KtError, match="one of amx, avx512vnni, avx2, portable"):
         choose_kernels()
     monkeypatch.setenv("KTKERNELS_ISA", "amx")
-    monkeypatch.setitem(INSTRUCTION_SETS, "amx", type(AMX)("amx", AMX.multiply, lambda: "AMX"))
-    with pytest.raises(KernelError, match="lacks AMX"):
+    monkeypatch.setitem(INSTRUCTION_SETS, "amx", lambda: "AMX")
+    with pytest.raises(KtError, match="lacks AMX"):
         choose_kernels()
 
 
@@ -187,11 +194,15 @@ def test_the_crossover_follows_the_timings():
 
 def test_a_cpu_with_amx_times_it_against_its_vector_kernel(monkeypatch):
     runnable("amx")
-    usable = type(AMX)("amx", AMX.multiply, lambda: None)
     monkeypatch.delenv("KTKERNELS_ISA", raising=False)
-    monkeypatch.setitem(INSTRUCTION_SETS, "amx", usable)
-    monkeypatch.setattr(isa, "AMX", usable)
+    monkeypatch.setitem(INSTRUCTION_SETS, "amx", lambda: None)
     monkeypatch.setattr(isa, "measured_crossover", lambda _, many: 3 if time_kernel(many, 1) else 0)
-    chosen = choose_kernels()
-    assert (chosen.name, chosen.many_tokens, chosen.crossover) == ("amx", AMX.multiply, 3)
-    assert chosen.few_tokens is not AMX.multiply
+    chosen = int8.KERNELS.dispatch(choose_kernels())
+    assert (chosen.many_tokens, chosen.crossover) == (amx.multiply.address, 3)
+    assert chosen.few_tokens != amx.multiply.address
+
+
+def test_a_codec_without_a_tuned_kernel_gets_the_portable_one():
+    plain = CodecKernels(CODECS["int8"], int8.KERNELS.encode, int8._column, tuned={})
+    chosen = plain.dispatch(KernelSet("amx", "avx2", 3))
+    assert chosen.few_tokens == chosen.many_tokens == plain.multiply["portable"].address
