@@ -21,7 +21,7 @@ def load(pack: Path | str, **options: Any) -> "LoadedPack":
     from ktruntime.common.hub import locate
     from ktruntime.config.options import EngineOptions
     from ktruntime.config.settings import choose
-    from ktruntime.distributed.worker import lead_or_follow
+    from ktruntime.follower import lead_or_follow
 
     chosen = choose(EngineOptions, options)
     try:

@@ -1,9 +1,11 @@
-"""Puts a pack on this machine, as planned."""
+"""Loads a pack as planned: starts the other ranks, and builds the back end and its runner."""
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -18,83 +20,108 @@ from ktruntime.backends.loader import PackReader
 from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.backends.reference.weights import HeldWeights
 from ktruntime.config.options import ModelOptions
-from ktruntime.distributed.agreement import Introduction, agreed_members
-from ktruntime.distributed.connected import Ranks
+from ktruntime.distributed.communicator import DistributedCommunicator
+from ktruntime.distributed.handshake import agree_on_plan
 from ktruntime.distributed.launch import LocalRanks
-from ktruntime.distributed.messages import as_plain, from_plain, plan_as_plain, plan_from_plain
-from ktruntime.distributed.rank import torchrun_seat
-from ktruntime.distributed.reader import SharedReader
+from ktruntime.distributed.rank import torchrun_rank
+from ktruntime.distributed.shared_reader import SharedReader
+from ktruntime.hardware.gpus import Probe, probe_hardware
 from ktruntime.hardware.residency import log_residency
 from ktruntime.model.communicator import SINGLE_RANK, Communicator
 from ktruntime.model.inputs import Capacity
 from ktruntime.model.runner import ModelRunner
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.gpu_memory import gpu_settings
-from ktruntime.planning.members import default_tensor_size, this_member
-from ktruntime.planning.plan import Plan
-from ktruntime.planning.ranks import plan_ranks
-from ktruntime.planning.report import decisions, node_bytes
-from ktruntime.planning.stages import stage_starts
+from ktruntime.planning.numa import bytes_by_node
+from ktruntime.planning.parallelism import choose_tensor_size, stage_starts
+from ktruntime.planning.plan import Plan, probe_rank
+from ktruntime.planning.planner import plan_ranks
+from ktruntime.planning.report import decisions
+
+if TYPE_CHECKING:
+    from ktruntime.backends.cuda.device import Device
+    from ktruntime.backends.cuda.plain import PlainKernels
 
 log = logging.getLogger(__name__)
 
 
+def open_cuda(name: str) -> "tuple[Device, PlainKernels]":
+    from ktruntime.backends.cuda import driver, loading
+
+    return driver.CudaDevice(name), loading.best_kernels()
+
+
+@dataclass(frozen=True)
+class Platform:
+    """How loading reaches the machine."""
+
+    probe: Probe = probe_hardware
+    open_gpu: "Callable[[str], tuple[Device, PlainKernels]]" = open_cuda
+    gpu_collectives: str = "nccl"
+    launch: Callable[[Path, ModelOptions, int], LocalRanks] = LocalRanks
+
+
+NATIVE = Platform()
+
+
 def load_model(
-    pack: Pack, options: ModelOptions, on_failure: Callable[[str], None] | None = None
+    pack: Pack,
+    options: ModelOptions,
+    on_failure: Callable[[str], None] | None = None,
+    platform: Platform = NATIVE,
 ) -> ModelRunner:
-    """As the leader, if there are several ranks."""
-    if seat := torchrun_seat(options):
-        options = seat.sized(options)
-        return load_rank(pack, options, Ranks(seat, options, on_failure))
-    footprint = Footprint.of_pack(pack)
-    size = options.tensor_parallel_size or default_tensor_size(footprint, options)
+    """As the leader, if there are several ranks. `on_failure` hears at once if one is lost."""
+    if info := torchrun_rank(options):
+        options = info.with_sizes(options)
+        return load_rank(
+            pack, options, DistributedCommunicator(info, options, on_failure), platform
+        )
+    footprint, stages = Footprint.of_pack(pack), options.pipeline_parallel_size
+    size, reason = choose_tensor_size(footprint, options, [], platform.probe)
+    if reason:
+        log.info("%s", reason)
     options = replace(options, tensor_parallel_size=size)
-    if (world := size * options.pipeline_parallel_size) == 1:
-        (plan,) = plan_ranks(footprint, [this_member(options)])
-        return _load(pack, plan, options, SINGLE_RANK)
+    if size * stages == 1:
+        (plan,) = plan_ranks(footprint, [probe_rank(platform.probe, options)])
+        return _load(pack, plan, options, SINGLE_RANK, platform)
     # These refuse sizes that the model cannot have, before each rank has imported torch.
     footprint.held_by(Partition(0, size))
-    stage_starts(pack.architecture, options.pipeline_parallel_size)
-    local = LocalRanks(pack.folder, options, world)
-    return load_rank(pack, options, Ranks(local.seat, options, on_failure, local), footprint)
+    stage_starts(pack.architecture, stages)
+    local = platform.launch(pack.folder, options, size * stages)
+    comm = DistributedCommunicator(local.leader, options, on_failure, local)
+    return load_rank(pack, options, comm, platform)
 
 
 def load_rank(
-    pack: Pack, options: ModelOptions, ranks: Ranks, footprint: Footprint | None = None
+    pack: Pack, options: ModelOptions, comm: DistributedCommunicator, platform: Platform
 ) -> ModelRunner:
-    seat, model = ranks.seat, None
+    model = None
     try:
-        with ranks.failing_together():
-            own = Introduction.of_this_rank(pack, options, seat.local_rank)
-            everyone = ranks.exchange(as_plain(own, Introduction))
-            footprint, plans = footprint or Footprint.of_pack(pack), []
-            if seat.rank == 0:
-                plans = plan_ranks(
-                    footprint, agreed_members(from_plain(everyone, list[Introduction]))
-                )
-            sent = ranks.exchange(list(map(plan_as_plain, plans)))[0]
-            plan = plan_from_plain(sent[seat.rank], footprint, ranks.partition)
-            ranks.use_cards(ranks.exchange(plan.card is not None)[:: ranks.partition.size])
-            model = _load(pack, plan, options, ranks)
-            model.chunk_size = min(ranks.exchange(model.chunk_size))
+        with comm.abort_on_error():
+            spec = probe_rank(platform.probe, options, comm.info.local_rank, pack.stored_parts())
+            plan = agree_on_plan(pack, spec, comm)
+            comm.init_device_groups(bool(plan.gpu), platform.gpu_collectives)
+            model = _load(pack, plan, options, comm, platform)
+            model.chunk_size = most = min(comm.all_gather(model.chunk_size, int))
     except BaseException:
-        (model or ranks).close()
+        (model or comm).close()
         raise
-    if model.backend.stream_threshold and model.backend.stream_threshold > model.chunk_size:
-        log.warning(
-            "No step will be streamed: another stage takes at most %d tokens.", model.chunk_size
-        )
-    ranks.serving = True
+    if (model.backend.stream_threshold or 0) > most:
+        log.warning("No step will be streamed: another stage takes at most %d tokens.", most)
+    comm.serving = True
     return model
 
 
-def _load(whole: Pack, plan: Plan, options: ModelOptions, comm: Communicator) -> ModelRunner:
+def _load(
+    whole: Pack, plan: Plan, options: ModelOptions, comm: Communicator, platform: Platform
+) -> ModelRunner:
     pack = whole.holding(plan.footprint.parts)
     capacity = Capacity(plan.context, plan.pages, options.chunk_size)
     mtp = pack.parts.get(part_name("mtp", 0))
     shape = pack.architecture, pack.parts, capacity, options.deferred_experts, mtp, comm
     if options.backend == "reference":
-        return ModelRunner(_reference(pack), *shape)
+        log.warning("The reference back end computes in float32, and is very slow.")
+        return ModelRunner(ReferenceBackend(HeldWeights(pack)), *shape)
 
     for label, text in decisions(plan):
         log.info("%s: %s", label, text)
@@ -106,34 +133,26 @@ def _load(whole: Pack, plan: Plan, options: ModelOptions, comm: Communicator) ->
     large = comm.all_max(len(plan.hardware.free) > 1 or weights > plan.host.free / 4)
     reader = PackReader(pack, check=True, keep_cached=not large)
     if large and plan.partition.size > 1:
-        reader = SharedReader(pack, meet=partial(comm.all_max, 0))
+        reader = SharedReader(pack, barrier=partial(comm.all_max, 0))
     thread_pool = ThreadPool(plan.pools)
-    model: ModelRunner
     try:
-        if card := plan.card:
-            from ktruntime.backends.cuda import driver, loading
+        if gpu := plan.gpu:
+            from ktruntime.backends.cuda.loading import load_on_gpu
 
-            options = options if card.streams else replace(options, gpu_prefill_threshold=0)
-            settings = gpu_settings(pack.architecture, options, card.experts, comm.partition.size)
-            gpu = driver.CudaDevice(card.device), loading.best_kernels()
-            model = loading.load_on_gpu(
-                *gpu, settings, capacity, thread_pool, reader, mtp, comm, cpu_kernels=kernels
-            )
+            options = options if gpu.streams else replace(options, gpu_prefill_threshold=0)
+            settings = gpu_settings(pack.architecture, options, gpu.experts, comm.partition.size)
+            rest = settings, capacity, thread_pool, reader, mtp, comm
+            model = load_on_gpu(*platform.open_gpu(gpu.device), *rest, cpu_kernels=kernels)
         else:
             backend = CpuBackend(reader, thread_pool, capacity, options.kv_bits, kernels)
             model = ModelRunner(backend, *shape)
     except BaseException as error:
         thread_pool.close()
-        if plan.card and isinstance(error, torch.OutOfMemoryError):
+        if plan.gpu and isinstance(error, torch.OutOfMemoryError):
             raise KtError(
-                f"{pack.folder} ran out of memory on {plan.card.device}. Lower --gpu-experts, "
+                f"{pack.folder} ran out of memory on {plan.gpu.device}. Lower --gpu-experts, "
                 "--kv-tokens or --chunk-size, or give --gpu-prefill-threshold 0."
             ) from None
         raise
-    log_residency(node_bytes(plan, weights))
+    log_residency(bytes_by_node(plan.pools, weights))
     return model
-
-
-def _reference(pack: Pack) -> ReferenceBackend:
-    log.warning("The reference back end computes in float32, and is very slow.")
-    return ReferenceBackend(HeldWeights(pack))

@@ -25,7 +25,7 @@ CORES = sorted(os.sched_getaffinity(0))
 # These are about threads that run at the same time. Elsewhere, use the `every_core` mark.
 EVERY_CORE = (
     "kernels/",
-    "runtime/planning/",
+    "runtime/test_loading",
     "runtime/backends/test_operations",
     "runtime/model/test_real_sizes",
     "runtime/model/test_repeatable",

@@ -7,12 +7,12 @@ import torch
 from ktformats.blocks.state import PAGE
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import ModelOptions
-from ktruntime.loading import load_model
+from ktruntime.loading import NATIVE, load_model
 from ktruntime.model.step import Segment
 
 
-def opened(pack, **options):
-    return closing(load_model(Pack(pack), ModelOptions(**options)))
+def opened(pack, platform=NATIVE, **options):
+    return closing(load_model(Pack(pack), ModelOptions(**options), None, platform))
 
 
 def inner(loaded):

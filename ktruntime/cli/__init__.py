@@ -14,7 +14,7 @@ from ktruntime.common.hub import PackLocation
 from ktruntime.common.system import require_linux
 from ktruntime.config.options import ChatOptions, EngineOptions, ServerOptions
 from ktruntime.config.settings import flags, take
-from ktruntime.distributed.worker import lead_or_follow
+from ktruntime.follower import lead_or_follow
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

@@ -48,13 +48,13 @@ def plan(
     from ktruntime.hardware.machine_file import load_hardware
     from ktruntime.planning import report, speed
     from ktruntime.planning.plan import by_stage
-    from ktruntime.planning.preview import preview
+    from ktruntime.planning.planner import plan_hosts
     from ktruntime.planning.source import read_footprint
 
     with user_errors():
         options = take(ModelOptions, values)
         footprint = read_footprint(model, to, dense, options.needs_whole_pack)
-        plans = preview(footprint, [load_hardware(path) for path in hardware], options)
+        plans = plan_hosts(footprint, [load_hardware(path) for path in hardware], options)
         bandwidths = []
         for stage in by_stage(plans):
             pools = [pool for rank in stage for pool in rank.pools]

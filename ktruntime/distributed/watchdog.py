@@ -23,6 +23,11 @@ def end_process(cause: str) -> None:
     os._exit(1)
 
 
+def wait(work: dist.Work | None, seconds: float) -> None:
+    assert work
+    work.wait(timedelta(seconds=seconds))
+
+
 class Watchdog(threading.Thread):
     """It has the default process group to itself."""
 
@@ -31,12 +36,12 @@ class Watchdog(threading.Thread):
         self.cause: str | None = None
         self._seconds, self._on_failure = seconds, on_failure
         self._rank, self._others = dist.get_rank(), range(1, dist.get_world_size())
-        self._status, self._news = ALIVE, threading.Event()
+        self._status, self._reported = ALIVE, threading.Event()
 
     def report(self, status: str) -> None:
         """Returns when all ranks are DONE, or when they have been told of a failure."""
         self._status = self._status if self._status not in (ALIVE, DONE) else status
-        self._news.set()
+        self._reported.set()
         self.join()
 
     def run(self) -> None:
@@ -48,31 +53,30 @@ class Watchdog(threading.Thread):
             self._on_failure(verdict)
 
     def _lead(self) -> str:
-        self._news.wait(BEAT_SECONDS)
+        self._reported.wait(BEAT_SECONDS)
         statuses = [self._status]
         for rank in self._others:
             try:
-                statuses.append(_receive(rank, self._seconds))
+                wait(dist.irecv(status := _encode(""), rank), self._seconds)
+                statuses.append(_decode(status))
             except RuntimeError as error:
                 statuses.append(self._lost(rank, error))
             if statuses[-1] not in (ALIVE, DONE):
                 break
         failures = [status for status in statuses if status not in (ALIVE, DONE)]
         verdict = failures[0] if failures else ALIVE if ALIVE in statuses else DONE
+        seconds = BEAT_SECONDS if failures else self._seconds
         for rank in self._others:
             with suppress(RuntimeError):  # it is lost, which the next beat finds
-                _send(verdict, rank, self._seconds if verdict in (ALIVE, DONE) else BEAT_SECONDS)
+                wait(dist.isend(_encode(verdict), rank), seconds)
         return verdict
 
     def _follow(self) -> str:
-        # The leader may be waiting for another rank meanwhile.
-        seconds, status = self._seconds + 2 * BEAT_SECONDS, self._status
         try:
-            answer = torch.empty(MESSAGE_BYTES, dtype=torch.uint8)
-            verdict, sent = dist.irecv(answer, 0), dist.isend(_encode(status), 0)
-            assert verdict and sent
-            verdict.wait(timedelta(seconds=seconds))
-            return _decode(answer)
+            receiving = dist.irecv(verdict := _encode(""), 0)
+            _sending = dist.isend(_encode(self._status), 0)  # must live until the answer comes
+            wait(receiving, self._seconds + 2 * BEAT_SECONDS)  # the leader may wait for another
+            return _decode(verdict)
         except RuntimeError as error:
             return self._lost(0, error) if self._status in (ALIVE, DONE) else self._status
 
@@ -95,16 +99,3 @@ def _encode(text: str) -> torch.Tensor:
 
 def _decode(data: torch.Tensor) -> str:
     return data.numpy().tobytes().rstrip(b"\0").decode(errors="replace")
-
-
-def _send(text: str, rank: int, seconds: float) -> None:
-    work = dist.isend(_encode(text), rank)
-    assert work
-    work.wait(timedelta(seconds=seconds))
-
-
-def _receive(rank: int, seconds: float) -> str:
-    work = dist.irecv(data := torch.empty(MESSAGE_BYTES, dtype=torch.uint8), rank)
-    assert work
-    work.wait(timedelta(seconds=seconds))
-    return _decode(data)

@@ -1,6 +1,7 @@
-"""What a plan is made for, and how to read that from this machine."""
+"""A machine's cores, memory and GPUs, and how to read them from /proc and /sys."""
 
 import re
+import socket
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,7 +33,7 @@ class Gpu:
     free: int
     bandwidth: float | None = None  # bytes per second
     node: int | None = None  # the NUMA node that it is attached to
-    uuid: str | None = None  # as nvidia-smi spells it
+    uuid: str | None = None  # as NVML spells it
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,11 @@ class Hardware:
     free: dict[int, int]  # by node
     gpus: tuple[Gpu, ...] = ()
     bandwidth: dict[int, float] = field(default_factory=dict)  # by node, where it is known
+
+
+def host_id() -> str:
+    """The same for all processes of a machine, in containers too."""
+    return read_or_empty(ROOT / "proc/sys/kernel/random/boot_id") or socket.gethostname()
 
 
 def read_amounts(path: Path) -> Counter[str]:
@@ -60,7 +66,7 @@ def node_memory(root: Path = ROOT) -> dict[int, int]:
         free[node] = sum(amounts[name] for name in RECLAIMABLE)
         held = sum(amounts[name] for name in HELD) + amounts["HugePages_Total"] * huge_page
         unexplained[node] = max(0, amounts["MemTotal"] - free[node] - held)
-    # ZFS does not say on which nodes its cache is. It lies in what Linux has no name for.
+    # ZFS does not say on which nodes its cache is. It is part of what meminfo does not list.
     total = sum(unexplained.values())
     arc = min(total, reclaimable_arc(root))
     return {

@@ -4,7 +4,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 
 from ktformats.errors import KtError
 from ktformats.text import read_json
@@ -20,7 +20,7 @@ class Record(BaseModel):
 
 
 class NodeRecord(Record):
-    id: Annotated[int, Field(ge=0)] | None = None
+    id: NonNegativeInt | None = None
     cores: Annotated[int, Field(ge=1, le=4096)]
     free_gb: Amount
     bandwidth_gb_s: Rate | None = None
@@ -28,7 +28,7 @@ class NodeRecord(Record):
 
 class GpuRecord(Record):
     name: str = "GPU"
-    node: Annotated[int, Field(ge=0)] | None = None
+    node: NonNegativeInt | None = None
     free_gb: Amount
     bandwidth_gb_s: Rate | None = None
 
@@ -43,7 +43,7 @@ class Description(Record):
 
 
 def parse_hardware(values: dict[str, Any], name: object) -> Hardware:
-    """Also takes all that `doctor --json` prints."""
+    """Also takes the whole output of `doctor --json`."""
     try:
         described = Description.model_validate(values.get("hardware", values))
     except ValidationError as error:
@@ -76,27 +76,18 @@ def load_hardware(path: Path) -> Hardware:
 
 
 def describe_hardware(hardware: Hardware) -> dict[str, Any]:
-    def scaled(amount: float | None) -> float | None:
-        return round(amount / GB, 3) if amount else None
+    def scaled(amount: float | None) -> float:
+        return round((amount or 0) / GB, 3)
 
+    def gb(free: int, bandwidth: float | None) -> dict[str, Any]:
+        return {"free_gb": scaled(free), "bandwidth_gb_s": scaled(bandwidth) or None}
+
+    free, rates = hardware.free, hardware.bandwidth
     nodes = [
-        NodeRecord(
-            id=node.id,
-            cores=len(node.cores),
-            free_gb=scaled(hardware.free[node.id]) or 0,
-            bandwidth_gb_s=scaled(hardware.bandwidth.get(node.id)),
-        )
+        NodeRecord(id=node.id, cores=len(node.cores), **gb(free[node.id], rates.get(node.id)))
         for node in hardware.topology.nodes
     ]
-    gpus = [
-        GpuRecord(
-            name=g.name,
-            node=g.node,
-            free_gb=scaled(g.free) or 0,
-            bandwidth_gb_s=scaled(g.bandwidth),
-        )
-        for g in hardware.gpus
-    ]
-    available, quota = scaled(hardware.available) or 0, hardware.topology.quota
+    gpus = [GpuRecord(name=g.name, node=g.node, **gb(g.free, g.bandwidth)) for g in hardware.gpus]
+    available, quota = scaled(hardware.available), hardware.topology.quota
     described = Description(nodes=nodes, gpus=gpus, available_gb=available, cpu_quota=quota)
     return described.model_dump(exclude_none=True)

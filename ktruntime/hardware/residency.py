@@ -1,4 +1,4 @@
-"""Says where a loaded model's pages really are, which need not be where they were asked for."""
+"""Logs on which NUMA nodes a loaded model's pages really are, and warns of misplaced ones."""
 
 import logging
 import re
@@ -10,11 +10,11 @@ from ktruntime.hardware.machine import ROOT, gigabytes, read_amounts
 
 log = logging.getLogger(__name__)
 
-LEAST_SHARE = 0.9  # of a node's weights; any fewer there means that many reads cross nodes
+LEAST_FRACTION = 0.9  # of a node's weights; any fewer there means that many reads cross nodes
 
 
 def pages_by_node(root: Path = ROOT) -> Counter[int]:
-    """Bytes of this process that belong to no file."""
+    """This process's anonymous memory, in bytes."""
     resident: Counter[int] = Counter()
     for line in read_or_empty(root / "proc/self/numa_maps").splitlines():
         if " file=" not in line and (size := re.search(r"kernelpagesize_kB=(\d+)", line)):
@@ -32,10 +32,10 @@ def log_residency(planned: dict[int, int], root: Path = ROOT) -> None:
     if own:
         where = ", ".join(places) or gigabytes(own)
         log.info("In memory: %s; %.0f%% of it in huge pages.", where, 100 * huge / own)
-    if swapped > (1 - LEAST_SHARE) * own:
+    if swapped > (1 - LEAST_FRACTION) * own:
         log.warning("%s is in swap, which is very slow. Free some memory.", gigabytes(swapped))
     for node, size in planned.items():
-        if resident and resident[node] < LEAST_SHARE * size:
+        if resident and resident[node] < LEAST_FRACTION * size:
             log.warning(
                 "Node %d holds %s of its %s of weights, so its threads read from other nodes. "
                 "Stop what fills it; in Docker, --cap-add SYS_NICE lets file cache be pushed out.",

@@ -1,1 +1,1 @@
-"""Chooses threads, nodes, GPU experts and the KV cache. Only finding real cards needs torch."""
+"""Chooses ranks, threads, NUMA nodes, GPU experts and the KV cache's size. It imports no torch."""

@@ -1,155 +1,241 @@
-"""Finds what would make a model fit, or give it a longer context, by planning again with it."""
+"""Finds flags, formats or hardware that make a model fit, by planning again with them."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
 from typing import Any
 
+from ktformats.blocks.state import PAGE, pages_for
 from ktformats.errors import KtError
 from ktruntime.config.options import ModelOptions
-from ktruntime.planning import changes
-from ktruntime.planning.changes import Change, Group, Lever
-from ktruntime.planning.demand import wanted_context
+from ktruntime.hardware.machine import GB, Hardware
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.members import Member, chooses_cards
-from ktruntime.planning.plan import Plan
+from ktruntime.planning.parallelism import may_choose_gpus, stage_starts
+from ktruntime.planning.plan import USABLE_TOKENS, Plan, RankSpec
 
 DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(ModelOptions)}
 FORMAT_FLAGS = {"expert": "--to amx{}", "dense": "--dense {}"}
-WAVERING = 256 << 20  # by which the host's free memory may be lower on the next run
+RAM_MARGIN = 256 << 20  # by which the host's free memory may be lower on the next run
+MOST_GPUS = MOST_HOSTS = 8
+MORE_GB = range(1, 4096)
+Ranks = list[RankSpec]
 
-Way = list[Change]
+
+@dataclass(frozen=True)
+class Change:
+    options: dict[str, Any] = field(default_factory=dict)  # None leaves a flag out
+    formats: dict[str, str] = field(default_factory=dict)  # by storage class
+    hardware: str = ""  # in words
+    apply: Callable[[Ranks], Ranks] = list  # changes the hardware, or the number of ranks
+
+
+NO_STREAMING = Change({"gpu_prefill_threshold": 0, "gpu_prefill_tokens": None})
+Knob = tuple[Sequence[Any], Callable[[Any], Change]]  # values from the mildest on, and their change
 
 
 class Adviser:
     def __init__(
-        self,
-        footprint: Footprint,
-        members: Sequence[Member],
-        plan: Callable[[Footprint, Group], list[Plan]],
+        self, footprint: Footprint, ranks: Ranks, plan: Callable[[Footprint, Ranks], list[Plan]]
     ) -> None:
-        self._members, self._plan = list(members), plan
-        self._footprints = {frozenset[object](): footprint}  # by the formats that were changed
-        self._footprint, self._options = footprint, members[0].options
+        self._footprint, self._recoded = footprint, cache(footprint.recoded)
+        self._ranks, self._plan, self._options = ranks, plan, ranks[0].options
+        self._tensor_size = len(ranks) // self._options.pipeline_parallel_size
+        self._hosts = len({rank.host_id for rank in ranks})
+        asked = filter(None, (self._options.context, self._options.kv_tokens))
+        self._usable = min(USABLE_TOKENS, footprint.model.context, *asked)  # the least context
 
-    def ways_out(self) -> str:
-        """A sentence, or nothing if no way is found."""
-        footprint, members = self._footprint, self._members
-        settings = list(changes.settings(footprint, members))
-        cache = changes.smaller_cache(footprint, self._options)
-        on_cpu = list(changes.without_cards(members))
-        ways = [self._mildest([lever]) for lever in reversed(settings)]
-        if not any(ways):
-            ways = [self._mildest(settings)]
-        ways.insert(0, self._mildest([cache]))
-        if not any(ways):
-            ways = [self._mildest([*settings, cache])]
-        if not any(ways):
-            ways = [self._mildest([lever]) for lever in changes.more_ranks(footprint, members)]
-        if on_cpu:
-            ways.append(self._mildest(on_cpu) or self._mildest([*settings, cache, *on_cpu]))
-        ways.append(self._mildest(list(changes.more_memory(members))))
-        found = [self._words(way) for way in ways if way]
-        return f"It fits with {'; or with '.join(found)}." if found else ""
+    def remedies(self) -> str:
+        """A sentence for a plan that does not fit, or nothing if no remedy is found."""
+        settings, kv_cache = list(self._settings()), self._smaller_cache()
+        found = [self._mildest(knob) for knob in reversed(settings)]
+        if not any(found):
+            found = [self._mildest(*settings)]
+        found.insert(0, self._mildest(kv_cache))
+        if not any(found):
+            found = [self._mildest(*settings, kv_cache)]
+        if not any(found):
+            found = [self._mildest(knob) for knob in self._more_ranks()]
+        if any(rank.gpu for rank in self._ranks):
+            on_cpu = _switch(self._on_cpu())
+            found.append(self._mildest(on_cpu) or self._mildest(*settings, kv_cache, on_cpu))
+        found.append(self._mildest(*self._more_memory()))
+        words = [self._describe(changes) for changes in found if changes]
+        return f"It fits with {'; or with '.join(words)}." if words else ""
 
     def notes(self, plans: list[Plan]) -> list[str]:
         """For a plan that fits."""
-        footprint, options, context = self._footprint, self._options, plans[0].context
-        notes = []
-        if context < wanted_context(footprint.model, options) and not options.kv_tokens:
-            notes.append(" ".join(["Memory limits the context.", *self._longer(plans)]))
+        footprint, options, context, notes = self._footprint, self._options, plans[0].context, []
+        if context < (options.context or footprint.model.context) and not options.kv_tokens:
+            tried = [Change({"kv_bits": 8})] if options.kv_bits == 16 else []
+            tried += [NO_STREAMING] if any(plan.gpu and plan.gpu.streams for plan in plans) else []
+            notes.append("Memory limits the context.")
+            for change in tried:
+                if (longer := self._context_with([change])) > context:
+                    notes[-1] += f" It is {longer:,} with {self._describe([change])}."
         if options.speculate == "auto" and footprint.mtp and not footprint.files:
-            way = [Change({"speculate": "mtp"})]
+            mtp = [Change({"speculate": "mtp"})]
             notes.append(
-                f"The config declares an MTP layer; {self._words(way)} counts it."
-                if self._planned(way)
+                f"The config declares an MTP layer; {self._describe(mtp)} counts it."
+                if self._context_with(mtp)
                 else "The config declares an MTP layer, which would not fit."
             )
         return notes
 
-    def _longer(self, plans: list[Plan]) -> Iterator[str]:
-        tried = [Change({"kv_bits": 8})] if self._options.kv_bits == 16 else []
-        if any(plan.card and plan.card.streams for plan in plans):
-            tried.append(Change({"gpu_prefill_threshold": 0, "gpu_prefill_tokens": None}))
-        for change in tried:
-            if (other := self._planned([change])) and other.context > plans[0].context:
-                yield f"It is {other.context:,} with {self._words([change])}."
+    # The search
 
-    def _mildest(self, levers: list[Lever]) -> Way:
-        """Pulls all the levers, then takes each back as far as it can. Empty if that never fits."""
-        levers = [lever for lever in levers if lever.steps]
-        way = [lever.change(lever.steps[-1]) for lever in levers]
-        if not (way and self._fits(way)):
+    def _mildest(self, *knobs: Knob) -> list[Change]:
+        """Turns all knobs fully, then each back as far as still fits. Empty if nothing fits."""
+        knobs = tuple(knob for knob in knobs if knob[0])
+        changes = [change(values[-1]) for values, change in knobs]
+        if not (changes and self._fits(changes)):
             return []
-        for index, lever in enumerate(levers):
-            way[index] = self._least(lever, way[:index] + way[index + 1 :])
-        return way
+        for index, knob in enumerate(knobs):
+            changes[index] = self._least(knob, changes[:index] + changes[index + 1 :])
+        return changes
 
-    def _least(self, lever: Lever, others: Way) -> Change:
-        """Its last step is known to fit, and a bisection ends only on one that was seen to."""
+    def _least(self, knob: Knob, others: list[Change]) -> Change:
+        """The last value is known to fit, so the bisection ends on one that was seen to."""
         if others and self._fits(others):
             return Change()
-        steps, change = lever.steps, lever.change
-        last = len(steps) - 1
-        found = bisect_left(steps, True, hi=last, key=lambda s: self._fits([*others, change(s)]))
-        return change(steps[found])
+        (values, change), last = knob, len(knob[0]) - 1
+        found = bisect_left(values, True, hi=last, key=lambda v: self._fits([*others, change(v)]))
+        return change(values[found])
 
-    def _fits(self, way: Way) -> bool:
-        usable = changes.usable_context(self._footprint, self._options)
-        trials = map(self._planned, ([*way, Change(regroup=_with_less_memory)], way))
-        return all(plan and plan.context >= usable for plan in trials)
+    def _fits(self, changes: list[Change]) -> bool:
+        trials = [*changes, _on_each_rank(_with_margin)], changes
+        return all(self._context_with(trial) >= self._usable for trial in trials)
 
-    def _planned(self, way: Way) -> Plan | None:
-        """The leader's plan after these changes."""
-        formats = {storage: format for change in way for storage, format in change.formats.items()}
-        if (key := frozenset(formats.items())) not in self._footprints:
-            self._footprints[key] = self._footprint.recoded(**formats)
-        members = self._members
-        for change in way:
-            members = change.regroup(members)
-        given = {n: DEFAULTS[n] if v is None else v for c in way for n, v in c.options.items()}
+    def _context_with(self, changes: list[Change]) -> int:
+        """0 if the plan is refused."""
+        formats = {storage: name for change in changes for storage, name in change.formats.items()}
+        given = {n: DEFAULTS[n] if v is None else v for c in changes for n, v in c.options.items()}
+        footprint, ranks = self._recoded(**formats) if formats else self._footprint, self._ranks
+        for change in changes:
+            ranks = change.apply(ranks)
         try:
-            members = [replace(m, options=replace(m.options, **given)) for m in members]
-            return self._plan(self._footprints[key], members)[0]
+            ranks = [replace(rank, options=replace(rank.options, **given)) for rank in ranks]
+            return self._plan(footprint, ranks)[0].context
         except KtError:
-            return None
+            return 0
 
-    def _words(self, way: Way) -> str:
-        options = {name: value for change in way for name, value in change.options.items()}
-        if options.get("device") != "cpu" and self._could_choose_other_cards():
-            options.setdefault("tensor_parallel_size", changes.stage_size(self._members))
-        given = [f"{_flag(name)} {value}" for name, value in options.items() if value is not None]
-        dropped = [
-            _flag(name)
-            for name, value in options.items()
-            if value is None and any(getattr(m.options, name) for m in self._members)
-        ]
-        formats = [FORMAT_FLAGS[s].format(f) for change in way for s, f in change.formats.items()]
-        pieces = [
-            *(change.hardware for change in way),
-            f"a pack converted with {' '.join(formats)}" if formats else "",
-            " ".join(given),
-            *(f"no {flag}" for flag in dropped),
-        ]
+    def _describe(self, changes: list[Change]) -> str:
+        ranks, options = self._ranks, {n: v for c in changes for n, v in c.options.items()}
+        # The trials keep the number of GPUs, which `serve` might choose anew after any change.
+        stages = max(1, self._options.pipeline_parallel_size // self._hosts)
+        spare_gpus = any(may_choose_gpus(r.options) and r.hardware.gpus[stages:] for r in ranks)
+        if spare_gpus and options.get("device") != "cpu":
+            options.setdefault("tensor_parallel_size", self._tensor_size)
+        formats = [FORMAT_FLAGS[s].format(f) for c in changes for s, f in c.formats.items()]
+        pieces = [change.hardware for change in changes]
+        pieces.append(f"a pack converted with {' '.join(formats)}" if formats else "")
+        pieces.append(" ".join(f"{_flag(n)} {v}" for n, v in options.items() if v is not None))
+        for name, value in options.items():
+            if value is None and any(getattr(rank.options, name) for rank in ranks):
+                pieces.append(f"no {_flag(name)}")
         return " and ".join(filter(None, pieces))
 
-    def _could_choose_other_cards(self) -> bool:
-        """Any change may then alter their number, which the trials keep as it is."""
-        stages = self._options.pipeline_parallel_size // len({m.host for m in self._members})
-        return any(
-            chooses_cards(member.options) and len(member.hardware.gpus) > max(1, stages)
-            for member in self._members
-        )
+    # What can be changed
+
+    def _settings(self) -> Iterator[Knob]:
+        """Those that cost the user most come first, and are the first to be turned back."""
+        options, with_gpu = self._options, [rank.options for rank in self._ranks if rank.gpu]
+        if "int4" not in self._footprint.formats("expert"):
+            yield _switch(Change(formats={"expert": "int4"}))
+        if "int4" not in (dense := self._footprint.formats("dense")):
+            lighter = ["int4"] if "int8" in dense else ["int8", "int4"]
+            yield lighter, lambda name: Change(formats={"dense": name})
+        yield _option("chunk_size", range((options.chunk_size - 1) // PAGE * PAGE, 0, -PAGE))
+        if options.kv_bits == 16:
+            yield _option("kv_bits", [8])
+        if options.speculate == "mtp":
+            yield _option("speculate", ["ngram"])
+        if any(
+            o.gpu_prefill_tokens or o.gpu_prefill_threshold not in (0, "auto") for o in with_gpu
+        ):
+            yield _switch(NO_STREAMING)
+        if counts := [o.gpu_experts for o in with_gpu if isinstance(o.gpu_experts, int)]:
+            yield _option("gpu_experts", range(max(counts) - 1, -1, -1))
+        if ratios := [o.gpu_experts_ratio for o in with_gpu if o.gpu_experts_ratio]:
+            thousandths = range(int(1000 * max(ratios)), -1, -1)
+            yield _option("gpu_experts_ratio", [n / 1000 for n in thousandths])
+
+    def _smaller_cache(self) -> Knob:
+        given = {"context": self._options.context or 0, "kv_tokens": self._options.kv_tokens or 0}
+        asked = pages_for(given["kv_tokens"] or given["context"])
+        sizes = range(PAGE * (asked - 1), self._usable - 1, -PAGE)
+        return sizes, lambda size: Change({name: size for name in given if given[name] > size})
+
+    def _on_cpu(self) -> Change:
+        needing = (flag for rank in self._ranks for flag in rank.options.flags_needing_gpu())
+        options: dict[str, Any] = {"device": "cpu"}
+        options |= dict.fromkeys(flag.removeprefix("--").replace("-", "_") for flag in needing)
+        if self._tensor_size > 1:
+            options["tensor_parallel_size"] = 1
+        return Change(options, apply=lambda ranks: ranks[:: self._tensor_size])
+
+    def _more_memory(self) -> Iterator[Knob]:
+        yield MORE_GB, partial(_more, "the host" if self._hosts == 1 else "each host", _more_ram)
+        if gpus := sum(bool(rank.gpu) for rank in self._ranks):
+            yield MORE_GB, partial(_more, "the GPU" if gpus == 1 else "each GPU", _more_vram)
+
+    def _more_ranks(self) -> Iterator[Knob]:
+        first, model = self._ranks[0], self._footprint.model
+        if first.options.pipeline_parallel_size > 1 or self._hosts > 1:
+            return
+        if first.gpu:
+            most = min(MOST_GPUS, model.most_tensor_ranks, first.hardware.topology.threads)
+            yield range(2, most + 1), partial(_more_gpus, first)
+        yield range(2, min(MOST_HOSTS, len(stage_starts(model, 1))) + 1), _more_hosts
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _with_less_memory(members: Group) -> Group:
-    lowered = []
-    for member in members:
-        available = member.hardware.available
-        available -= min(WAVERING, available // 100)
-        lowered.append(replace(member, hardware=replace(member.hardware, available=available)))
-    return lowered
+def _option(name: str, values: Sequence[Any]) -> Knob:
+    return values, lambda value: Change({name: value})
+
+
+def _switch(change: Change) -> Knob:
+    return [True], lambda _: change
+
+
+def _on_each_rank(alter: Callable[[Hardware], Hardware], words: str = "") -> Change:
+    return Change({}, {}, words, lambda rs: [replace(r, hardware=alter(r.hardware)) for r in rs])
+
+
+def _with_margin(host: Hardware) -> Hardware:
+    return replace(host, available=host.available - min(RAM_MARGIN, host.available // 100))
+
+
+def _more(where: str, enlarge: Callable[[int, Hardware], Hardware], size: int) -> Change:
+    return _on_each_rank(partial(enlarge, size * GB), f"{size:,} GB more free on {where}")
+
+
+def _more_ram(size: int, host: Hardware) -> Hardware:
+    free = {node: own + size // len(host.free) for node, own in host.free.items()}
+    return replace(host, available=host.available + size, free=free)
+
+
+def _more_vram(size: int, host: Hardware) -> Hardware:
+    return replace(host, gpus=tuple(replace(gpu, free=gpu.free + size) for gpu in host.gpus))
+
+
+def _more_gpus(first: RankSpec, count: int) -> Change:
+    assert first.gpu
+    gpus = first.hardware.gpus[: first.gpu_index] + (replace(first.gpu, uuid=None),) * count
+    hardware = replace(first.hardware, gpus=gpus)
+    return Change(
+        {"tensor_parallel_size": count},
+        hardware=f"{count} GPUs like cuda:{first.gpu_index}",
+        apply=lambda _: [replace(first, hardware=hardware, local_rank=n) for n in range(count)],
+    )
+
+
+def _more_hosts(count: int) -> Change:
+    return Change(
+        {"pipeline_parallel_size": count},
+        hardware=f"{count} hosts like this one",
+        apply=lambda ranks: [replace(r, host_id=str(i)) for i in range(count) for r in ranks],
+    )

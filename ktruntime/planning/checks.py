@@ -1,72 +1,69 @@
-"""Refuses flags that the model, the cards or the other ranks cannot honour."""
+"""Refuses flags that the model, the GPUs or the other ranks cannot honour."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ktformats.errors import KtError
 from ktruntime.config.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.members import Member
+from ktruntime.planning.plan import RankSpec
 
 
 @contextmanager
-def blaming(rank: int, ranks: int) -> Iterator[None]:
+def naming_rank(index: int, world_size: int) -> Iterator[None]:
     try:
         yield
     except KtError as error:
-        if ranks > 1:
-            error.args = (f"Rank {rank}: {error}",)
+        if world_size > 1:
+            error.args = (f"Rank {index}: {error}",)
         raise
 
 
-def checked_stages(footprint: Footprint, members: Sequence[Member]) -> list[list[Member]]:
-    options = members[0].options
-    count = options.pipeline_parallel_size
-    size = options.tensor_parallel_size or max(1, len(members) // count)
-    if size * count != len(members):
+def checked_stages(footprint: Footprint, ranks: list[RankSpec]) -> list[list[RankSpec]]:
+    count = ranks[0].options.pipeline_parallel_size
+    size = ranks[0].options.tensor_parallel_size or max(1, len(ranks) // count)
+    if size * count != len(ranks):
         raise KtError(
             f"--tensor-parallel-size {size} and --pipeline-parallel-size {count} need "
-            f"{size * count} rank(s), but there are {len(members)}."
+            f"{size * count} rank(s), but there are {len(ranks)}."
         )
     owners: dict[str, int] = {}
-    for rank, member in enumerate(members):
-        with blaming(rank, len(members)):
-            _check_options(footprint, member.options)
-            _check_card(member)
-            uuid = None if member.card is None else member.hardware.gpus[member.card].uuid
-            if uuid and owners.setdefault(uuid, rank) != rank:
+    for index, rank in enumerate(ranks):
+        with naming_rank(index, len(ranks)):
+            _check_options(footprint, rank.options)
+            _check_gpu(rank)
+            if rank.gpu and (uuid := rank.gpu.uuid) and owners.setdefault(uuid, index) != index:
                 raise KtError(
-                    f"cuda:{member.card} is the card of rank {owners[uuid]}. Choose another with "
+                    f"cuda:{rank.gpu_index} is the GPU of rank {owners[uuid]}. Choose another with "
                     "--device cuda:N or CUDA_VISIBLE_DEVICES."
                 )
-            if (member.card is None) != (members[rank - rank % size].card is None):
+            if bool(rank.gpu) != bool(ranks[index - index % size].gpu):
                 raise KtError(
-                    "Either all the ranks of a stage have a card, or none. See `ktruntime "
+                    "Either all the ranks of a stage have a GPU, or none. See `ktruntime "
                     "doctor` on each host, or give them all --device cpu."
                 )
-    return [list(members[start : start + size]) for start in range(0, len(members), size)]
+    return [ranks[start : start + size] for start in range(0, len(ranks), size)]
 
 
 def _check_options(footprint: Footprint, options: ModelOptions) -> None:
-    model = footprint.model
-    if options.context and options.context > model.context:
-        raise KtError(f"--context is {options.context:,}, but the model ends at {model.context:,}.")
+    longest, router = footprint.model.context, footprint.model.router
+    if options.context and options.context > longest:
+        raise KtError(f"--context is {options.context:,}, but the model ends at {longest:,}.")
     if options.context and options.kv_tokens and options.context > options.kv_tokens:
         raise KtError(f"--context {options.context} needs at least that many --kv-tokens.")
     if options.gpu_experts != "auto" and options.gpu_experts_ratio is not None:
         raise KtError("Give either --gpu-experts or --gpu-experts-ratio, not both.")
-    if isinstance(options.gpu_experts, int) and options.gpu_experts > model.router.experts:
-        raise KtError(f"--gpu-experts counts per layer, and a layer has {model.router.experts}.")
-    if options.deferred_experts >= model.router.top_k:
-        raise KtError(
-            f"For this model, --deferred-experts can be at most {model.router.top_k - 1}."
-        )
-    formats = [f"amx{format}" for format in footprint.formats("expert")]
-    if options.expect_format and formats != [options.expect_format]:
-        raise KtError(
-            f"The experts are {' and '.join(formats)}, not {options.expect_format}. "
-            "A pack knows its format: leave out --kt-method or --expect-format."
-        )
+    if isinstance(options.gpu_experts, int) and options.gpu_experts > router.experts:
+        raise KtError(f"--gpu-experts counts per layer, and a layer has {router.experts}.")
+    if options.deferred_experts >= router.top_k:
+        raise KtError(f"For this model, --deferred-experts can be at most {router.top_k - 1}.")
+    if expected := options.expect_format:
+        formats = " and ".join(f"amx{format}" for format in footprint.formats("expert"))
+        if formats != expected:
+            raise KtError(
+                f"The experts are {formats}, not {expected}. "
+                "A pack knows its format: leave out --kt-method or --expect-format."
+            )
     kernel_flags = options.threads, options.pools, options.numa_nodes, options.kv_bits != 16
     if options.backend == "reference" and (any(kernel_flags) or "cuda" in options.device):
         raise KtError(
@@ -74,14 +71,13 @@ def _check_options(footprint: Footprint, options: ModelOptions) -> None:
         )
 
 
-def _check_card(member: Member) -> None:
-    cards = len(member.hardware.gpus)
-    if member.card is None:
-        if flags := member.options.flags_needing_gpu():
-            raise KtError(f"This run uses no GPU, so leave out {', '.join(flags)}.")
-    elif member.card >= cards:
-        fewer = "start fewer ranks on this host, " if member.local_rank else ""
+def _check_gpu(rank: RankSpec) -> None:
+    index, count = rank.gpu_index, len(rank.hardware.gpus)
+    if index is None and (flags := rank.options.flags_needing_gpu()):
+        raise KtError(f"This run uses no GPU, so leave out {', '.join(flags)}.")
+    if index is not None and index >= count:
+        fewer = "start fewer ranks on this host, " if rank.local_rank else ""
         raise KtError(
-            f"cuda:{member.card} is needed, but there are {cards} usable NVIDIA card(s), numbered "
+            f"cuda:{index} is needed, but there are {count} usable NVIDIA GPU(s), numbered "
             f"from 0. See `ktruntime doctor`, {fewer}or give --device cpu."
         )

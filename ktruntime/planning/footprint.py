@@ -1,12 +1,12 @@
-"""How many bytes a model's weights, cache and buffers take, from its shapes and formats."""
+"""The bytes and files that a model's weights take, from its shapes and codecs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 
 from ktformats.architecture import Architecture
-from ktformats.blocks.block import split_blocks
 from ktformats.blocks.dense import PROJECTIONS
 from ktformats.blocks.state import Paged
 from ktformats.codecs.tiles import BLOCK, blocks, deal
@@ -14,17 +14,13 @@ from ktformats.pack.manifest import Encoding
 from ktformats.pack.reader import Pack
 from ktformats.partition import Partition
 from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts
-from ktruntime.backends.cpu.memory import page_bytes
 
-ATTENTION_SPAN = 256  # positions in one partial result of the CPU's attention
-MOST_PARTIAL_BYTES = 256 << 20
-WORKER_SCRATCH = 2 << 20
-ON_HOST = "embedding", "mtp_embedding"  # even with a card
+ON_HOST = "embedding", "mtp_embedding"  # even with a GPU
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of a whole model, or of one rank's share."""
+    """Of a whole model, or of one rank's partition. Sizes are in bytes."""
 
     model: Architecture
     parts: list[Part]  # those that are served
@@ -48,7 +44,7 @@ class Footprint:
 
     @classmethod
     def of_config(cls, model: Architecture, experts: str, dense: str) -> "Footprint":
-        """A config does not say how wide the exact matrices are; releases have them in BF16."""
+        """A config gives no type for the unquantized matrices; releases have them in BF16."""
         parts, bf16 = model_parts(model), Encoding(format="bf16")
         for part in parts:
             for role in MTP_FALLBACKS:
@@ -57,7 +53,6 @@ class Footprint:
         return exact.recoded(vector="f32", expert=experts, dense=dense)
 
     def with_mtp(self) -> "Footprint":
-        """The MTP layer is one more layer, with its cache, and a second set of buffers."""
         return replace(self, parts=[*self.parts, self.mtp], mtp=None) if self.mtp else self
 
     def held_by(self, partition: Partition) -> "Footprint":
@@ -68,7 +63,7 @@ class Footprint:
 
     @cached_property
     def _held(self) -> dict[Partition, "Footprint"]:
-        """Checking advice plans the same shares many times over."""
+        """A cache, since finding advice plans the same partitions many times."""
         return {}
 
     def recoded(self, **formats: str) -> "Footprint":
@@ -88,7 +83,11 @@ class Footprint:
 
     @property
     def layers(self) -> list[Part]:
-        return [part for part in self.parts if part.kind in ("layer", "mtp")]
+        return [part for part in self.parts if part.kind == "layer"]
+
+    @cached_property
+    def caches(self) -> list[Paged]:
+        return [state for part in self.parts if part.layer for state in part.layer.mixer.state()]
 
     @cached_property
     def embedding(self) -> int:
@@ -96,17 +95,22 @@ class Footprint:
 
     @cached_property
     def dense(self) -> int:
-        """All that every token reads."""
+        """The weights that every token reads."""
         whole = sum(self._bytes(spec) for spec in _specs(self.parts) if not spec.experts)
         return whole - self.embedding
 
-    def host_weights(self, with_card: bool) -> int:
-        return self.embedding + self.experts() + (0 if with_card else self.dense)
+    def host_weights(self, with_gpu: bool) -> int:
+        return self.embedding + self.experts() + (0 if with_gpu else self.dense)
+
+    def experts(self, pools: int = 1) -> int:
+        """Each pool that has a piece of an expert has all the scales of `down`."""
+        scales = len(self.expert_sizes) * 4 * blocks(self.model.hidden) * BLOCK
+        return sum(size + (min(pools, width) - 1) * scales * n for width, n, size in self._slices)
 
     @cached_property
     def expert_sizes(self) -> list[int]:
-        """The bytes of the widest slice of an expert, for each layer that has experts."""
-        return self._slice_sizes(self._widest)
+        """Of the widest slice of an expert, for each layer that has experts."""
+        return self._slice_sizes(slice_width(self.model, self.partition.size))
 
     @property
     def expert_count(self) -> int:
@@ -114,78 +118,42 @@ class Footprint:
 
     @property
     def experts_per_token(self) -> int:
-        """In bytes."""
         return self.experts() * self.model.router.top_k // self.model.router.experts
-
-    def experts(self, pools: int = 1) -> int:
-        """In bytes. Each pool that has a piece of a slice has all the scales of `down`."""
-        scales = len(self.expert_sizes) * 4 * blocks(self.model.hidden) * BLOCK
-        return sum(
-            count * (sum(self._slice_sizes(width)) + (min(pools, width) - 1) * scales)
-            for width, count in self._slices.items()
-            if width
-        )
-
-    @cached_property
-    def caches(self) -> list[Paged]:
-        return [state for part in self.parts if part.layer for state in part.layer.mixer.state()]
-
-    def page(self, bits: int) -> int:
-        """One page of the CPU's KV cache, over all layers."""
-        return sum(sum(page_bytes(shape, bits)) for shape in self.caches)
-
-    def expert_buffers(self, tokens: int, pools: int, threads: int) -> int:
-        """A generous estimate, as is the next."""
-        model = self.model
-        width = min(model.moe.width, BLOCK * self._widest)
-        inner = 3 * model.router.top_k * (width + 2 * BLOCK * pools)
-        each = 4 * tokens * (inner + (8 + pools) * model.hidden)
-        return (1 + self.drafts) * each + threads * WORKER_SCRATCH
-
-    def dense_buffers(self, tokens: int, context: int, threads: int) -> int:
-        model, partition = self.model, self.partition
-        layers = [layer.split(partition.rank, partition.size)[0] for layer in set(model.layers)]
-        heads = max(layer.mixer.heads for layer in layers)
-        width = max(layer.mixer.state()[0].value_dim for layer in layers)
-        mlps = sum({layer.ffn.dense_width for layer in layers})
-        vocab = split_blocks(model.vocab, partition.rank, partition.size)
-        logits = 0 if partition.stage else len(vocab)
-        logits += (
-            model.vocab if partition.leads and partition.size > 1 else 0
-        )  # where they are gathered
-        spans = min(tokens, 4 * threads) * heads * -(-context // ATTENTION_SPAN)
-        partials = min(4 * spans * (width + 32), MOST_PARTIAL_BYTES)
-        tables = tokens * (context // 16)
-        if any(layer.mixer.selected for layer in layers):
-            tables += context * (tokens // 4 + 4 * threads)
-        activations = 4 * tokens * (logits + 8 * heads * width + 3 * mlps)
-        return (1 + self.drafts) * (activations + partials + tables)
 
     def _bytes(self, spec: TensorSpec) -> int:
         held = (spec.from_block_edges() if spec.window and spec.storage != "vector" else spec).held
         return self.encodings[spec.part, spec.role].codec.size(tuple(map(len, held)))
 
-    @property
-    def _widest(self) -> int:
-        return -(-blocks(self.model.moe.width) // self.partition.size)
-
     @cached_property
-    def _slices(self) -> Counter[int]:
-        """How many of a layer's experts have a slice of each width here, in blocks."""
-        count, partition = blocks(self.model.moe.width), self.partition
-        experts = range(self.model.router.experts)
-        return Counter(
-            len(deal(count, partition.size, expert)[partition.rank]) for expert in experts
-        )
+    def _slices(self) -> list[tuple[int, int, int]]:
+        """For each width of slice here, in blocks: how many a layer has, and all their bytes."""
+        count, rank, size = blocks(self.model.moe.width), self.partition.rank, self.partition.size
+        widths = Counter(len(deal(count, size, i)[rank]) for i in range(self.model.router.experts))
+        return [(w, n, n * sum(self._slice_sizes(BLOCK * w))) for w, n in widths.items() if w]
 
     def _slice_sizes(self, width: int) -> list[int]:
-        up = BLOCK * width, self.model.hidden
+        up = width, self.model.hidden
         shapes = dict(zip(PROJECTIONS, (up, up, up[::-1])))
         return [
             sum(self.encodings[part.name, role].codec.size(shapes[role]) for role in shapes)
             for part in self.parts
             if "down" in part.tensors
         ]
+
+
+def slice_width(model: Architecture, size: int) -> int:
+    """The most rows of an expert that one of `size` tensor ranks holds."""
+    return BLOCK * -(-blocks(model.moe.width) // size)
+
+
+def file_patterns(parts: Sequence[Part]) -> str:
+    """Shell patterns for the files of these parts."""
+    patterns = []
+    for _, group in groupby(enumerate(parts), lambda pair: (pair[1].kind, pair[1].index - pair[0])):
+        first, *rest = (part for _, part in group)
+        name = f"{first.kind}-{{{first.index:03}..{rest[-1].index:03}}}" if rest else first.name
+        patterns.append(f"{name}.*")
+    return " ".join(patterns)
 
 
 def _specs(parts: list[Part]) -> Iterator[TensorSpec]:

@@ -1,23 +1,52 @@
-"""What the hybrid engine needs on the card, besides weights.
+"""Divides a GPU's memory among dense weights, buffers, the KV cache and experts, in that order."""
 
-Dense weights and each expert slot cost what they cost in the pack. The embedding stays on the
-host, and so do all routed experts, including those that also have a slot on the card. The card
-holds one page of KV cache more than the capacity says.
-"""
-
-from collections.abc import Iterable
+from bisect import bisect_right
 
 from ktformats.architecture import Architecture
-from ktformats.blocks.state import Paged
+from ktformats.blocks.state import PAGE
 from ktformats.codecs.tiles import BLOCK, blocks
 from ktformats.errors import KtError
 from ktruntime.backends.cuda.settings import GRAPH_TOKENS, STREAMED_AT_ONCE, GpuSettings
-from ktruntime.config.options import GpuOptions, ModelOptions
+from ktruntime.config.options import ModelOptions
+from ktruntime.planning.footprint import Footprint, slice_width
+from ktruntime.planning.plan import Budget, GpuPlan, RankSpec, kv_page_bounds, max_context
 
 RING_BYTES = 1_000_000_000
 MOST_PREFILL_TOKENS, PREFILL_BYTES = 16384, 2_000_000_000
 HIDDEN_COPIES = 5  # residual, input of the experts, that rotated, their sum, the shared expert's
 WORKSPACE_BYTES = 512 << 20  # cuBLAS, loaded kernels, graphs and the allocator's slack
+
+
+def plan_gpu(
+    footprint: Footprint, rank: RankSpec, most_pages: int, notes: list[str]
+) -> tuple[GpuPlan, int]:
+    """Also returns the KV cache's pages. The caller checks that the budget fits."""
+    options, gpu = rank.options, rank.gpu
+    assert gpu
+    page, slot = gpu_page_bytes(footprint, options.kv_bits), max(footprint.expert_sizes, default=1)
+
+    def budget(pages: int, experts: int) -> Budget:
+        buffers = gpu_buffer_bytes(footprint, options, pages) + page  # one page is for padding
+        return Budget(gpu.free, footprint.dense, experts * slot, buffers, pages * page)
+
+    asked, layers = None, len(footprint.expert_sizes)
+    if options.gpu_experts_ratio is not None:
+        asked = int(options.gpu_experts_ratio * footprint.expert_count)
+    elif isinstance(options.gpu_experts, int):
+        asked = options.gpu_experts * layers
+    least, most = kv_page_bounds(footprint.model, options, True)
+    more = range(least + 1, most + 1)
+    pages = least + bisect_right(more, gpu.free, key=lambda n: budget(n, asked or 0).total)
+    pages = min(pages, most_pages)
+    fitting = min(footprint.expert_count, (gpu.free - budget(pages, 0).total) // slot)
+    experts = max(0, fitting) if asked is None else asked
+    if asked is None and experts < footprint.expert_count:
+        notes.append(
+            "The KV cache comes first, and GPU experts get the rest: "
+            f"each takes the room of {slot * PAGE // page:,} tokens."
+        )
+    streams = options.gpu_prefill_threshold != 0
+    return GpuPlan(f"cuda:{rank.gpu_index}", gpu, budget(pages, experts), experts, streams), pages
 
 
 def gpu_settings(model: Architecture, options: ModelOptions, slots: int, size: int) -> GpuSettings:
@@ -30,7 +59,7 @@ def gpu_settings(model: Architecture, options: ModelOptions, slots: int, size: i
         counts_file=options.routing_counts,
         dynamic_experts=options.dynamic_experts,
         stream_threshold=None if threshold == "auto" else int(threshold),
-        step_tokens=prefill_tokens(model, options.chunk_size, options),
+        step_tokens=_step_tokens(model, options),
         ring_bytes=ring_bytes(model, size),
         graphs=options.cuda_graphs,
         deferred_experts=options.deferred_experts,
@@ -38,65 +67,60 @@ def gpu_settings(model: Architecture, options: ModelOptions, slots: int, size: i
     )
 
 
-def prefill_tokens(architecture: Architecture, chunk_size: int, options: GpuOptions) -> int:
-    """The most tokens in one step."""
-    asked = options.gpu_prefill_tokens
-    if asked and (asked < chunk_size or options.gpu_prefill_threshold == 0):
-        raise KtError("--gpu-prefill-tokens needs streaming on, and at least --chunk-size tokens.")
+def gpu_page_bytes(footprint: Footprint, kv_bits: int) -> int:
+    """One page of the KV cache, over all layers."""
+    scale = 4 if kv_bits == 8 else 0
+    return PAGE * sum(
+        shape.heads * ((width * kv_bits + shape.rope_dim * (16 - kv_bits)) // 8 + scale)
+        for shape in footprint.caches
+        for width in ([shape.key_dim] if shape.latent else [shape.key_dim, shape.value_dim])
+    )
+
+
+def gpu_buffer_bytes(footprint: Footprint, options: ModelOptions, pages: int) -> int:
+    """An estimate of the ring, the graphs and a step's activations, without CUDA's own context."""
+    model, size, widest = footprint.model, footprint.partition.size, footprint.model.vocab
+    routed = model.router.top_k * (model.moe.width + model.hidden) + 4 * model.moe.dense_width
+    for layer in set(model.layers):
+        mixer, state = layer.mixer, layer.mixer.state()[0]
+        attending = (4 if state.latent else 6) * mixer.heads * state.key_dim
+        attending += 2 * max_context(model, options, pages) if mixer.selected else 0
+        widest = max(widest, attending, routed, 4 * layer.ffn.dense_width)
+    tokens = options.chunk_size + (2 * GRAPH_TOKENS[-1] if options.cuda_graphs else 0)
+    total = WORKSPACE_BYTES + 4 * tokens * (widest + 8 * model.hidden)
     if options.gpu_prefill_threshold == 0:
-        return chunk_size
-    fitting = min(MOST_PREFILL_TOKENS, PREFILL_BYTES // _waiting_bytes(architecture, options))
-    threshold = 0 if options.gpu_prefill_threshold == "auto" else int(options.gpu_prefill_threshold)
+        return total
+    streamed = _step_tokens(model, options)
+    inner = 4 * min(streamed, STREAMED_AT_ONCE) * model.router.top_k * slice_width(model, size)
+    return total + ring_bytes(model, size) + inner + streamed * _token_bytes(model, options)
+
+
+def ring_bytes(model: Architecture, size: int) -> int:
+    """The buffer for streamed experts: two halves, each at most a layer's slices at 8 bits."""
+    hidden, width = BLOCK * blocks(model.hidden), slice_width(model, size)
+    expert = 3 * hidden * width + 4 * (hidden + 2 * width)
+    return min(RING_BYTES, 2 * model.router.experts * expert)
+
+
+def _step_tokens(model: Architecture, options: ModelOptions) -> int:
+    """The most tokens in one step."""
+    asked, threshold = options.gpu_prefill_tokens, options.gpu_prefill_threshold
+    if asked and (asked < options.chunk_size or threshold == 0):
+        raise KtError("--gpu-prefill-tokens needs streaming on, and at least --chunk-size tokens.")
+    if threshold == 0:
+        return options.chunk_size
+    threshold = 0 if threshold == "auto" else int(threshold)
     if asked and threshold > asked:
         raise KtError(
             f"--gpu-prefill-threshold {threshold} exceeds --gpu-prefill-tokens {asked}, so no step "
             "would be streamed. Lower the first, or raise the second."
         )
-    return asked or max(chunk_size, fitting, threshold)
+    fitting = min(MOST_PREFILL_TOKENS, PREFILL_BYTES // _token_bytes(model, options))
+    return asked or max(options.chunk_size, fitting, threshold)
 
 
-def ring_bytes(architecture: Architecture, size: int = 1) -> int:
-    """Two halves, neither larger than a layer's slices at 8 bits, on one of `size` ranks."""
-    hidden, width = BLOCK * blocks(architecture.hidden), _slice_width(architecture, size)
-    expert = 3 * hidden * width + 4 * (hidden + 2 * width)
-    return min(RING_BYTES, 2 * architecture.router.experts * expert)
-
-
-def gpu_buffer_bytes(
-    architecture: Architecture, chunk_size: int, context: int, options: GpuOptions, size: int = 1
-) -> int:
-    """An estimate of the ring, the graphs and a step's activations, without CUDA's own context."""
-    model, widest = architecture, architecture.vocab
-    routed = model.router.top_k * (model.moe.width + model.hidden) + 4 * model.moe.dense_width
-    for layer in set(model.layers):
-        mixer, state = layer.mixer, layer.mixer.state()[0]
-        attending = (4 if state.latent else 6) * mixer.heads * state.key_dim
-        attending += 2 * context if mixer.selected else 0
-        widest = max(widest, attending, routed, 4 * layer.ffn.dense_width)
-    tokens = chunk_size + (2 * GRAPH_TOKENS[-1] if options.cuda_graphs else 0)
-    total = WORKSPACE_BYTES + 4 * tokens * (widest + 8 * model.hidden)
-    if options.gpu_prefill_threshold == 0:
-        return total
-    streamed = prefill_tokens(model, chunk_size, options)
-    inner = 4 * min(streamed, STREAMED_AT_ONCE) * model.router.top_k * _slice_width(model, size)
-    return total + ring_bytes(model, size) + inner + streamed * _waiting_bytes(model, options)
-
-
-def gpu_cache_bytes_per_token(shapes: Iterable[Paged], kv_bits: int) -> int:
-    scale = 4 if kv_bits == 8 else 0
-    return sum(
-        shape.heads * ((width * kv_bits + shape.rope_dim * (16 - kv_bits)) // 8 + scale)
-        for shape in shapes
-        for width in ([shape.key_dim] if shape.latent else [shape.key_dim, shape.value_dim])
-    )
-
-
-def _slice_width(model: Architecture, size: int) -> int:
-    return BLOCK * -(-blocks(model.moe.width) // size)
-
-
-def _waiting_bytes(model: Architecture, options: GpuOptions) -> int:
-    """What a token keeps on the card while a layer's experts are streamed."""
+def _token_bytes(model: Architecture, options: ModelOptions) -> int:
+    """What a token keeps on the GPU while a layer's experts are streamed."""
     selected = max(layer.mixer.selected for layer in model.layers)
     copies = HIDDEN_COPIES + (3 if options.deferred_experts else 0)
     return 4 * (copies * model.hidden + selected)

@@ -1,17 +1,74 @@
-"""What is decided for one rank."""
+"""The planner's input for one rank, `RankSpec`, and its output, `Plan`."""
 
 from dataclasses import astuple, dataclass
 from operator import add
 
+from ktformats.architecture import Architecture
+from ktformats.blocks.state import PAGE, pages_for
 from ktformats.errors import KtError
 from ktformats.partition import Partition
+from ktformats.parts import Part
 from ktkernels.threads.topology import Pool
-from ktruntime.hardware.machine import Gpu, Hardware, gigabytes
+from ktruntime.config.options import ModelOptions
+from ktruntime.hardware.gpus import Probe
+from ktruntime.hardware.machine import Gpu, Hardware, gigabytes, host_id
 from ktruntime.planning.footprint import Footprint
 
+AMPLE_TOKENS = 1 << 16  # of KV cache, so that a model with a short context serves many requests
+USABLE_TOKENS = 4096  # a smaller KV cache on a GPU has to be asked for
 
-class ShortageError(KtError):
-    """A plan does not fit in memory."""
+
+class InsufficientMemoryError(KtError):
+    """A plan does not fit."""
+
+
+@dataclass(frozen=True)
+class RankSpec:
+    host_id: str
+    hardware: Hardware
+    options: ModelOptions
+    stored: frozenset[str] | None = None  # the pack's parts on its disk; None for all
+    local_rank: int = 0
+
+    @property
+    def gpu_index(self) -> int | None:
+        """Of the GPU that it needs, which may not exist."""
+        needed = self.hardware.gpus or "cuda" in self.options.device
+        return _gpu_index(self.options, self.local_rank) if needed else None
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return None if self.gpu_index is None else self.hardware.gpus[self.gpu_index]
+
+    def lacks(self, parts: list[Part]) -> list[Part]:
+        return [] if self.stored is None else [p for p in parts if p.name not in self.stored]
+
+
+def probe_rank(
+    probe: Probe, options: ModelOptions, local_rank: int = 0, stored: frozenset[str] | None = None
+) -> RankSpec:
+    """A rank on this machine."""
+    index = _gpu_index(options, local_rank)
+    hardware = probe(None if index is None else [index])
+    return RankSpec(host_id(), hardware, options, stored, local_rank)
+
+
+def _gpu_index(options: ModelOptions, local_rank: int) -> int | None:
+    if options.device == "cpu" or options.backend == "reference":
+        return None
+    return int(options.device.partition(":")[2] or 0) + local_rank
+
+
+def max_context(model: Architecture, options: ModelOptions, pages: int) -> int:
+    return min(options.context or model.context, pages * PAGE)
+
+
+def kv_page_bounds(model: Architecture, options: ModelOptions, on_gpu: bool) -> tuple[int, int]:
+    """The fewest pages of KV cache that a run must have, and the most that it has use for."""
+    least = min(model.context, USABLE_TOKENS) if on_gpu else 1
+    most = max((options.context or model.context) * (1 if on_gpu else 2), AMPLE_TOKENS)
+    asked = options.kv_tokens
+    return pages_for(asked or options.context or least), pages_for(asked or most)
 
 
 @dataclass(frozen=True)
@@ -36,37 +93,33 @@ class Budget:
         sizes = self.dense, self.experts, self.buffers, self.cache
         return ", ".join(f"{name} {gigabytes(size)}" for name, size in zip(names, sizes) if size)
 
-    def shortfall(self, where: str) -> str:
-        return (
-            f"Not enough memory {where}: {gigabytes(self.free)} is free, and "
-            f"{gigabytes(self.total)} is needed ({self})."
-        )
-
 
 @dataclass(frozen=True)
-class Card:
-    index: int
-    gpu: Gpu
+class GpuPlan:
+    device: str  # such as cuda:0
+    info: Gpu
     budget: Budget
     experts: int  # slots, over all of the stage's layers
     streams: bool  # whether there is room for streamed prefill
 
-    @property
-    def device(self) -> str:
-        return f"cuda:{self.index}"
+
+@dataclass(frozen=True)
+class Allocation:
+    """The resources of one rank."""
+
+    host_id: str
+    hardware: Hardware  # its part of the host
+    pools: list[Pool]
+    host: Budget
+    gpu: GpuPlan | None
+    context: int
+    pages: int
+    notes: list[str]  # explain choices that may surprise
 
 
 @dataclass(frozen=True)
-class Plan:
-    footprint: Footprint
-    machine: str  # the same for the ranks of one host
-    hardware: Hardware  # this rank's part of it
-    pools: list[Pool]
-    host: Budget
-    card: Card | None
-    context: int
-    pages: int
-    notes: list[str]  # why it is not what one might expect
+class Plan(Allocation):
+    footprint: Footprint  # of the rank's partition
 
     @property
     def partition(self) -> Partition:

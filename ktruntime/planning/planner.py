@@ -1,27 +1,202 @@
-"""Makes one rank's plan, given its share of the model and its part of the machine."""
+"""Plans all ranks: their partitions and memory, and whether MTP and GPU prefill fit."""
 
+import logging
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 
-from ktruntime.planning.demand import context_with
-from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.members import Member
-from ktruntime.planning.on_card import fill_card
-from ktruntime.planning.on_host import fill_host
-from ktruntime.planning.plan import Plan, ShortageError
+from ktformats.errors import KtError
+from ktformats.partition import Partition
+from ktkernels.threads import topology
+from ktruntime.config.options import ModelOptions
+from ktruntime.hardware.gpus import probe_hardware
+from ktruntime.hardware.machine import Hardware, gigabytes
+from ktruntime.planning.advice import Adviser
+from ktruntime.planning.checks import checked_stages, naming_rank
+from ktruntime.planning.footprint import Footprint, file_patterns
+from ktruntime.planning.gpu_memory import plan_gpu
+from ktruntime.planning.host_memory import plan_host
+from ktruntime.planning.numa import divide_host, index_groups, pools_by_node, unbound
+from ktruntime.planning.parallelism import choose_tensor_size, divide_layers
+from ktruntime.planning.plan import InsufficientMemoryError, Plan, RankSpec, max_context, probe_rank
+
+log = logging.getLogger(__name__)
+
+MTP_NOTE = "The MTP layer drafts tokens, and counts as a layer; --speculate ngram leaves it out."
+NO_PREFILL_NOTE = (
+    "There is no room for GPU prefill, so the CPU's experts also run for long prompts."
+)
 
 
-def make_plan(footprint: Footprint, member: Member, most_pages: int = sys.maxsize) -> Plan:
-    hardware, options, index = member.hardware, member.options, member.card
-    card, pages, notes = None, 0, list[str]()
-    if index is not None:
-        card, pages = fill_card(footprint, index, hardware.gpus[index], options, most_pages, notes)
-    pools, host, host_pages = fill_host(footprint, hardware, options, bool(card), most_pages, notes)
+def plan_hosts(footprint: Footprint, hosts: list[Hardware], options: ModelOptions) -> list[Plan]:
+    """Starts no rank. Takes a host for each stage, one for all, or none for this machine."""
+    stages = options.pipeline_parallel_size
+    if len(hosts) not in (0, 1, stages):
+        raise KtError(
+            f"There are {len(hosts)} hardware files for {stages} stage(s). Give one for all, "
+            f"or one for each with --pipeline-parallel-size {len(hosts)}."
+        )
+    size, reason = choose_tensor_size(footprint, options, hosts, probe_hardware)
+    options = replace(options, tensor_parallel_size=size)
+    local = range(size * stages // max(1, len(hosts)))
+    ranks = [RankSpec(str(i), h, options, None, n) for i, h in enumerate(hosts) for n in local]
+    plans = plan_ranks(footprint, ranks or [probe_rank(probe_hardware, options, n) for n in local])
+    return _noted(plans, [reason] if reason else [])
+
+
+def plan_ranks(footprint: Footprint, ranks: list[RankSpec]) -> list[Plan]:
+    """A plan for each rank. Ranks come stage by stage, and the first leads."""
+    adviser = Adviser(footprint, ranks, _try_streaming)
+    with _captured_warnings() as captured:
+        try:
+            plans = _try_streaming(footprint, ranks)
+        except InsufficientMemoryError as error:
+            raise InsufficientMemoryError(f"{error} {adviser.remedies()}".strip()) from None
+        warnings = dict.fromkeys(captured)  # each once, and none from the adviser's trials
+        plans = _noted(plans, adviser.notes(plans))
+    for message in warnings:
+        log.warning("%s", message)
+    return plans
+
+
+@contextmanager
+def _captured_warnings() -> Iterator[list[str]]:
+    messages: list[str] = []
+
+    def capture(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage())
+        return False
+
+    with ExitStack() as stack:
+        for logger in (log, topology.log):
+            logger.addFilter(capture)
+            stack.callback(logger.removeFilter, capture)
+        yield messages
+
+
+def _noted(plans: list[Plan], notes: list[str]) -> list[Plan]:
+    return [replace(plan, notes=plan.notes + notes) for plan in plans]
+
+
+def _try_streaming(footprint: Footprint, ranks: list[RankSpec]) -> list[Plan]:
+    """Turns streamed prefill off if it does not fit and was not asked for."""
+
+    def unstreamed(rank: RankSpec) -> RankSpec:
+        options = rank.options
+        if not rank.gpu or options.gpu_prefill_threshold != "auto" or options.gpu_prefill_tokens:
+            return rank
+        return replace(rank, options=replace(options, gpu_prefill_threshold=0))
+
+    try:
+        return _try_mtp(footprint, ranks)
+    except InsufficientMemoryError:
+        if (fallback := list(map(unstreamed, ranks))) == ranks:
+            raise
+    plans = _try_mtp(footprint, fallback)
+    return _noted(plans[:1], [NO_PREFILL_NOTE]) + plans[1:]
+
+
+def _try_mtp(footprint: Footprint, ranks: list[RankSpec]) -> list[Plan]:
+    """Leaves the MTP layer out if it does not fit and was not asked for."""
+
+    def with_mtp() -> list[Plan]:
+        plans = _try_divisions(footprint.with_mtp(), stages)
+        return _noted(plans[:1], [MTP_NOTE]) + plans[1:]
+
+    stages, speculate = checked_stages(footprint, ranks), ranks[0].options.speculate
+    if speculate == "mtp":
+        if not footprint.mtp:
+            raise KtError(
+                "--speculate mtp needs an MTP layer, and this model has none. Use --speculate "
+                "auto, or convert with --mtp-from if the original has one."
+            )
+        return with_mtp()
+    plain = _try_divisions(footprint, stages)
+    # Only a pack tells, since many configs declare a layer whose weights were never released.
+    if speculate != "auto" or not footprint.mtp or not footprint.files:
+        return plain
+    try:
+        return with_mtp()
+    except KtError as error:
+        absent = any(rank.lacks([footprint.mtp]) for rank in stages[0])
+        why = "is not on disk" if absent else "does not fit"
+        log.warning("The MTP layer %s, so only prompt lookup drafts. With it: %s", why, error)
+        return plain
+
+
+def _try_divisions(footprint: Footprint, stages: list[list[RankSpec]]) -> list[Plan]:
+    if len(stages) == 1:
+        return _plan_stages(footprint, stages, [None])
+    *preferred, last = divide_layers(footprint, stages)
+    for division in preferred:
+        with suppress(KtError):
+            return _plan_stages(footprint, stages, division)
+    return _plan_stages(footprint, stages, last)
+
+
+def _plan_stages(
+    footprint: Footprint, stages: list[list[RankSpec]], division: Sequence[range | None]
+) -> list[Plan]:
+    size, ranks = len(stages[0]), [rank for stage in stages for rank in stage]
+    held = [
+        footprint.held_by(Partition(rank, size, stage, len(stages), layers))
+        for stage, layers in enumerate(division)
+        for rank in range(size)
+    ]
+    for i, rank in enumerate(ranks):
+        if absent := rank.lacks(held[i].parts):
+            whose = f"Stage {i // size} (rank {i})" if len(ranks) > 1 else "The pack"
+            raise KtError(
+                f"{whose} lacks some of the files {file_patterns(absent)}. Copy them to its "
+                "folder; `ktruntime plan` lists the files that each stage needs."
+            )
+
+    hosts, notes = index_groups(rank.host_id for rank in ranks), [list[str]() for _ in ranks]
+    for host in hosts:
+        weights = [held[i].host_weights(bool(ranks[i].gpu)) for i in host]
+        with naming_rank(host[0], len(ranks)):
+            placed = divide_host([ranks[i] for i in host], weights, notes[host[0]])
+        for i, rank in zip(host, placed):
+            ranks[i] = rank
+
+    def planned(i: int, most_pages: int = sys.maxsize) -> Plan:
+        with naming_rank(i, len(ranks)):
+            return _plan_rank(held[i], ranks[i], most_pages, list(notes[i]))
+
+    # All ranks get the smallest KV cache, which leaves the other GPUs more room for experts.
+    plans = list(map(planned, range(len(ranks))))
+    pages = min(plan.pages for plan in plans)
+    plans = [plan if plan.pages == pages else planned(i, pages) for i, plan in enumerate(plans)]
+    for host in hosts:
+        # A rank whose memory is not bound could fill the node to which another's is.
+        if not all(pools_by_node(plans[i].pools) for i in host):
+            for i in host:
+                plans[i] = replace(plans[i], pools=unbound(plans[i].pools))
+    # An expert is on all the GPUs of its stage, or on none.
+    for i, plan in enumerate(plans):
+        if plan.gpu:
+            gpus = (other.gpu for other in plans[i - i % size :][:size] if other.gpu)
+            least = min(gpus, key=lambda gpu: gpu.experts)
+            budget = replace(plan.gpu.budget, experts=least.budget.experts)
+            plans[i] = replace(plan, gpu=replace(plan.gpu, budget=budget, experts=least.experts))
+    return plans
+
+
+def _plan_rank(footprint: Footprint, rank: RankSpec, most_pages: int, notes: list[str]) -> Plan:
+    gpu, pages = plan_gpu(footprint, rank, most_pages, notes) if rank.gpu else (None, 0)
+    pools, host, host_pages = plan_host(footprint, rank, most_pages, notes)
     several = footprint.partition.size * footprint.partition.stages > 1
     budgets = {"in its part of the host" if several else "on the host": host}
-    if card:
-        budgets[f"on {card.device} ({card.gpu.name})"] = card.budget
-    if short := [b.shortfall(where) for where, b in budgets.items() if b.total > b.free]:
-        raise ShortageError(" ".join(short))
+    if gpu:
+        budgets[f"on {gpu.device} ({gpu.info.name})"] = gpu.budget
+    if shortages := [
+        f"Not enough memory {where}: {gigabytes(budget.free)} is free, and "
+        f"{gigabytes(budget.total)} is needed ({budget})."
+        for where, budget in budgets.items()
+        if budget.total > budget.free
+    ]:
+        raise InsufficientMemoryError(" ".join(shortages))
     pages = pages or host_pages
-    context = context_with(footprint.model, options, pages)
-    return Plan(footprint, member.host, hardware, pools, host, card, context, pages, notes)
+    context = max_context(footprint.model, rank.options, pages)
+    return Plan(rank.host_id, rank.hardware, pools, host, gpu, context, pages, notes, footprint)

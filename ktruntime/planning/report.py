@@ -1,7 +1,7 @@
 """Plans as text and as JSON."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import reduce
 from operator import add
 from typing import Any
@@ -11,30 +11,24 @@ from ktformats.families import FAMILIES
 from ktformats.pack.manifest import MANIFEST
 from ktformats.pack.reader import CONFIG
 from ktruntime.hardware.machine import GB, gigabytes
-from ktruntime.planning.files import file_patterns, stage_files
-from ktruntime.planning.nodes import pools_by_node
+from ktruntime.planning.footprint import Footprint, file_patterns
+from ktruntime.planning.numa import bytes_by_node, pools_by_node
 from ktruntime.planning.plan import Budget, Plan, by_stage
-from ktruntime.planning.speed import Reads, reads_per_token, tokens_per_second
+from ktruntime.planning.speed import reads_per_token, tokens_per_second
 
 Lines = list[tuple[str, str]]
 Bandwidths = Sequence[float | None]  # of each stage's host
 
 
-def node_bytes(plan: Plan, size: int) -> dict[int, int]:
-    """How `size` bytes are divided over the nodes that memory is bound to."""
-    bound = pools_by_node(plan.pools)
-    return {node: size * count // len(plan.pools) for node, count in bound.items()}
-
-
 def decisions(plan: Plan) -> Lines:
-    """What a rank logs."""
+    """The lines that describe one rank."""
     lines = [("Threads", _threads(plan)), ("Host", _usage([plan.host]))]
-    for node, size in node_bytes(plan, plan.host.total).items():
+    for node, size in bytes_by_node(plan.pools, plan.host.total).items():
         free = gigabytes(plan.hardware.free[node])
         lines.append((f"Node {node}", f"{gigabytes(size)} of {free} free"))
-    if card := plan.card:
-        lines.append((card.device, f"{card.gpu.name}, {_usage([card.budget])}"))
-        lines.append(("GPU experts", f"{card.experts:,} of {plan.footprint.expert_count:,}"))
+    if gpu := plan.gpu:
+        lines.append((gpu.device, f"{gpu.info.name}, {_usage([gpu.budget])}"))
+        lines.append(("GPU experts", f"{gpu.experts:,} of {plan.footprint.expert_count:,}"))
     holds = [("Layers", _layers(plan))] if plan.partition.stages > 1 else []
     return [*holds, *lines, _context(plan), *(("Note", note) for note in plan.notes)]
 
@@ -42,16 +36,16 @@ def decisions(plan: Plan) -> Lines:
 def render(plans: list[Plan], bandwidths: Bandwidths) -> str:
     reads = reads_per_token(plans)
     sources = f"dense {gigabytes(reads.dense)}, CPU experts {gigabytes(reads.cpu_experts)}"
-    if any(plan.card for plan in plans):
+    if any(plan.gpu for plan in plans):
         sources += f", GPU experts {gigabytes(reads.gpu_experts)}"
-    lines = [("Model", _title(plans)), *(_group(plans) if plans[1:] else decisions(plans[0]))]
-    lines.append(("Per token", f"{gigabytes(reads.total)} read ({sources})"))
+    lines = [("Model", _title(plans)), *(_stages(plans) if plans[1:] else decisions(plans[0]))]
+    lines.append(("Per token", f"{gigabytes(sum(reads))} read ({sources})"))
     lines.append(("Estimate", _estimate(plans, bandwidths)))
-    if lighter := _with_int4_dense(plans):
+    if lighter := _bytes_with_int4_dense(plans):
         advice = (
-            f"Dense layers are {reads.dense / reads.total:.0%} of those bytes. Converted with "
-            f"--dense int4, a token reads {gigabytes(lighter.total)}: up to "
-            f"{reads.total / lighter.total - 1:.0%} faster, and less accurate."
+            f"Dense layers are {reads.dense / sum(reads):.0%} of those bytes. Converted with "
+            f"--dense int4, a token reads {gigabytes(lighter)}: up to "
+            f"{sum(reads) / lighter - 1:.0%} faster, and less accurate."
         )
         lines.append(("Note", advice))
     return "\n".join(f"{label:<12} {text}" for label, text in lines)
@@ -59,23 +53,23 @@ def render(plans: list[Plan], bandwidths: Bandwidths) -> str:
 
 def as_json(plans: list[Plan], bandwidths: Bandwidths) -> dict[str, Any]:
     """Sizes are in bytes. Outside `ranks`, threads and memory are those of the first host."""
-    leader, reads, lighter = plans[0], reads_per_token(plans), _with_int4_dense(plans)
+    leader, reads = plans[0], reads_per_token(plans)
     firsts = [stage[0] for stage in by_stage(plans)]
-    return _resources([plan for plan in plans if plan.machine == leader.machine]) | {
-        "gpu_experts": sum(plan.card.experts for plan in firsts if plan.card),
+    return _resources([plan for plan in plans if plan.host_id == leader.host_id]) | {
+        "gpu_experts": sum(plan.gpu.experts for plan in firsts if plan.gpu),
         "context": leader.context,
         "kv_tokens": leader.pages * PAGE,
-        "bytes_per_token": asdict(reads) | {"total": reads.total},
-        "bytes_per_token_with_dense_int4": lighter.total if lighter else None,
+        "bytes_per_token": reads._asdict() | {"total": sum(reads)},
+        "bytes_per_token_with_dense_int4": _bytes_with_int4_dense(plans),
         "estimated_decode_tok_s": tokens_per_second(plans, bandwidths),
         "notes": _notes(plans),
         "tensor_parallel_size": leader.partition.size,
         "pipeline_parallel_size": leader.partition.stages,
         "stages": [
             {
-                "layers": [part.index for part in plan.footprint.parts if part.kind == "layer"],
-                "gpu_experts": plan.card.experts if plan.card else 0,
-                "files": stage_files(plan.footprint),
+                "layers": [part.index for part in plan.footprint.layers],
+                "gpu_experts": plan.gpu.experts if plan.gpu else 0,
+                "files": _stage_files(plan.footprint),
             }
             for plan in firsts
         ],
@@ -83,14 +77,24 @@ def as_json(plans: list[Plan], bandwidths: Bandwidths) -> dict[str, Any]:
     }
 
 
+def _stage_files(held: Footprint) -> list[str] | None:
+    """Given what the stage's first rank holds. None if only a config is known."""
+    if not held.files:
+        return None
+    prefixes = tuple(f"{part.name}." for part in held.parts)
+    weights = [name for name in held.files if name.startswith(prefixes)]
+    small = [name for name in held.files if not name.endswith(".safetensors")]
+    return [MANIFEST, *([CONFIG] if held.partition.stage else small), *weights]
+
+
 def _resources(plans: list[Plan]) -> dict[str, Any]:
-    """Of some ranks of one host, together."""
+    """Summed over ranks of one host."""
     pools = [pool for plan in plans for pool in plan.pools]
     budgets = {"host": reduce(add, (plan.host for plan in plans))}
-    budgets |= {plan.card.device: plan.card.budget for plan in plans if plan.card}
-    loads = [node_bytes(plan, plan.host.total) for plan in plans]
+    budgets |= {plan.gpu.device: plan.gpu.budget for plan in plans if plan.gpu}
+    loads = [bytes_by_node(plan.pools, plan.host.total) for plan in plans]
     return {
-        "device": plans[0].card.device if plans[0].card else "cpu",
+        "device": plans[0].gpu.device if plans[0].gpu else "cpu",
         "threads": sum(len(pool.cpus) for pool in pools),
         "pools": [{"node": pool.node, "threads": len(pool.cpus)} for pool in pools],
         "memory": {name: asdict(each) | {"total": each.total} for name, each in budgets.items()},
@@ -106,42 +110,37 @@ def _resources(plans: list[Plan]) -> dict[str, Any]:
 
 
 def _title(plans: list[Plan]) -> str:
-    model = plans[0].footprint.model
+    model, drafts = plans[0].footprint.model, plans[0].footprint.drafts
     experts, dense = (
         "/".join(sorted({name for plan in plans for name in plan.footprint.formats(kind)}))
         for kind in ("expert", "dense")
     )
-    shape = (
-        f"{len(model.layers) + plans[0].footprint.drafts} layers of {model.router.experts} experts"
-    )
+    shape = f"{len(model.layers) + drafts} layers of {model.router.experts} experts"
     return f"{FAMILIES[model.family].title}: {shape}, {experts} experts, {dense} dense layers"
 
 
-def _group(plans: list[Plan]) -> Lines:
+def _stages(plans: list[Plan]) -> Lines:
     size, stages = plans[0].partition.size, plans[0].partition.stages
     lines = [("Ranks", f"--tensor-parallel-size {size} --pipeline-parallel-size {stages}")]
     for stage in by_stage(plans):
-        held, cards = stage[0].footprint, [plan.card for plan in stage if plan.card]
+        held, gpus = stage[0].footprint, [plan.gpu for plan in stage if plan.gpu]
         if stages > 1:
             lines.append((f"Stage {held.partition.stage}", f"layers {_layers(stage[0])}"))
-            small = (
-                f"{MANIFEST} {CONFIG}"
-                if held.partition.stage
-                else "and every file that is not *.safetensors"
-            )
+            small = "and every file that is not *.safetensors"
+            small = f"{MANIFEST} {CONFIG}" if held.partition.stage else small
             lines.append(("Files", f"{file_patterns(held.parts)} {small}"))
         lines.append(("Host", _usage(plan.host for plan in stage)))
-        if cards:
-            lines.append(("Cards", _usage(card.budget for card in cards)))
-            lines.append(("GPU experts", f"{cards[0].experts:,} of {held.expert_count:,}"))
+        if gpus:
+            lines.append(("GPUs", _usage(gpu.budget for gpu in gpus)))
+            lines.append(("GPU experts", f"{gpus[0].experts:,} of {held.expert_count:,}"))
         lines += map(_rank, stage)
     return [*lines, _context(plans[0]), *(("Note", note) for note in _notes(plans))]
 
 
 def _rank(plan: Plan) -> tuple[str, str]:
     text = f"host {gigabytes(plan.host.total)}; threads {_threads(plan)}"
-    if card := plan.card:
-        text = f"{card.device} ({card.gpu.name}) {gigabytes(card.budget.total)}; {text}"
+    if gpu := plan.gpu:
+        text = f"{gpu.device} ({gpu.info.name}) {gigabytes(gpu.budget.total)}; {text}"
     return f"Rank {plan.partition.stage * plan.partition.size + plan.partition.rank}", text
 
 
@@ -189,9 +188,9 @@ def _estimate(plans: list[Plan], bandwidths: Bandwidths) -> str:
     )
 
 
-def _with_int4_dense(plans: list[Plan]) -> Reads | None:
-    if any(plan.card for plan in plans):
+def _bytes_with_int4_dense(plans: list[Plan]) -> int | None:
+    """What a token would read then, if that is less and the CPU reads it."""
+    if any(plan.gpu for plan in plans):
         return None
-    reads = reads_per_token(plans)
-    dense = sum(plan.footprint.recoded(dense="int4").dense for plan in plans)
-    return replace(reads, dense=dense) if dense < reads.dense else None
+    saved = sum(p.footprint.dense - p.footprint.recoded(dense="int4").dense for p in plans)
+    return sum(reads_per_token(plans)) - saved if saved > 0 else None

@@ -17,7 +17,9 @@ def read_footprint(
 ) -> Footprint:
     path = Path(location)
     if not path.exists() and path.suffix != ".gguf" and (hub_id := HUB_ID.fullmatch(location)):
-        path, whole = _fetch_outline(hub_id[1], hub_id[2]), False
+        path, whole = download(hub_id[1], CONFIG, hub_id[2], first=True).parent, False
+        with suppress(UnreachableError):  # a cached checkpoint is planned offline too
+            fetch_manifest(hub_id[1], path.name)
     if is_pack(path):
         if to or dense:
             raise KtError(
@@ -26,14 +28,6 @@ def read_footprint(
         return Footprint.of_pack(Pack(path, whole))
     model = read_architecture(read_json(_config(path)))
     return Footprint.of_config(model, "int8" if to == "amxint8" else "int4", dense or "int8")
-
-
-def _fetch_outline(name: str, revision: str | None) -> Path:
-    """A folder with the config, and with the manifest of a published pack."""
-    folder = download(name, CONFIG, revision, first=True).parent
-    with suppress(UnreachableError):  # a cached checkpoint is planned offline too
-        fetch_manifest(name, folder.name)
-    return folder
 
 
 def _config(path: Path) -> Path:

@@ -10,7 +10,7 @@ from ktruntime.common.console import user_errors
 from ktruntime.common.hub import PackLocation
 from ktruntime.config.options import BenchOptions
 from ktruntime.config.settings import POSITIVE, flags
-from ktruntime.distributed.worker import lead_or_follow
+from ktruntime.follower import lead_or_follow
 
 
 @click.command(context_settings={"show_default": True})

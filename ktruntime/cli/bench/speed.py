@@ -45,7 +45,9 @@ class Workload:
         return [ids[i * self.length : (i + 1) * self.length] for i in range(self.batch)]
 
 
-def _run(model: ModelRunner, steps: Iterable[list[Segment]], at_once: int) -> None:
+def _seconds(model: ModelRunner, steps: Iterable[list[Segment]], at_once: int) -> float:
+    """Runs the steps, with that many in the pipeline."""
+    began = time.perf_counter()
     begun: deque[Callable[[Sequence[Draw]], object]] = deque()
     for segments in steps:
         begun.append(model.begin(segments))
@@ -53,39 +55,31 @@ def _run(model: ModelRunner, steps: Iterable[list[Segment]], at_once: int) -> No
             begun.popleft()(())
     for finish in begun:
         finish(())
+    return time.perf_counter() - began
 
 
 def prefill_rate(model: ModelRunner, work: Workload, texts: list[list[int]]) -> float:
-    began = time.perf_counter()
-    _run(
-        model,
-        (
-            [Segment(text[start:stop], start, work.pages(sequence), stop == work.prompt)]
-            for sequence, text in enumerate(texts)
-            for start, stop in pairwise([*range(0, work.prompt, model.chunk_size), work.prompt])
-        ),
-        model.stages,
+    steps = (
+        [Segment(text[start:stop], start, work.pages(sequence), stop == work.prompt)]
+        for sequence, text in enumerate(texts)
+        for start, stop in pairwise([*range(0, work.prompt, model.chunk_size), work.prompt])
     )
-    return work.batch * work.prompt / (time.perf_counter() - began)
+    return work.batch * work.prompt / _seconds(model, steps, model.stages)
 
 
 def decode_rate(model: ModelRunner, work: Workload, texts: list[list[int]]) -> float:
     """Goes on from the prefilled prompts with the texts' own tokens, as llama-bench does."""
-    began, batches = time.perf_counter(), [run for run in deal(len(texts), model.stages) if run]
-    _run(
-        model,
-        (
-            [Segment(texts[i][at : at + 1], at, work.pages(i), 1) for i in batch]
-            for at in range(work.prompt, work.length)
-            for batch in batches
-        ),
-        len(batches),
+    batches = [run for run in deal(len(texts), model.stages) if run]
+    steps = (
+        [Segment(texts[i][at : at + 1], at, work.pages(i), 1) for i in batch]
+        for at in range(work.prompt, work.length)
+        for batch in batches
     )
-    return work.batch * work.generate / (time.perf_counter() - began)
+    return work.batch * work.generate / _seconds(model, steps, len(batches))
 
 
 def answer_rate(engine: Engine, prompts: list[list[int]], tokens: int) -> float:
-    """Of greedy answers, once every prompt has been read. Drafts need the model's own tokens."""
+    """Decodes greedily through the engine, since drafting needs the model's own tokens."""
     requests = [Request(prompt, 1 + tokens, Sampling(temperature=0)) for prompt in prompts]
     for request in requests:
         engine.submit(request)

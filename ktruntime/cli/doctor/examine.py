@@ -1,4 +1,4 @@
-"""Runs all checks."""
+"""Runs the checks of the machine, and checks a pack on it."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +18,7 @@ from ktruntime.common.console import USER_ERRORS, explain
 from ktruntime.config.options import ModelOptions
 from ktruntime.hardware.machine import ROOT, Hardware, gigabytes, read_hardware
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.preview import preview
+from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.speed import measure_bandwidth
 
 READERS = 8
@@ -33,7 +33,7 @@ def examine(folder: Path | None) -> tuple[Hardware, list[Finding]]:
         findings += host.nodes(hardware, ROOT)
     findings += [*host.memory(hardware, ROOT), *host.container(hardware, ROOT), *gpu_findings]
     if folder:
-        findings += _examine_pack(folder, hardware)
+        findings += examine_pack(folder, hardware)
     return hardware, findings
 
 
@@ -46,7 +46,7 @@ def _node_bandwidths(hardware: Hardware) -> Iterator[tuple[int, float]]:
             yield node.id, rate
 
 
-def _examine_pack(folder: Path, hardware: Hardware) -> Iterator[Finding]:
+def examine_pack(folder: Path, hardware: Hardware) -> Iterator[Finding]:
     """Stops at the first thing that would stop `serve`."""
     from ktruntime.backends.cpu.self_check import checked_kernels
 
@@ -57,8 +57,8 @@ def _examine_pack(folder: Path, hardware: Hardware) -> Iterator[Finding]:
         yield Finding(name, f"{len(pack.manifest.files)} files, {gigabytes(size)}, all intact")
 
         name = "Fit"
-        plan = preview(Footprint.of_pack(pack), [hardware], options)[0]
-        device = plan.card.device if plan.card else "the CPU"
+        plan = plan_hosts(Footprint.of_pack(pack), [hardware], options)[0]
+        device = plan.gpu.device if plan.gpu else "the CPU"
         mtp = " and the MTP layer" if plan.footprint.drafts else ""
         yield Finding(name, f"on {device}, with a context of {plan.context:,} tokens{mtp}")
 

@@ -1,4 +1,4 @@
-"""Checks of the cards, their driver, and what Triton needs."""
+"""Checks of the GPUs, their driver, and what Triton needs."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ktkernels.threads.topology import read_or_empty
 from ktruntime.cli.doctor.finding import Finding
-from ktruntime.hardware.gpus import UnusableCardError, cards_hidden, driver_version, find_gpus
+from ktruntime.hardware.gpus import UnusableGpuError, driver_version, find_gpus, gpus_hidden
 from ktruntime.hardware.machine import GB, Gpu, gigabytes
 
 NVIDIA, DISPLAY_CLASS = "0x10de", "0x03"
@@ -19,14 +19,14 @@ def examine_gpus(root: Path) -> tuple[tuple[Gpu, ...], list[Finding]]:
     gpus: tuple[Gpu, ...] = ()
     try:
         gpus = find_gpus(root=root)
-        findings = list(_cards(gpus, root))
-    except UnusableCardError as error:
+        findings = list(_listed(gpus, root))
+    except UnusableGpuError as error:
         findings = [Finding("GPU", error.problem, "error", f"{error.fix} Or give --device cpu.")]
     driver = f"{driver_version(root) or 'none found'}; torch {metadata.version('torch')}"
     return gpus, [*findings, Finding("NVIDIA driver", driver), _triton(needed=bool(gpus))]
 
 
-def _cards(gpus: tuple[Gpu, ...], root: Path) -> Iterator[Finding]:
+def _listed(gpus: tuple[Gpu, ...], root: Path) -> Iterator[Finding]:
     for index, gpu in enumerate(gpus):
         rate = f", rated at {gpu.bandwidth / GB:,.0f} GB/s" if gpu.bandwidth else ""
         yield Finding(f"GPU {index}", f"{gpu.name}, {gigabytes(gpu.free)} free{rate}")
@@ -37,11 +37,11 @@ def _cards(gpus: tuple[Gpu, ...], root: Path) -> Iterator[Finding]:
         and read_or_empty(device / "class").startswith(DISPLAY_CLASS)
         for device in (root / "sys/bus/pci/devices").glob("*")
     )
-    if cards_hidden():
+    if gpus_hidden():
         yield Finding("GPU", "none: CUDA_VISIBLE_DEVICES hides them all")
     elif on_bus:
         fix = "Install NVIDIA's driver and check `nvidia-smi`; in Docker, add --gpus all."
-        yield Finding("GPU", f"{on_bus} NVIDIA card(s) without a device file", "warning", fix)
+        yield Finding("GPU", f"{on_bus} NVIDIA GPU(s) without a device file", "warning", fix)
     else:
         yield Finding("GPU", "none")
 

@@ -68,7 +68,7 @@ def _used_node(node: Node, hardware: Hardware) -> Finding:
     speed = f"reads {rate / GB:,.0f} GB/s" if rate else "too full to measure"
     name, value = f"Node {node.id}", f"{len(node.cores)} cores, {gigabytes(free)} free, {speed}"
     if not rate or free < CROWDED_NODE * max(hardware.free.values()):
-        fix = "Nodes hold equal shares of a model. Stop what fills this one; see `numastat -m`."
+        fix = "Nodes hold equal parts of a model. Stop what fills this one; see `numastat -m`."
         return Finding(name, value, "warning", fix)
     fix = "It is slower than the others. Fill all its memory channels, and keep it idle."
     return judged(name, value, rate < SLOW_NODE * median(hardware.bandwidth.values()), fix)

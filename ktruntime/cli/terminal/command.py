@@ -9,7 +9,7 @@ from ktruntime.common.console import user_errors
 from ktruntime.common.hub import PackLocation
 from ktruntime.config.options import ChatOptions, EngineOptions, SamplingOptions
 from ktruntime.config.settings import flags, take
-from ktruntime.distributed.worker import lead_or_follow
+from ktruntime.follower import lead_or_follow
 
 
 @click.command()

@@ -1,58 +1,59 @@
-"""Ranks that are real processes, but forked from one that has imported torch already."""
+"""Ranks that are real processes, but forked from one that has done the slow imports."""
 
 import multiprocessing
 import os
 import sys
 import tempfile
+from dataclasses import replace
+from functools import partial
 
-from ktformats.pack.reader import Pack
-from ktruntime import loading
-from ktruntime.distributed.following import follow
-from ktruntime.distributed.rank import Rank
+from ktruntime.distributed.launch import LocalRanks
+from ktruntime.distributed.rank import RankInfo
+from ktruntime.follower import follow
+from ktruntime.loading import NATIVE
 from paths import ROOT
 
-# pytest names test modules from the root, and a rank imports its `prepare` by that name.
+# pytest names test modules from the root, and a rank imports its `setup` by that name.
 sys.path.append(str(ROOT))
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["ktruntime.distributed.following", "ktruntime.backends.cuda"])
+CONTEXT.set_forkserver_preload(
+    ["ktruntime.loading", "ktruntime.backends.cuda.loading", "torch._dynamo", "pytest"]
+)
 
 
-def _follow(folder, options, seat, prepare, cores):
+class Follower(CONTEXT.Process):
+    wait = communicate = CONTEXT.Process.join
+
+
+def _follow(cores, setup, folder, options, info, platform):
     os.sched_setaffinity(0, cores)
-    if prepare:
-        folder, options = prepare(setattr, seat.rank, folder, options) or (folder, options)
-    follow(Pack(folder, whole=False), options, seat)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    if setup:
+        setup(info.rank)
+    follow(folder, options, info, platform)
 
 
-def fork_ranks(monkeypatch, prepare=None):
-    """`prepare(setattr, rank, folder, options)` runs in every rank, and may return others."""
+class ForkedRanks(LocalRanks):
+    def __init__(self, platform, setup, other_folder, changes, folder, options, count):
+        self._home = tempfile.TemporaryDirectory()
+        store = f"file://{self._home.name}/store"
+        self.leader, *others = (RankInfo(rank, count, rank, store) for rank in range(count))
+        given = os.sched_getaffinity(0), setup, other_folder or folder, replace(options, **changes)
+        self._processes = [Follower(target=_follow, args=(*given, i, platform)) for i in others]
+        for process in self._processes:
+            process.start()
 
-    class ForkedRanks:
-        def __init__(self, folder, options, world):
-            self.home = tempfile.TemporaryDirectory()
-            url, cores = f"file://{self.home.name}/store", os.sched_getaffinity(0)
-            self.seat, *others = (Rank(rank, world, rank, url) for rank in range(world))
-            self.processes = [
-                CONTEXT.Process(target=_follow, args=(folder, options, seat, prepare, cores))
-                for seat in others
-            ]
-            for process in self.processes:
-                process.start()
+    def await_start(self):
+        pass
 
-        def await_start(self):
-            pass
 
-        def end(self, patience=0):
-            for process in self.processes:
-                process.join(patience)
-                process.kill()
-                process.join()
+def forked(platform=NATIVE, *, followers=None, setup=None, folder=None, **changes):
+    """The followers may get another platform, folder or options. Each calls `setup(rank)` first."""
+    launch = partial(ForkedRanks, followers or platform, setup, folder, changes)
+    return replace(platform, launch=launch)
 
-        close = end
 
-    monkeypatch.setattr(loading, "LocalRanks", ForkedRanks)
-    if prepare:
-        prepare(monkeypatch.setattr, 0, None, None)
+FORKED = forked()
 
 
 def layout(size, stages):

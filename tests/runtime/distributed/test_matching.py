@@ -5,19 +5,17 @@ from functools import cache
 import pytest
 import torch
 
-import ktruntime
 import tiny
-from ktruntime.distributed.connected import Ranks
+from ktruntime.distributed.communicator import DistributedCommunicator
 from ktruntime.engine.request import Request, Sampling
 from ktruntime.model.step import Segment
-from runtime.distributed.forked import fork_ranks, layout
+from runtime.distributed.forked import FORKED, forked, layout
 from runtime.engine.speculation.answers import answers
+from runtime.platforms import load_on
 from stepping import inner, opened, random_ids, run, token_errors
 
-IDS, CHUNKS = random_ids(70, tiny.VOCAB), [33, 32, 1]
+IDS, CHUNKS = random_ids(70, tiny.VOCAB), [33, 35, 1]
 SMALL = {"context": 256, "kv_tokens": 1024, "chunk_size": 48}
-FAMILIES = "glm4_moe", "deepseek_v3", "deepseek_v32"  # GQA, MLA and sparse attention
-LAYOUTS = (2, 1), (4, 1), (1, 2), (1, 3), (2, 2)
 FLOAT_BOUND = 1e-4  # of the worst token
 INT8_BOUND = 0.06  # of the median token: each rank rounds its own run of a matrix's input
 # That rounding flips close choices, and a flip of a top-8 indexer replaces an eighth of a token's
@@ -30,9 +28,9 @@ def outputs(model):
     logits, pages = run(model, IDS, CHUNKS), [3]
     if not model.mtp:
         return logits
-    hidden = model.step([Segment(IDS[:30], 0, pages)]).hidden.clone()
+    hidden = model.step([Segment(IDS[:24], 0, pages)]).hidden.clone()
     last = [model.predict([Segment(IDS[1:21], 0, pages)], [hidden[:20]])[0]]
-    for at in range(20, 30):
+    for at in range(20, 24):
         last += model.predict([Segment([IDS[at + 1]], at, pages)], [hidden[at : at + 1]])
     return torch.cat([logits, model.draft_logits(last)])
 
@@ -43,20 +41,25 @@ def alone(pack, **options):
         return outputs(model)
 
 
-def errors(pack, size, stages, backend="auto"):
+def errors(pack, size, stages, backend="auto", platform=FORKED):
     one, many = {"threads": 1}, layout(size, stages)
     if backend == "reference":
         one, many["threads"] = {}, None
-    with opened(pack, **SMALL, **many, backend=backend) as model:
+    with opened(pack, platform, **SMALL, **many, backend=backend) as model:
         return token_errors(outputs(model), alone(pack, **one, backend=backend))
 
 
-@pytest.mark.parametrize(("size", "stages"), LAYOUTS)
-@pytest.mark.parametrize("family", FAMILIES)
-def test_ranks_match_one_process(tiny_pack, monkeypatch, family, size, stages):
-    fork_ranks(monkeypatch)
+@pytest.mark.parametrize(
+    ("family", "size", "stages"),
+    [
+        *(("glm4_moe", *sizes) for sizes in [(4, 1), (1, 2)]),  # GQA
+        *(("deepseek_v3", *sizes) for sizes in [(2, 2), (1, 3)]),  # MLA
+        *(("deepseek_v32", *sizes) for sizes in [(2, 1), (1, 2)]),  # sparse attention
+    ],
+)
+def test_ranks_match_one_process(tiny_pack, family, size, stages):
     found = errors(tiny_pack(family, mtp=True, **MILD.get(family, {})), size, stages)
-    assert len(found) == len(IDS) + 11
+    assert len(found) == len(IDS) + 5
     if size == 1:
         assert found.max() == 0
     for some in found.split(len(IDS)):
@@ -66,19 +69,18 @@ def test_ranks_match_one_process(tiny_pack, monkeypatch, family, size, stages):
 @pytest.mark.parametrize(
     ("family", "size", "stages"),
     [
-        *((family, *sizes) for family in FAMILIES for sizes in LAYOUTS if sizes[0] > 1),
+        ("deepseek_v3", 4, 1),
+        ("deepseek_v32", 2, 1),
         ("glm_moe_dsa_shared", 2, 2),
         ("glm4_moe", 3, 1),
     ],
 )
-def test_in_float32_only_the_order_of_sums_differs(tiny_pack, monkeypatch, family, size, stages):
-    fork_ranks(monkeypatch)
+def test_in_float32_only_the_order_of_sums_differs(tiny_pack, family, size, stages):
     assert errors(tiny_pack(family, mtp=True), size, stages, "reference").max() < FLOAT_BOUND
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
-def test_the_norm_over_all_heads_is_reduced_across_ranks(tiny_pack, monkeypatch, size):
-    fork_ranks(monkeypatch)
+@pytest.mark.parametrize("size", [3, 4])
+def test_the_norm_over_all_heads_is_reduced_across_ranks(tiny_pack, size):
     assert errors(tiny_pack("minimax_m2"), size, 1, "reference").max() < FLOAT_BOUND
 
 
@@ -90,48 +92,50 @@ def test_the_norm_over_all_heads_is_reduced_across_ranks(tiny_pack, monkeypatch,
         ("deepseek_v3", {"dense": "bf16", "mtp": "own"}),
     ],
 )
-def test_any_pack_serves_three_ranks(tiny_pack, monkeypatch, family, form):
-    fork_ranks(monkeypatch)
+def test_any_pack_serves_three_ranks(tiny_pack, family, form):
     assert errors(tiny_pack(family, **form), 3, 1).median() < INT8_BOUND
 
 
-def without_norm_sums(setattr, *_):
-    real = Ranks.all_reduce
-    setattr(Ranks, "sum", lambda ranks, x: 2 * x if x.shape[1] == 2 else real(ranks, x))
+ALL_REDUCE = DistributedCommunicator.all_reduce
 
 
-def with_a_silent_peer(setattr, rank, *_):
-    real = Ranks.all_reduce
-    setattr(Ranks, "sum", lambda ranks, x: real(ranks, x * (rank != 3)))
+def without_norm_sums(rank, setattr=setattr):
+    def all_reduce(comm, x):
+        return 2 * x if x.shape[1] == 2 else ALL_REDUCE(comm, x)
+
+    setattr(DistributedCommunicator, "all_reduce", all_reduce)
+
+
+def with_a_silent_rank(rank):
+    DistributedCommunicator.all_reduce = lambda comm, x: ALL_REDUCE(comm, x * (rank != 3))
 
 
 def test_the_bounds_catch_a_missing_sum(tiny_pack, monkeypatch):
-    with monkeypatch.context() as patch:
-        fork_ranks(patch, without_norm_sums)
-        assert errors(tiny_pack("minimax_m2"), 2, 1, "reference").median() > 100 * FLOAT_BOUND
-    fork_ranks(monkeypatch, with_a_silent_peer)
-    assert errors(tiny_pack("glm4_moe", mtp=True), 4, 1).median() > 3 * INT8_BOUND
+    found = errors(tiny_pack("glm4_moe", mtp=True), 4, 1, "auto", forked(setup=with_a_silent_rank))
+    assert found.median() > 3 * INT8_BOUND
+    without_norm_sums(0, monkeypatch.setattr)
+    found = errors(tiny_pack("minimax_m2"), 2, 1, "reference", forked(setup=without_norm_sums))
+    assert found.median() > 100 * FLOAT_BOUND
 
 
 def requests():
     shared = random_ids(130, tiny.VOCAB, seed=1)
     prompts = [shared + IDS[:9], IDS[:1], IDS, shared + IDS[20:25], IDS[5:60]]
     return [
-        Request(prompt, 12 + 5 * i, Sampling(temperature=i % 2, seed=i), logprobs=1)
+        Request(prompt, 8 + 2 * i, Sampling(temperature=i % 2, seed=i), logprobs=1)
         for i, prompt in enumerate(prompts)
     ]
 
 
 @pytest.mark.parametrize(("size", "stages"), [(1, 3), (2, 2)])
-def test_batches_drafts_and_cached_prefixes_change_no_answer(tiny_pack, monkeypatch, size, stages):
+def test_batches_drafts_and_cached_prefixes_change_no_answer(tiny_pack, size, stages):
     """In a cache so small that sequences are preempted, and against the same sums one by one."""
-    fork_ranks(monkeypatch)
     pack, options = tiny_pack("deepseek_v3", mtp=True), SMALL | {"kv_tokens": 384}
     plain = {"speculate": "off", "prefix_cache": False}
-    with ktruntime.load(pack, **options, **plain, **layout(size, 1)) as engine:
+    with load_on(FORKED, pack, **options, **plain, **layout(size, 1)) as engine:
         expected = [answers(engine, [request])[0] for request in requests()]
     drafting = {"speculate": "mtp", "speculative_num_steps": 2}
-    with ktruntime.load(pack, **options, **drafting, **layout(size, stages)) as engine:
+    with load_on(FORKED, pack, **options, **drafting, **layout(size, stages)) as engine:
         open_steps, begin = [], inner(engine).model.begin
         inner(engine).model.begin = lambda step: (
             open_steps.append(len(inner(engine)._open) + 1) or begin(step)

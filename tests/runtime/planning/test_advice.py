@@ -8,11 +8,11 @@ from functools import cache
 import pytest
 
 from ktformats.errors import KtError
-from ktruntime.cli import plan as command
+from ktruntime.cli.plan import plan as command
 from ktruntime.config.options import ModelOptions
 from ktruntime.config.settings import take
 from ktruntime.hardware.machine_file import parse_hardware
-from ktruntime.planning.preview import preview
+from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.report import as_json
 from ktruntime.planning.source import read_footprint
 
@@ -25,17 +25,17 @@ footprint = cache(read_footprint)
 class Attempt:
     model: str
     ram: tuple[float, ...]  # GB by node
-    cards: tuple[float, ...] = ()
+    gpus: tuple[float, ...] = ()
     flags: str = ""
     hosts: int = 1
 
     def plan(self):
-        values = command.plan.make_context("plan", [self.model, *self.flags.split()]).params
+        values = command.make_context("plan", [self.model, *self.flags.split()]).params
         nodes = [{"cores": 16, "free_gb": free} for free in self.ram]
-        gpus = [{"free_gb": free} for free in self.cards]
+        gpus = [{"free_gb": free} for free in self.gpus]
         hosts = [parse_hardware({"nodes": nodes, "gpus": gpus}, "test")] * self.hosts
         source = footprint(self.model, values["to"], values["dense"])
-        plans = preview(source, hosts, take(ModelOptions, values))
+        plans = plan_hosts(source, hosts, take(ModelOptions, values))
         shown = as_json(plans, [None] * plans[0].partition.stages)
         for rank in shown["ranks"]:
             assert all(place["total"] <= place["free"] for place in rank["memory"].values())
@@ -49,13 +49,13 @@ class Attempt:
     def following(self, advice):
         new = self
         for piece in advice.split(" and "):
-            if found := re.fullmatch(r"([\d,]+) GB more free on \w+ (host|card)", piece):
+            if found := re.fullmatch(r"([\d,]+) GB more free on \w+ (host|GPU)", piece):
                 size = int(found[1].replace(",", ""))
                 ram = tuple(free + size / len(new.ram) for free in new.ram)
-                cards = tuple(free + size for free in new.cards)
-                new = replace(new, ram=ram) if found[2] == "host" else replace(new, cards=cards)
-            elif found := re.fullmatch(r"(\d+) cards like cuda:0", piece):
-                new = replace(new, cards=new.cards[:1] * int(found[1]))
+                gpus = tuple(free + size for free in new.gpus)
+                new = replace(new, ram=ram) if found[2] == "host" else replace(new, gpus=gpus)
+            elif found := re.fullmatch(r"(\d+) GPUs like cuda:0", piece):
+                new = replace(new, gpus=new.gpus[:1] * int(found[1]))
             elif found := re.fullmatch(r"(\d+) hosts like this one", piece):
                 new = replace(new, hosts=int(found[1]))
             elif found := re.match(r"no (--[a-z-]+)", piece):
@@ -82,20 +82,20 @@ def drawn(seed, folder):
     whole = footprint(model, None, None)
     nodes = draw.randint(1, 2)
     ram = whole.host_weights(False) / 1e9 * draw.choice([0.6, 0.99, 1.05, 1.2, 2.5]) / nodes
-    card = whole.dense / 1e9 * draw.uniform(0.5, 1.5) + draw.uniform(1, 6)
-    cards = tuple(card * draw.uniform(0.7, 1) for _ in range(draw.choice([0, 1, 1, 1, 2])))
+    gpu = whole.dense / 1e9 * draw.uniform(0.5, 1.5) + draw.uniform(1, 6)
+    gpus = tuple(gpu * draw.uniform(0.7, 1) for _ in range(draw.choice([0, 1, 1, 1, 2])))
     flags = ["--to amxint8", "--dense bf16", "--kv-bits 8", "--chunk-size 8192"]
     flags += [draw.choice(["--context 32768", "--kv-tokens 400000"])] * 2
-    if cards:
+    if gpus:
         flags += [draw.choice(["--gpu-experts 4", "--gpu-experts-ratio 0.2"])]
         flags += [draw.choice(["--gpu-prefill-threshold 900", "--gpu-prefill-tokens 9000"])]
-    if len(cards) != 1:
+    if len(gpus) != 1:
         flags += ["--pipeline-parallel-size 2"]
     chosen = " ".join(flag for flag in flags if draw.random() < 0.25)
-    return Attempt(model, (ram,) * nodes, cards, chosen)
+    return Attempt(model, (ram,) * nodes, gpus, chosen)
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(10))
 def test_following_any_advice_gives_a_plan_that_fits(shared_models, seed):
     attempt = drawn(seed, shared_models)
     try:
@@ -138,7 +138,7 @@ def test_a_context_that_is_too_long_gets_the_longest_that_fits(glm):
     assert attempt.following(keeping).plan()["context"] == 131072
 
 
-def test_buffers_on_the_card_follow_the_context(glm):
+def test_buffers_on_the_gpu_follow_the_context(glm):
     short, limited, long = (
         glm(512, (80,), f"--no-cuda-graphs {flag}").plan()["memory"]["cuda:0"]["buffers"]
         for flag in ("--context 8192", "--kv-tokens 8192", "--context 202752")

@@ -9,7 +9,7 @@ import pytest
 from ktformats.errors import KtError
 from ktruntime.config.options import ModelOptions
 from ktruntime.hardware.machine import Gpu
-from ktruntime.planning.preview import preview
+from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.report import as_json, render
 from ktruntime.planning.source import read_footprint
 from sysfs import GB, machine
@@ -22,7 +22,7 @@ def plan(shared_models):
     footprint = cache(lambda model, *formats: read_footprint(str(shared_models / model), *formats))
 
     def make(model, *hosts, to=None, dense=None, **options):
-        made = preview(footprint(model, to, dense), list(hosts), ModelOptions(**options))
+        made = plan_hosts(footprint(model, to, dense), list(hosts), ModelOptions(**options))
         bandwidths = [200 * GB] * made[0].partition.stages
         shown = as_json(made, bandwidths)
         for each in (shown, *shown["ranks"]):
@@ -33,7 +33,7 @@ def plan(shared_models):
     return make
 
 
-def cards(plan, field):
+def on_gpus(plan, field):
     return [rank["memory"][rank["device"]][field] for rank in plan["ranks"]]
 
 
@@ -47,8 +47,8 @@ def test_glm_5_1_on_eight_l20_and_two_xeon_6430(plan, tmp_path):
     assert [rank["device"] for rank in chosen["ranks"]] == [f"cuda:{i}" for i in range(8)]
     assert pools(chosen) == [(0, 6), *[(0, 7)] * 3, *[(1, 7)] * 4]
     assert chosen["context"] == 202_752
-    # On every card, 78 layers keep a latent of 576 and an index key of 128, in two bytes each.
-    assert cards(chosen, "cache") == [chosen["kv_tokens"] * 78 * (576 + 128) * 2] * 8
+    # On every GPU, 78 layers keep a latent of 576 and an index key of 128, in two bytes each.
+    assert on_gpus(chosen, "cache") == [chosen["kv_tokens"] * 78 * (576 + 128) * 2] * 8
     assert "Traffic between ranks is not counted" in chosen["text"]
 
     one = plan("GLM-5.1", hardware, device="cuda:0")
@@ -58,24 +58,24 @@ def test_glm_5_1_on_eight_l20_and_two_xeon_6430(plan, tmp_path):
     assert chosen["estimated_decode_tok_s"] > 1.5 * one["estimated_decode_tok_s"]
 
     shorter = plan("GLM-5.1", hardware, context=65536, device="cuda:7")
-    card = shorter["memory"]["cuda:7"]
+    gpu = shorter["memory"]["cuda:7"]
     assert shorter["gpu_experts"] > one["gpu_experts"] + 400
-    assert card["free"] - card["total"] < card["experts"] / shorter["gpu_experts"]
+    assert gpu["free"] - gpu["total"] < gpu["experts"] / shorter["gpu_experts"]
     assert shorter["estimated_decode_tok_s"] > one["estimated_decode_tok_s"]
 
 
-def test_glm_4_7_holds_more_hot_experts_with_each_added_card(plan, tmp_path):
+def test_glm_4_7_holds_more_hot_experts_with_each_added_gpu(plan, tmp_path):
     tree, sizes = machine(tmp_path, [(32, 250)] * 2), (2, 3, 4, 8)
     plans = [plan("GLM-4.7", tree.hardware([RTX_4090] * n), kv_tokens=16384) for n in sizes]
     counts = [each["gpu_experts"] for each in plans]
     assert all(more > 1.4 * fewer > 0 for fewer, more in pairwise(counts))
     for size, each in zip(sizes, plans):
         # 92 layers have 8 heads of keys and values, 128 wide, in two bytes each.
-        assert sum(cards(each, "cache")) == 16384 * 92 * 8 * 2 * 128 * 2
+        assert sum(on_gpus(each, "cache")) == 16384 * 92 * 8 * 2 * 128 * 2
         assert len(each["ranks"]) == size
-    # Eight cards have one or two of an expert's 12 blocks, and every slot has room for two.
+    # Eight GPUs have one or two of an expert's 12 blocks, and every slot has room for two.
     slot = 3 * 5120 * 2 * 128 * 4.5 / 8
-    assert cards(plans[-1], "experts") == pytest.approx([counts[-1] * slot] * 8, rel=0.02)
+    assert on_gpus(plans[-1], "experts") == pytest.approx([counts[-1] * slot] * 8, rel=0.02)
 
 
 def test_kimi_k2_over_two_hosts_of_unequal_memory(plan, tmp_path):
@@ -112,10 +112,10 @@ def test_stages_take_turns_so_they_add_no_speed_for_one_sequence(plan, tmp_path)
         ("Qwen3-235B-A22B", [47] * 4, 32, {"device": "cpu"}, 1, None),
     ],
 )
-def test_cards_are_used_if_they_help(plan, tmp_path, model, free, cores, options, size, reason):
+def test_gpus_are_used_if_they_help(plan, tmp_path, model, free, cores, options, size, reason):
     hardware = machine(tmp_path, [(cores, 250)]).hardware([Gpu("A", gb * GB) for gb in free])
     chosen = plan(model, hardware, **options)
-    reasons = [note for note in chosen["notes"] if " cards " in note]
+    reasons = [note for note in chosen["notes"] if " GPUs " in note]
     assert chosen["tensor_parallel_size"] == size
     assert [bool(reason) and reason in note for note in reasons] == ([True] if reason else [])
 
@@ -164,7 +164,7 @@ def test_two_xeon_6530_as_four_nodes_one_of_them_full(plan, tmp_path):
     assert pools(forced) == [(None, 16)] * 4 and "not bound to nodes" in forced["text"]
 
 
-def test_r1_on_one_24_gb_card_and_512_gb(plan, tmp_path):
+def test_r1_on_one_24_gb_gpu_and_512_gb(plan, tmp_path):
     hardware = machine(tmp_path, [(32, 500)], smt=2).hardware([RTX_4090])
     chosen = plan("DeepSeek-R1", hardware)
     assert chosen["threads"] == 30 and chosen["gpu_experts"] == 0 and chosen["context"] > 16_000

@@ -10,15 +10,13 @@ import ktruntime
 import tiny
 from ktformats.errors import KtError
 from ktkernels.threads import memory
-from ktruntime.backends.cuda import driver, loading
-from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.engine.request import Request
 from ktruntime.engine.sampling import Sampler
-from ktruntime.hardware.machine import Gpu
+from ktruntime.loading import NATIVE, Platform
 from ktruntime.model.inputs import Capacity
-from ktruntime.planning import members
 from runtime.backends.cuda.hybrid import BOUND, CARD, all_cpu, distance, hybrid, reference
 from runtime.backends.cuda.simulated import Remote, Simulated
+from runtime.platforms import SIMULATED_GPU, load_on, one_gpu
 from stepping import inner, random_ids, run
 
 IDS = random_ids(72, tiny.VOCAB)
@@ -116,12 +114,8 @@ def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monke
     pack, options = tiny_pack("mixtral"), {"threads": 1, "chunk_size": 32, "kv_tokens": 256}
     with ktruntime.load(pack, device="cpu", **options) as engine:
         expected = engine.logits(IDS)
-    if not CARD:
-        monkeypatch.setattr(members, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
-        monkeypatch.setattr(driver, "CudaDevice", lambda name: Simulated())
-        monkeypatch.setattr(loading, "best_kernels", PlainKernels)
     options |= {"device": CARD or "auto", "gpu_experts": 3, **STREAMING}
-    with ktruntime.load(pack, **options) as engine:
+    with load_on(NATIVE if CARD else SIMULATED_GPU, pack, **options) as engine:
         got = engine.logits(IDS)
         assert [len(layer.residents) for layer in inner(engine).model.backend.layers.values()] == [
             3,
@@ -136,25 +130,14 @@ def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monke
     assert distance(got, expected) < BOUND
 
 
-@pytest.fixture
-def simulated_card(monkeypatch):
-    monkeypatch.setattr(members, "find_gpus", lambda indexes: (Gpu("simulated", 8 << 30),))
-    monkeypatch.setattr(driver, "CudaDevice", lambda name: Simulated())
-    monkeypatch.setattr(loading, "best_kernels", PlainKernels)
-
-
-def test_a_threshold_that_no_step_reaches_is_refused_before_loading(
-    tiny_pack, simulated_card, monkeypatch
-):
-    monkeypatch.setattr("ktruntime.loading._load", None)
+def test_a_threshold_that_no_step_reaches_is_refused_before_loading(tiny_pack):
+    options = {"gpu_prefill_threshold": 2000, "gpu_prefill_tokens": 1000}
     with pytest.raises(KtError, match="threshold 2000 exceeds --gpu-prefill-tokens 1000"):
-        ktruntime.load(tiny_pack("mixtral"), gpu_prefill_threshold=2000, gpu_prefill_tokens=1000)
+        load_on(Platform(one_gpu, open_gpu=None), tiny_pack("mixtral"), **options)
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_closing_frees_host_and_card_without_a_collection(
-    tiny_pack, simulated_card, monkeypatch, device
-):
+def test_closing_frees_host_and_card_without_a_collection(tiny_pack, monkeypatch, device):
     held, left, reserve = [], [], memory.reserve
 
     def alive():
@@ -175,7 +158,7 @@ def test_closing_frees_host_and_card_without_a_collection(
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: left.append(alive()))
     options = {"threads": 1, "chunk_size": 32, "kv_tokens": 256, "speculate": "mtp"}
     options |= {"gpu_experts": 2, **STREAMING} if device == "cuda" else {}
-    with ktruntime.load(pack, device=device, **options) as engine:
+    with load_on(SIMULATED_GPU, pack, device=device, **options) as engine:
         copy = (logits := engine.logits(IDS[:3])).clone()
         next(unfinished := inner(engine).stream(Request(IDS[:3], 9)))
         assert alive()

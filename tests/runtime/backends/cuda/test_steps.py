@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import tiny
-from ktformats.blocks.state import PAGE
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.backends.cuda.host import HostExperts, whole_pages
@@ -119,8 +118,8 @@ def test_the_planner_knows_the_size_of_the_cache(tiny_pack, family, bits):
         caches = [each.cache.inner if bits == 8 else each.cache for each in owners]
         paged = {id(p): p for cache in caches for p in (cache.keys, cache.values)}.values()
         size = sum(t.nbytes for p in paged for t in (p.entries, p.scales, p.rope) if t is not None)
-    per_token = gpu_memory.gpu_cache_bytes_per_token(Footprint.of_pack(Pack(pack)).caches, bits)
-    assert size == per_token * (model.pages + 1) * PAGE
+    page = gpu_memory.gpu_page_bytes(Footprint.of_pack(Pack(pack)), bits)
+    assert size == page * (model.pages + 1)
 
 
 class Suspect:

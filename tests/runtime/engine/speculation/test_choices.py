@@ -19,10 +19,11 @@ from ktruntime.engine.request import Request, Sampling
 from ktruntime.engine.scheduler import Scheduler, Sequence
 from ktruntime.engine.speculation.costs import StepCosts
 from ktruntime.engine.speculation.ngram import Lookup
+from ktruntime.hardware.gpus import probe_hardware
 from ktruntime.model.step import StepCancelled
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.members import Member, this_member
-from ktruntime.planning.ranks import plan_ranks
+from ktruntime.planning.plan import RankSpec, probe_rank
+from ktruntime.planning.planner import plan_ranks
 from runtime.engine.speculation.answers import acceptance, answers
 from runtime.server.test_sampling import chi_square_p, softmax
 from stepping import inner, random_ids
@@ -123,10 +124,10 @@ def test_an_mtp_layer_that_does_not_fit(tiny_pack, caplog):
         ModelOptions(device="cpu", threads=1, kv_tokens=1024, speculate=s)
         for s in ("auto", "mtp", "off")
     )
-    machine = this_member(auto).hardware
+    machine = probe_rank(probe_hardware, auto).hardware
 
     def planned(hardware, options):
-        return plan_ranks(footprint, [Member("", hardware, options)])[0]
+        return plan_ranks(footprint, [RankSpec("", hardware, options)])[0]
 
     with_it, without = (planned(machine, each).host for each in (auto, off))
     assert (with_it.experts * 2, with_it.cache * 3) == (without.experts * 3, without.cache * 4)

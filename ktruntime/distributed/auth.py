@@ -1,4 +1,4 @@
-"""Admits only the ranks that hold the shared secret.
+"""Authenticates ranks with a shared secret.
 
 Neither torchrun's store nor gloo asks who connects. So what ranks leave in the store, such as
 their addresses, is signed, and each connection that gloo then makes has to answer a challenge.
@@ -10,7 +10,6 @@ import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ import torch.distributed as dist
 
 from ktformats.errors import KtError
 from ktruntime.distributed.rank import SECRET_VARIABLE
+from ktruntime.distributed.watchdog import wait
 
 DIGEST_BYTES = 32
 FILE_PREFIX = "ktpack-secret-"
@@ -72,8 +72,7 @@ def challenge(group: dist.ProcessGroup, secret: bytes, seconds: float) -> None:
         ours = torch.tensor(list(data), dtype=torch.uint8)
         theirs = torch.empty_like(ours)
         for work in dist.irecv(theirs, other, group), dist.isend(ours, other, group):
-            assert work
-            work.wait(timedelta(seconds=seconds))
+            wait(work, seconds)
         return theirs.numpy().tobytes()
 
     def proof(prover: int, asker: int, nonce: bytes) -> bytes:

@@ -11,15 +11,16 @@ import torch.distributed as dist
 import ktruntime
 from ktformats.errors import KtError
 from ktruntime.config.options import ModelOptions
-from ktruntime.distributed import launch
-from ktruntime.distributed.worker import lead_or_follow
-from runtime.distributed.forked import CONTEXT, fork_ranks, layout
+from ktruntime.distributed import rendezvous
+from ktruntime.follower import lead_or_follow
+from runtime.distributed.forked import CONTEXT, forked, layout
+from runtime.platforms import load_on
 
 SECRET, VARIABLE = "what only the hosts know", "KTRUNTIME_RANK_SECRET"
 PROMPT = [5, 6, 7]
 
 
-def without_pickle(setattr, *_):
+def without_pickle(rank, setattr=setattr):
     def refuse(*_, **__):
         raise KtError("A rank has unpickled a message.")
 
@@ -28,8 +29,9 @@ def without_pickle(setattr, *_):
 
 
 def test_nothing_is_unpickled(tiny_pack, monkeypatch):
-    fork_ranks(monkeypatch, without_pickle)
-    with ktruntime.load(tiny_pack("deepseek_v3", mtp=True), **layout(2, 2)) as engine:
+    without_pickle(0, monkeypatch.setattr)
+    platform = forked(setup=without_pickle)
+    with load_on(platform, tiny_pack("deepseek_v3", mtp=True), **layout(2, 2)) as engine:
         assert len(engine.generate(PROMPT, 3, ignore_eos=True)) == 3
 
 
@@ -101,8 +103,8 @@ def test_a_rank_with_another_secret_is_refused(with_second_rank):
 
 def with_a_wrong_proof():
     """As if something else had taken the connection that the store announced."""
-    real = launch.challenge
-    launch.challenge = lambda group, secret, seconds: real(group, secret.upper(), seconds)
+    real = rendezvous.challenge
+    rendezvous.challenge = lambda group, secret, seconds: real(group, secret.upper(), seconds)
 
 
 def test_each_connection_must_prove_the_secret(with_second_rank):

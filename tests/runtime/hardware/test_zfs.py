@@ -4,7 +4,7 @@ import pytest
 
 from ktruntime.cli.doctor import host
 from ktruntime.config.options import ModelOptions
-from ktruntime.planning.preview import preview
+from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.source import read_footprint
 from sysfs import GB, machine
 
@@ -39,7 +39,7 @@ def test_a_model_that_needs_the_cache_s_memory_is_bound_to_both_nodes(tmp_path, 
     hardware = tree.hardware()
     assert all(230 * GB < free <= 250 * GB for free in hardware.free.values())
     footprint = read_footprint(str(shared_models / "DeepSeek-R1"), None, None)
-    (plan,) = preview(footprint, [hardware], ModelOptions())
+    (plan,) = plan_hosts(footprint, [hardware], ModelOptions())
     assert [pool.node for pool in plan.pools] == [0, 1]
 
 

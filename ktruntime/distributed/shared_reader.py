@@ -1,4 +1,4 @@
-"""Peers need the same files, and should not each fetch them from the disk."""
+"""Reads a pack once from disk for all the tensor ranks of a stage."""
 
 import os
 from collections.abc import Callable, Collection, Iterator
@@ -11,11 +11,11 @@ LAYERS_AT_ONCE = 4
 
 
 class SharedReader(PackReader):
-    """The peers read a few layers together through the file cache, and then drop them from it."""
+    """The ranks read a few layers together through the file cache, and then drop them from it."""
 
-    def __init__(self, pack: Pack, meet: Callable[[], object]) -> None:
+    def __init__(self, pack: Pack, barrier: Callable[[], object]) -> None:
         super().__init__(pack, check=True)
-        self._meet = meet
+        self._barrier = barrier
 
     def _read_files(self, executor: Executor, names: Collection[str]) -> Iterator[str]:
         layers = [name for name, part in self.pack.parts.items() if part.kind == "layer"]
@@ -23,7 +23,7 @@ class SharedReader(PackReader):
         for wave in (*waves, self.pack.parts.keys() - layers):
             files = [file for part in wave for file in self.pack.files(part) if file in names]
             yield from super()._read_files(executor, files)
-            self._meet()
+            self._barrier()
             for file in files:
                 with (self.pack.folder / file).open("rb") as stream:
                     os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

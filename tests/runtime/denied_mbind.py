@@ -18,7 +18,7 @@ from ktkernels.threads import memory
 from ktkernels.threads.topology import Node, Topology
 from ktruntime.backends.loader import PackReader
 from ktruntime.hardware.machine import Hardware
-from ktruntime.planning import members
+from ktruntime.loading import Platform
 from stepping import opened, run
 
 libc = ctypes.CDLL(None)
@@ -75,13 +75,13 @@ def main(pack):
     with opened(pack, threads=2, pools=2) as model:
         expected = run(model, IDS)
     topology = Topology(tuple(Node(node, (core,)) for node, core in enumerate(CORES)))
-    members.read_hardware = lambda _: Hardware(topology, 8 << 30, {0: 4 << 30, 1: 4 << 30})
+    two_nodes = Platform(lambda _: Hardware(topology, 8 << 30, {0: 4 << 30, 1: 4 << 30}))
     memory.read_topology = lambda: topology
     deny_mbind()
     arrays, touched = watch()
     reads, read = [], PackReader.read
     PackReader.read = lambda reader: reads.append(reader.keep_cached) or read(reader)
-    with opened(pack, kv_tokens=8192) as model:
+    with opened(pack, two_nodes, kv_tokens=8192) as model:
         assert torch.equal(run(model, IDS), expected)
     assert False in reads  # the weights came by direct reads
 

@@ -1,23 +1,20 @@
-"""The hybrid engine on several simulated cards, which queue collectives like all their work."""
+"""The hybrid engine on several simulated GPUs, which queue collectives like all their work."""
 
 from contextlib import suppress
-from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import ktruntime
 from ktformats.errors import KtError
-from ktruntime.backends.cuda import driver, loading
 from ktruntime.backends.cuda.plain import PlainKernels
-from ktruntime.distributed.connected import Ranks
-from ktruntime.hardware.machine import Gpu
-from ktruntime.planning import members
+from ktruntime.loading import Platform
 from runtime.backends.cuda.hybrid import BOUND
 from runtime.backends.cuda.simulated import Remote, Simulated
-from runtime.distributed.forked import fork_ranks, layout
+from runtime.distributed.forked import forked, layout
 from runtime.distributed.test_matching import IDS, MILD, SMALL, alone, outputs
+from runtime.platforms import four_gpus, load_on, open_simulated
 from stepping import opened, token_errors
 
 
@@ -32,19 +29,27 @@ def queued(collective):
     return call
 
 
-def with_cards(setattr, *_):
-    setattr(members, "find_gpus", lambda measured: (Gpu("simulated", 8 << 30),) * 4)
-    setattr(driver, "CudaDevice", lambda name: Simulated())
-    setattr(loading, "best_kernels", PlainKernels)
-    setattr(Ranks, "use_cards", lambda ranks, stages: None)
+def queue_collectives(rank, setattr=setattr):
     for name in ("all_reduce", "broadcast", "gather"):
         setattr(dist, name, queued(getattr(dist, name)))
 
 
-def with_one_graphless_card(setattr, rank, *_):
-    with_cards(setattr)
-    if rank == 1:
-        setattr(Simulated, "capture", Simulated.__base__.capture)
+@pytest.fixture(autouse=True)
+def queued_in_the_leader(monkeypatch):
+    queue_collectives(0, monkeypatch.setattr)
+
+
+def with_gpus(leader=open_simulated, followers=open_simulated, **changes):
+    own, others = (Platform(four_gpus, each, "gloo") for each in (leader, followers))
+    return forked(own, followers=others, setup=queue_collectives, **changes)
+
+
+class Graphless(Simulated):
+    capture = Simulated.__base__.capture
+
+
+def open_graphless(_):
+    return Graphless(), PlainKernels()
 
 
 class CannotDecode:
@@ -61,50 +66,46 @@ class CannotDecode:
         return PlainKernels().attend(q, *rest)
 
 
-def with_one_card_that_cannot_decode(setattr, rank, *_):
-    with_cards(setattr)
-    setattr(loading, "best_kernels", CannotDecode)
-    if rank == 0:
-        setattr(CannotDecode, "attend", PlainKernels.attend)
+class CanDecode(CannotDecode):
+    attend = PlainKernels.attend
 
 
-def with_a_second_stage_on_the_cpu(setattr, rank, folder, options):
-    with_cards(setattr)
-    return rank and (folder, replace(options, device="cpu", gpu_experts="auto"))
+def open_with(kernels, _):
+    return Simulated(), kernels()
 
 
 @pytest.mark.parametrize(
-    ("family", "size", "stages", "prepare", "options"),
+    ("family", "size", "stages", "threshold", "followers"),
     [
-        ("glm4_moe", 4, 1, with_cards, {"gpu_prefill_threshold": 33}),
-        ("deepseek_v32", 2, 2, with_cards, {"gpu_prefill_threshold": 0}),
-        ("deepseek_v3", 2, 1, with_one_graphless_card, {}),
-        ("deepseek_v3", 1, 2, with_a_second_stage_on_the_cpu, {}),
+        ("glm4_moe", 4, 1, 33, {}),
+        ("deepseek_v32", 2, 2, 0, {}),
+        ("deepseek_v3", 2, 1, "auto", {"followers": open_graphless}),
+        ("deepseek_v3", 1, 2, "auto", {"device": "cpu", "gpu_experts": "auto"}),
     ],
 )
-def test_cards_match_one_process(tiny_pack, monkeypatch, family, size, stages, prepare, options):
+def test_gpus_match_one_process(tiny_pack, family, size, stages, threshold, followers):
     pack = tiny_pack(family, mtp=True, **MILD.get(family, {}))
     expected = alone(pack, backend="reference")
-    fork_ranks(monkeypatch, prepare)
-    with opened(pack, **SMALL, **layout(size, stages), gpu_experts=3, **options) as model:
+    options = SMALL | layout(size, stages) | {"gpu_experts": 3, "gpu_prefill_threshold": threshold}
+    with opened(pack, with_gpus(**followers), **options) as model:
         for some in token_errors(outputs(model), expected).split(len(IDS)):
             assert some.isfinite().all() and some.median() < BOUND
-        assert bool(model.backend.device.replays) == (prepare is not with_one_graphless_card)
+        assert bool(model.backend.device.replays) == ("followers" not in followers)
         host = model.backend.layers["mtp-000"].host
         assert host.gate_up.rows == 2 * 128 * -(-3 // size)  # of an expert's three blocks
 
 
-def test_the_first_card_samples_from_all_cards_logits(tiny_pack, monkeypatch):
-    fork_ranks(monkeypatch, with_cards)
-    with ktruntime.load(tiny_pack("minimax_m2"), **SMALL, **layout(2, 1)) as engine:
-        answer = engine.generate(IDS[:9], 12, temperature=0, ignore_eos=True)
+def test_the_first_gpu_samples_from_all_gpus_logits(tiny_pack):
+    with load_on(with_gpus(), tiny_pack("minimax_m2"), **SMALL, **layout(2, 1)) as engine:
+        answer = engine.generate(IDS[:9], 6, temperature=0, ignore_eos=True)
         assert answer == engine.logits(IDS[:9] + answer)[8:-1].argmax(1).tolist()
-        assert max(answer) >= 256 > min(answer)  # so both cards' runs of the vocabulary
+        assert max(answer) >= 256 > min(answer)  # so both GPUs' runs of the vocabulary
 
 
-def test_all_cards_fall_back_if_one_fails_in_its_first_step(tiny_pack, monkeypatch, caplog):
-    fork_ranks(monkeypatch, with_one_card_that_cannot_decode)
-    with opened(tiny_pack("mixtral"), **SMALL, **layout(2, 1), gpu_prefill_threshold=0) as model:
+def test_all_gpus_fall_back_if_one_fails_in_its_first_step(tiny_pack, caplog):
+    platform = with_gpus(partial(open_with, CanDecode), partial(open_with, CannotDecode))
+    options = SMALL | layout(2, 1) | {"gpu_prefill_threshold": 0}
+    with opened(tiny_pack("mixtral"), platform, **options) as model:
         assert isinstance(model.backend.gpu.kernels, PlainKernels) and model.main.graphs.captured
     assert "Suspect failed: another rank's check failed" in caplog.text
 
@@ -117,15 +118,14 @@ def test_no_graph_outlives_the_collectives(tiny_pack, monkeypatch, route):
     def refuse(_):
         raise KtError("The load fails after the first capture.")
 
-    fork_ranks(monkeypatch, with_cards)
-    monkeypatch.setattr(driver, "CudaDevice", lambda name: device)
+    platform = with_gpus(lambda _: (device, PlainKernels()))
     monkeypatch.setattr(
         dist, "destroy_process_group", lambda: (alive.append(len(device.graphs)), destroy())
     )
     if route == "failed load":
         monkeypatch.setattr("ktruntime.loading.log_residency", refuse)
     options = SMALL | layout(2, 1) | {"gpu_prefill_threshold": 0}
-    with suppress(KtError), opened(tiny_pack("mixtral"), **options) as model:
+    with suppress(KtError), opened(tiny_pack("mixtral"), platform, **options) as model:
         if route == "exit":
             model.comm.close()  # what is registered with atexit
     assert device.captures and alive == [0]

@@ -1,58 +1,31 @@
-"""`plan`, `doctor`, and KTransformers' flags."""
+"""`ktruntime plan`."""
 
 import json
 import logging
+import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
-from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
-from ktruntime import cli
 from ktruntime.config.options import EngineOptions
-from ktruntime.hardware.gpus import UnusableCardError
 from ktruntime.hardware.machine_file import load_hardware
-from ktruntime.planning import members
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.ranks import plan_ranks
-from ktruntime.server import launch
+from ktruntime.planning.plan import RankSpec
+from ktruntime.planning.planner import plan_ranks
 from paths import ROOT
 from stepping import opened
 
 DOCS = ROOT / "docs"
-TWO_NODES = {"nodes": [{"cores": 4, "free_gb": 8, "bandwidth_gb_s": rate} for rate in (10, 30)]}
 
 
 @pytest.fixture
 def pack(tiny_pack):
     return tiny_pack("glm4_moe")
-
-
-@pytest.fixture
-def command(monkeypatch):
-    monkeypatch.setattr(cli, "log_to_stderr", lambda: None)
-
-    def run(*arguments, status=0):
-        result = CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False)
-        assert result.exit_code == status, result.output
-        return result.stdout or result.stderr
-
-    return run
-
-
-@pytest.fixture
-def hardware(tmp_path):
-    def write(values=TWO_NODES):
-        (tmp_path / "hardware.json").write_text(json.dumps(values))
-        return "--hardware", tmp_path / "hardware.json"
-
-    return write
 
 
 def test_loading_follows_the_plan(command, pack, caplog):
@@ -103,7 +76,7 @@ def test_each_stage_can_start_from_the_files_listed_for_it(command, tiny_pack, h
         for name in names:
             shutil.copy(pack / name, folder)
         stored = Pack(folder, whole=False).stored_parts()
-        group.append(members.Member(str(index), load_hardware(machine[1]), options, stored))
+        group.append(RankSpec(str(index), load_hardware(machine[1]), options, stored))
     plans = plan_ranks(Footprint.of_pack(Pack(pack)), group)
     assert [list(p.partition.layers) for p in plans] == [
         stage["layers"] for stage in planned["stages"]
@@ -119,16 +92,16 @@ def test_each_stage_can_start_from_the_files_listed_for_it(command, tiny_pack, h
     assert "2 hardware files for 1 stage" in command("plan", pack, *machine, *machine, status=1)
 
 
-def test_planning_imports_neither_torch_nor_numba(pack, hardware, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_planning_imports_neither_torch_nor_numba(pack, hardware):
     script = (
         "import sys; from ktruntime.cli import main; main(standalone_mode=False); "
-        "from ktruntime.planning import members, source; "
+        "from ktruntime.planning import planner, source; "
         "footprint = source.read_footprint(sys.argv[2], None, None); "
-        "assert members.default_tensor_size(footprint, members.ModelOptions()) == 1; "
+        "assert len(planner.plan_hosts(footprint, [], planner.ModelOptions())) == 1; "
         "assert not {'torch', 'numba'} & sys.modules.keys()"
     )
-    subprocess.run([sys.executable, "-c", script, "plan", pack, *hardware()], check=True)
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", script, "plan", pack, *hardware()], check=True, env=env)
 
 
 @pytest.mark.parametrize(
@@ -167,85 +140,10 @@ def test_bad_inputs_name_the_way_out(command, pack, hardware, tmp_path):
     for values, message in [
         ({"nodes": []}, "(nodes: "),
         ({"nodes": [{"cores": 2, "free_gb": -1}]}, "nodes.0.free_gb"),
-        (TWO_NODES | {"gpu": []}, "(gpu: Extra"),
+        ({"nodes": [{"cores": 2, "free_gb": 1}], "gpu": []}, "(gpu: Extra"),
         ({"nodes": 2 * [{"id": 1, "cores": 2, "free_gb": 1}]}, "same id"),
     ]:
         assert message in command("plan", pack, *hardware(values), status=1)
-
-
-def test_an_unusable_card_stops_loading_unless_the_cpu_is_asked_for(pack, monkeypatch):
-    def broken(_):
-        raise UnusableCardError("torch lacks CUDA.", "Install it.")
-
-    monkeypatch.setattr(members, "find_gpus", broken)
-    with pytest.raises(KtError, match="--device cpu"), opened(pack):
-        pass
-    with opened(pack, device="cpu") as model:
-        assert model.context == 1024
-
-
-def test_the_doctors_json_is_a_hardware_file(command, pack, hardware):
-    report = json.loads(command("doctor", pack, "--json"))
-    assert report["ok"] and report["checks"][-1]["name"] == "Self-check"
-    planned = json.loads(command("plan", pack, "--json", *hardware(report)))
-    assert planned["memory"]["host"]["free"] == int(report["hardware"]["available_gb"] * 10**9)
-    assert planned["estimated_decode_tok_s"] > 0
-
-
-def test_the_doctor_finds_one_flipped_byte(command, pack, tmp_path, monkeypatch):
-    monkeypatch.setattr("ktruntime.cli.doctor.examine.measure_bandwidth", lambda *_: 1e10)
-    file = shutil.copytree(pack, tmp_path / "pack") / "layer-002.experts-1.safetensors"
-    file.write_bytes((data := file.read_bytes())[:-1] + bytes([data[-1] ^ 1]))
-    table = command("doctor", file.parent, status=1)
-    assert re.search(f"error +Pack .*{file.name}.*\n +Fix: Copy or convert", table)
-
-
-@pytest.fixture
-def served(monkeypatch):
-    calls = []
-    monkeypatch.setattr(launch, "serve", lambda pack, engine, *_: calls.append((pack, engine)))
-    return calls
-
-
-def test_every_flag_of_ktransformers_reaches_a_setting(command, served):
-    line = """--kt-weight-path pack --kt-method AMXINT8 --kt-cpuinfer 60 --kt-threadpool-count 2
-        --kt-numa-nodes '0 1' --kt-num-gpu-experts 30 --kt-gpu-experts-ratio 0.1
-        --kt-expert-placement-strategy front-loading --kt-max-deferred-experts-per-token 2
-        --kt-gpu-prefill-token-threshold 400 --kt-enable-dynamic-expert-update
-        --chunked-prefill-size 4096 --max-total-tokens 9000 --context-length 8000
-        --disable-radix-cache"""
-    command("serve", *shlex.split(line))
-    cpu = {"expect_format": "amxint8", "threads": 60, "pools": 2, "numa_nodes": "0 1"}
-    gpu = {"gpu_experts": 30, "gpu_experts_ratio": 0.1, "expert_placement": "front-loading"}
-    gpu |= {"deferred_experts": 2, "gpu_prefill_threshold": 400, "dynamic_experts": True}
-    sizes = {"chunk_size": 4096, "kv_tokens": 9000, "context": 8000, "prefix_cache": False}
-    assert served == [(Path("pack"), EngineOptions(**cpu, **gpu, **sizes))]
-    page = (DOCS / "from-ktransformers.md").read_text()
-    assert all(f"`{flag}" in page for flag in re.findall(r"--[a-z-]+", line))
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "",
-        "pack --kt-weight-path other",
-        "pack --kt-method FP8",
-        "pack --kt-numa-nodes 0 1",
-        "pack --kt-expert-placement-strategy random",
-        "pack --mem-fraction-static 0.9",
-    ],
-)
-def test_what_has_no_counterpart_is_a_usage_error(command, served, line):
-    command("serve", *line.split(), status=2)
-    assert not served
-
-
-def test_the_examples_in_the_docs_work(command, served):
-    page = (DOCS / "from-ktransformers.md").read_text().replace("\\\n", "")
-    lines = re.findall(r"(?m)^ktruntime (serve .*)", page)
-    for line in lines:
-        command(*shlex.split(line))
-    assert len(served) == len(lines) > 1
 
 
 def test_the_docs_show_what_plan_prints(command, shared_models, tmp_path, monkeypatch):

@@ -2,20 +2,17 @@
 
 import pickle
 import random
-import sys
 from dataclasses import replace
 from functools import cache
-from types import SimpleNamespace
 
 import pytest
 
 from ktformats.errors import KtError
 from ktruntime.config.options import ModelOptions
-from ktruntime.hardware import gpus as cards
 from ktruntime.hardware.machine import GB, Gpu
 from ktruntime.hardware.machine_file import parse_hardware
-from ktruntime.planning.members import Member
-from ktruntime.planning.ranks import plan_ranks
+from ktruntime.planning.plan import RankSpec
+from ktruntime.planning.planner import plan_ranks
 from ktruntime.planning.source import read_footprint
 from specs import reusing_layers
 from sysfs import machine
@@ -38,7 +35,7 @@ def group(hosts, size=1, stages=None, **options):
     stages = stages or len(hosts)
     options = ModelOptions(tensor_parallel_size=size, pipeline_parallel_size=stages, **options)
     ranks = range(size * stages // len(hosts))
-    return [Member(str(i), h, options, None, rank) for i, h in enumerate(hosts) for rank in ranks]
+    return [RankSpec(str(i), h, options, None, rank) for i, h in enumerate(hosts) for rank in ranks]
 
 
 def pools(plans):
@@ -66,12 +63,10 @@ def test_any_group_covers_the_model_within_its_hosts(model, seed):
     ]
     assert [part.index for plan in plans[::size] for part in plan.footprint.layers] == [*range(24)]
     assert len({(plan.context, plan.pages) for plan in plans}) == 1
-    assert (
-        len({(plan.partition.stage, plan.card and plan.card.experts) for plan in plans}) == stages
-    )
-    assert all(plan.card.budget.total <= plan.card.gpu.free for plan in plans if plan.card)
+    assert len({(plan.partition.stage, plan.gpu and plan.gpu.experts) for plan in plans}) == stages
+    assert all(plan.gpu.budget.total <= plan.gpu.info.free for plan in plans if plan.gpu)
     for index, hardware in enumerate(hosts):
-        here = [plan for plan in plans if plan.machine == str(index)]
+        here = [plan for plan in plans if plan.host_id == str(index)]
         cpus = [cpu for plan in here for pool in plan.pools for cpu in pool.cpus]
         spare = len(here) + (index == 0) if hardware.gpus else 0
         assert len(set(cpus)) == len(cpus) >= hardware.topology.threads - spare
@@ -109,11 +104,11 @@ def test_the_ranks_of_a_host_divide_its_cores(model, hardware, size, options, ex
 
 def test_ranks_keep_to_their_own_affinity_masks(model, tmp_path):
     tree, masks = machine(tmp_path, [(8, 64)]), [{5, 6, 7}, {0}]
-    members = [
-        replace(member, hardware=tree.hardware(allowed=mask))
-        for member, mask in zip(group([host()], 2), masks)
+    ranks = [
+        replace(rank, hardware=tree.hardware(allowed=mask))
+        for rank, mask in zip(group([host()], 2), masks)
     ]
-    plans = plan_ranks(model(QWEN), members)
+    plans = plan_ranks(model(QWEN), ranks)
     assert [set(plan.pools[0].cpus) for plan in plans] == masks
     assert sum(plan.host.free for plan in plans) <= 64 * GB
 
@@ -144,93 +139,64 @@ def test_no_stage_begins_with_a_layer_that_borrows_its_selection(model):
         plan_ranks(footprint, group([host([(8, 500)])] * 64))
 
 
-def storing(footprint, members, *runs):
+def storing(footprint, ranks, *runs):
     ends = {"embedding", "head"}
     disks = [{f"layer-{i:03}" for i in run} | (set() if run.start else ends) for run in runs]
-    return plan_ranks(footprint, [replace(m, stored=frozenset(d)) for m, d in zip(members, disks)])
+    return plan_ranks(footprint, [replace(m, stored=frozenset(d)) for m, d in zip(ranks, disks)])
 
 
 def test_a_stage_gets_only_layers_that_all_its_ranks_have(model):
-    footprint, members = model(GRANITE), group([host()] * 2, size=2)
-    plans = storing(footprint, members, range(24), range(5), range(2, 24), range(24))
+    footprint, ranks = model(GRANITE), group([host()] * 2, size=2)
+    plans = storing(footprint, ranks, range(24), range(5), range(2, 24), range(24))
     assert layers(plans[::2]) == [(0, 5), (5, 24)]
     with pytest.raises(KtError, match=r"Stage 1 \(rank 3\) lacks .* layer-\{020..023\}\.\*\. Copy"):
-        storing(footprint, members, range(5), range(5), range(2, 24), range(2, 20))
+        storing(footprint, ranks, range(5), range(5), range(2, 24), range(2, 20))
     with pytest.raises(
         KtError, match=r"Stage 0 \(rank 0\) lacks .* embedding\.\* layer-000\.\* head"
     ):
-        storing(footprint, members, range(1, 24), range(24), range(24), range(24))
+        storing(footprint, ranks, range(1, 24), range(24), range(24), range(24))
 
 
 def test_the_mtp_layer_is_on_the_first_stage_if_its_files_are(model, caplog):
     footprint = replace(model("GLM-4.7"), files=("config.json",))
-    members = group([host([(8, 200)])] * 2, size=2)
-    assert [p.footprint.drafts for p in plan_ranks(footprint, members)] == [True] * 2 + [False] * 2
-    assert not storing(footprint, members, *[range(92)] * 4)[0].footprint.drafts
+    ranks = group([host([(8, 200)])] * 2, size=2)
+    assert [p.footprint.drafts for p in plan_ranks(footprint, ranks)] == [True] * 2 + [False] * 2
+    assert not storing(footprint, ranks, *[range(92)] * 4)[0].footprint.drafts
     assert "MTP layer is not on disk" in caplog.text and "mtp-000.*" in caplog.text
 
 
 def test_a_stage_of_dense_layers_has_no_experts(model):
-    members = group([host([(8, 500)], [Gpu("A", 80 * GB)])] * 2, gpu_experts=2)
-    dense, routed = storing(model("DeepSeek-R1"), members, range(3), range(3, 61))
-    assert (dense.host.experts, dense.card.experts, routed.card.experts) == (0, 0, 2 * 58)
+    ranks = group([host([(8, 500)], [Gpu("A", 80 * GB)])] * 2, gpu_experts=2)
+    dense, routed = storing(model("DeepSeek-R1"), ranks, range(3), range(3, 61))
+    assert (dense.host.experts, dense.gpu.experts, routed.gpu.experts) == (0, 0, 2 * 58)
 
 
-def test_a_card_whose_cache_another_stage_limits_holds_more_experts(model):
+def test_a_gpu_whose_cache_another_stage_limits_holds_more_experts(model):
     large, small = (host([(8, 500)], [Gpu("A", size * GB)]) for size in (47, 10))
     runs = range(47), range(47, 94)
     even, limited = (
         storing(model("Qwen3-235B-A22B"), group([large, other]), *runs)[0]
         for other in (large, small)
     )
-    assert limited.pages < even.pages and limited.card.experts > even.card.experts
+    assert limited.pages < even.pages and limited.gpu.experts > even.gpu.experts
 
 
-CARD = Gpu("A", 24 * GB)
+GPU = Gpu("A", 24 * GB)
 
 
 @pytest.mark.parametrize(
-    "members, message",
+    "ranks, message",
     [
         (group([host([(2, 64)])], 4), "Rank 0: 4 ranks .* only 2 .* --oversubscribe"),
         (group([host(cpu_quota=1)], 2), "2 ranks .* only 1 "),
-        (group([host(gpus=[CARD])], 2), "Rank 1: cuda:1 is needed.* fewer ranks"),
-        (group([host(gpus=[CARD, Gpu("B", GB)])], 2), r"Rank 1: Not enough memory on cuda:1 \(B\)"),
-        (group([host(gpus=[replace(CARD, uuid="GPU-1")] * 2)], 2), "Rank 1: .* card of rank 0"),
+        (group([host(gpus=[GPU])], 2), "Rank 1: cuda:1 is needed.* fewer ranks"),
+        (group([host(gpus=[GPU, Gpu("B", GB)])], 2), r"Rank 1: Not enough memory on cuda:1 \(B\)"),
+        (group([host(gpus=[replace(GPU, uuid="GPU-1")] * 2)], 2), "Rank 1: .* GPU of rank 0"),
         (group([host([(8, 12)])], 2), "Rank 0: Not enough memory in its part of the host"),
         (group([host()], 2)[:1], "need 2 rank.* there are 1"),
-        ([*group([host()], 2)[:1], *group([host(gpus=[CARD])], 2)[:1]], "Rank 1: Either all"),
+        ([*group([host()], 2)[:1], *group([host(gpus=[GPU])], 2)[:1]], "Rank 1: Either all"),
     ],
 )
-def test_refusals_name_the_rank_and_the_way_out(model, members, message):
+def test_refusals_name_the_rank_and_the_way_out(model, ranks, message):
     with pytest.raises(KtError, match=message):
-        plan_ranks(model(QWEN), members)
-
-
-def test_cards_are_surveyed_by_uuid_and_without_being_used(tmp_path, monkeypatch, caplog):
-    """CUDA sees three of four cards, in another order. Its stand-in cannot be asked for memory."""
-    tree = machine(tmp_path, [(1, 8)])
-    tree.write("dev/nvidia0", "")
-    tree.write("sys/bus/pci/devices/0000:c1:00.0/numa_node", 1)
-    tree.write("sys/bus/pci/devices/0000:01:00.0/numa_node", -1)
-    common = {"name": "A", "total_memory": 24 << 30, "pci_domain_id": 0, "pci_device_id": 0}
-    seen = [
-        SimpleNamespace(uuid=uuid, pci_bus_id=bus, major=major, **common)
-        for uuid, bus, major in [("c", 0xC1, 9), ("a", 0x01, 8), ("d", 0x02, 7)]
-    ]
-    api = SimpleNamespace(
-        is_available=lambda: True, device_count=lambda: 3, get_device_properties=seen.__getitem__
-    )
-    api.empty_cache = lambda: None
-    torch = SimpleNamespace(cuda=api, version=SimpleNamespace(cuda="13.0"))
-    monkeypatch.setitem(sys.modules, "torch", torch)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
-
-    assert [gpu.free >> 20 for gpu in cards.survey_gpus(tmp_path)] == [24064, 24064, 0]
-    assert "nvidia-smi did not answer" in caplog.text
-    table = "GPU-a, 2512\nGPU-b, [N/A]\nGPU-c, 20512\nGPU-d, 9000"
-    tree.write("nvidia-smi", f"#!/bin/sh\necho '{table}'")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    surveyed = [(gpu.free >> 20, gpu.node) for gpu in cards.survey_gpus(tmp_path)]
-    assert surveyed == [(20000, 1), (2000, None), (0, None)]
+        plan_ranks(model(QWEN), ranks)

@@ -1,0 +1,83 @@
+"""Divides a rank's RAM among weights, buffers and the KV cache.
+
+Experts that are on the GPU stay in RAM as well, so that others can take their slots.
+"""
+
+from dataclasses import replace
+from math import inf
+
+from ktformats.blocks.block import split_blocks
+from ktformats.blocks.state import pages_for
+from ktformats.codecs.tiles import BLOCK
+from ktkernels.threads.topology import Pool
+from ktruntime.backends.cpu.memory import page_bytes
+from ktruntime.planning.footprint import Footprint, slice_width
+from ktruntime.planning.gpu_memory import ring_bytes
+from ktruntime.planning.numa import choose_pools, node_room, pools_by_node
+from ktruntime.planning.plan import AMPLE_TOKENS, Budget, RankSpec, kv_page_bounds
+
+CACHE_FRACTION = 0.5  # of the RAM that is left, unless the user asks for more
+ATTENTION_SPAN = 256  # positions in one partial result of the CPU's attention
+MOST_PARTIAL_BYTES = 256 << 20
+WORKER_SCRATCH = 2 << 20
+
+
+def plan_host(
+    footprint: Footprint, rank: RankSpec, most_pages: int, notes: list[str]
+) -> tuple[list[Pool], Budget, int]:
+    """Also returns the KV cache's pages. The caller checks that the budget fits."""
+    hardware, options, topology = rank.hardware, rank.options, rank.hardware.topology
+    page = host_page_bytes(footprint, options.kv_bits)
+    least, most = kv_page_bounds(footprint.model, options, False)
+
+    def budget(pools: int, threads: int, wanted_pages: int, limit: float = inf) -> Budget:
+        host = Budget(hardware.available, 0, 0, host_buffer_bytes(footprint, rank, pools, threads))
+        if options.backend != "reference":  # which holds no weights
+            dense = footprint.embedding + (0 if rank.gpu else footprint.dense)
+            host = replace(host, dense=dense, experts=footprint.experts(pools))
+        spare = min((host.free - host.total) * CACHE_FRACTION, limit - host.total)
+        pages = max(least, min(most, most_pages, wanted_pages, int(spare) // page))
+        return host if rank.gpu else replace(host, cache=page * pages)
+
+    # A node is worth more than a long context, so nodes need room only for a modest cache.
+    modest = pages_for(min(options.context or footprint.model.context, AMPLE_TOKENS))
+    size = budget(options.pools or len(topology.nodes), topology.threads, modest).total
+    spare_cores = 1 + footprint.partition.leads if rank.gpu else 0
+    pools = choose_pools(rank, size, spare_cores, notes)
+    bound = pools_by_node(pools).items()
+    limit = min((node_room(hardware, node) * len(pools) // n for node, n in bound), default=inf)
+    host = budget(len(pools), sum(len(pool.cpus) for pool in pools), most, limit)
+    return pools, host, host.cache // page
+
+
+def host_page_bytes(footprint: Footprint, kv_bits: int) -> int:
+    """One page of the KV cache, over all layers."""
+    return sum(sum(page_bytes(shape, kv_bits)) for shape in footprint.caches)
+
+
+def host_buffer_bytes(footprint: Footprint, rank: RankSpec, pools: int, threads: int) -> int:
+    """A generous estimate."""
+    model, partition, options = footprint.model, footprint.partition, rank.options
+    tokens, context = options.chunk_size, options.context or model.context
+    context = min(context, options.kv_tokens or context)
+    layers = [layer.split(partition.rank, partition.size)[0] for layer in set(model.layers)]
+    heads = max(layer.mixer.heads for layer in layers)
+    head_dim = max(layer.mixer.state()[0].value_dim for layer in layers)
+
+    # Floats for each token.
+    width = min(model.moe.width, slice_width(model, partition.size))
+    experts = 3 * model.router.top_k * (width + 2 * BLOCK * pools) + (8 + pools) * model.hidden
+    dense = 8 * heads * head_dim + 3 * sum({layer.ffn.dense_width for layer in layers})
+    vocab = split_blocks(model.vocab, partition.rank, partition.size)
+    logits = 0 if partition.stage else len(vocab)
+    gathered = model.vocab if partition.leads and partition.size > 1 else 0
+
+    spans = min(tokens, 4 * threads) * heads * -(-context // ATTENTION_SPAN)
+    step = 4 * tokens * (experts + dense + logits + gathered)
+    step += min(4 * spans * (head_dim + 32), MOST_PARTIAL_BYTES)
+    step += tokens * (context // 16)  # page tables
+    if any(layer.mixer.selected for layer in layers):
+        step += context * (tokens // 4 + 4 * threads)
+    streams = rank.gpu and options.gpu_prefill_threshold != 0
+    ring = ring_bytes(model, partition.size) if streams else 0
+    return (1 + footprint.drafts) * step + threads * WORKER_SCRATCH + ring

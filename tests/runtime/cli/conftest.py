@@ -1,0 +1,32 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from ktruntime import cli
+
+TWO_NODES = {"nodes": [{"cores": 4, "free_gb": 8, "bandwidth_gb_s": rate} for rate in (10, 30)]}
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """Runs `ktruntime` in this process, and returns what it prints."""
+    monkeypatch.setattr(cli, "log_to_stderr", lambda: None)
+
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(cli.main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.stdout or result.stderr
+
+    return run
+
+
+@pytest.fixture
+def hardware(tmp_path):
+    """Writes a hardware file, and returns the arguments that name it."""
+
+    def write(values=TWO_NODES):
+        (tmp_path / "hardware.json").write_text(json.dumps(values))
+        return "--hardware", tmp_path / "hardware.json"
+
+    return write
