@@ -112,10 +112,11 @@ def test_the_kernels_compile_and_agree_for_a_cpu_without_avx512():
     features = "+avx2,+avx,+fma,+f16c,+bmi,+bmi2,+popcnt,+sse4.2"
     older = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": features}
     tests = "tests/runtime/backends/test_operations.py", f"{__file__}"
-    chosen = "test_attention_matches or (every_instruction_set and avx2)"
+    chosen = "(attention and -cpu) or (every_instruction_set and avx2)"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", chosen]
     result = subprocess.run(command, env=older, capture_output=True, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout
+    assert int(re.search(r"(\d+) passed", result.stdout)[1]) > 1  # both halves matched something
 
 
 @x86_only
