@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ktformats.blocks.state import Paged
+from ktformats.codecs.tiles import BLOCK
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
 from ktformats.parts import Part, TensorSpec
@@ -38,7 +39,8 @@ class SelfCheck:
         self.pack, reference = pack, ReferenceBackend(PackWeights(pack))
         layers = [part for part in pack.parts.values() if part.layer]
         specs = [s for part in layers for s in part.tensors.values() if s.storage == "dense"]
-        by_size = sorted(specs, key=lambda spec: prod(spec.shape))
+        # Over only a few rows, the error would scatter.
+        by_size = sorted(specs, key=lambda spec: (len(spec.held[0]) < BLOCK, prod(spec.shape)))
         dense = {pack.encoding(spec): spec for spec in reversed(by_size)}.values()
         self.expert_parts = {
             (pack.encoding(part.tensors["up"]), pack.encoding(part.tensors["down"])): part
