@@ -16,6 +16,8 @@ from safetensors.torch import load_file
 from ktformats.families import read_architecture
 from ktformats.parts import model_parts
 
+# For DeepSeek and GLM models that no other test shares
+SMALL = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
 PROSE = (
     "Hello there, it's 1234567 o'clock and THEY'LL say we've won 3.14159 times!\n\n"
     "混合专家模型在2025年很流行，GPU和CPU都能跑。日本語のテキスト、カタカナ。한국어 문장.\r\n"

@@ -17,7 +17,8 @@ from ktconvert.origin import open_origin
 from ktformats.pack.reader import Pack
 from pack_edits import edit_manifest
 
-SIZES = {"num_hidden_layers": 6, "n_routed_experts": 4, "moe_intermediate_size": 128}
+SIZES = {"num_hidden_layers": 6, "n_routed_experts": 4, "head_dim": 32}
+SIZES |= dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 128)
 MODEL = {"family": "glm4_moe", "mtp": True, **SIZES}
 OPTIONS = ("--to", "amxint8", "--numa", "2")
 

@@ -16,15 +16,16 @@ from ktformats.pack.weights import PackWeights
 
 # Relative RMS error on Gaussian weights, and the rounding of a float format
 BOUNDS = {"int8": 0.01, "int4": 0.095, "bf16": 2**-8, "f16": 0, "f32": 0}
+SMALL = {"num_hidden_layers": 2, "moe_intermediate_size": 192}  # still with a short FP8 block
 ENCODINGS = [
     ("granitemoe", {"quant": "fp8", "shards": 3}),  # stacked experts
     ("kimi_k2", {"quant": "fp8", "shards": 3}),
-    ("qwen3_moe", {"quant": "fp8-bf16-scales"}),
-    ("deepseek_v32", {"quant": "fp8-ue8m0"}),
-    ("glm4_moe", {"quant": "fp8-channel"}),
+    ("qwen3_moe", {"quant": "fp8-bf16-scales", **SMALL}),
+    ("deepseek_v32", {"quant": "fp8-ue8m0", **SMALL}),
+    ("glm4_moe", {"quant": "fp8-channel", **SMALL}),
     ("kimi_k2", {"quant": "int4"}),
-    ("deepseek_v3", {"dtype": torch.float16}),
-    ("deepseek_v3", {"dtype": torch.float32}),
+    ("deepseek_v3", {"dtype": torch.float16, **SMALL}),
+    ("deepseek_v3", {"dtype": torch.float32, **SMALL}),
 ]
 
 
@@ -99,8 +100,8 @@ def test_tensor_files_do_not_depend_on_how_rows_are_cut_into_jobs(
     ("options", "expected"),
     [
         ({}, ("bf16", "bf16", "bf16")),
-        ({"dtype": torch.float16}, ("f16", "f16", "f16")),
-        ({"dtype": torch.float32}, ("f32", "f32", "f32")),
+        ({"dtype": torch.float16, **SMALL}, ("f16", "f16", "f16")),
+        ({"dtype": torch.float32, **SMALL}, ("f32", "f32", "f32")),
     ],
 )
 def test_exact_tensors_are_not_rounded(checkpoint, tiny_pack, options, expected):

@@ -44,7 +44,7 @@ def split(path, tensors):
 @pytest.mark.parametrize("family", ["deepseek_v3", "mixtral"])
 def test_split_q4_k_m(checkpoint, big_tmp_path, family):
     """The experts are 320 wide, so llama.cpp gives `down` an older type than gate and up."""
-    folder, model = checkpoint(family, gaussian=True)
+    folder, model = checkpoint(family, gaussian=True, num_hidden_layers=2)
     [path] = tiny_gguf.write(folder, big_tmp_path / "m.gguf", types="F16")
     parts = split(quantize(path, "Q4_K_M"), 10)
     source, types = open_gguf(parts), set()
@@ -58,7 +58,9 @@ def test_split_q4_k_m(checkpoint, big_tmp_path, family):
             assert tiny_gguf.distance_from_grid(values.numpy(), np.roll(levels, 32, axis=0)) > 0.5
     assert "Q4_K" in types and types & {"Q5_0", "Q5_1", "Q8_0"}
     convert(parts, big_tmp_path / "pack")
-    assert Pack(big_tmp_path / "pack").architecture == read_architecture(tiny.config(family))
+    assert Pack(big_tmp_path / "pack").architecture == read_architecture(
+        tiny.config(family, num_hidden_layers=2)
+    )
 
 
 def test_merged_parts_are_one_file_again(written, big_tmp_path):

@@ -36,13 +36,13 @@ def test_a_split_file_gives_the_same_pack(written, big_tmp_path):
 
 @pytest.mark.parametrize("donor", ["gguf", "safetensors"])
 def test_mtp_comes_from_another_file(checkpoint, tiny_pack, big_tmp_path, donor):
-    folder = checkpoint("deepseek_v3", mtp="own")[0]
+    folder = checkpoint("deepseek_v3", mtp="own", **tiny_gguf.SMALL)[0]
     [main] = tiny_gguf.write(folder, big_tmp_path / "main.gguf", types="BF16", mtp="drop")
     [mtp] = tiny_gguf.write(folder, big_tmp_path / "mtp.gguf", types="BF16", mtp="only")
     pack = big_tmp_path / "pack"
     convert(main, pack, to="amxint8", numa=2, mtp_from=mtp if donor == "gguf" else folder)
     assert Pack(pack).architecture.mtp_layers == 1
-    assert_same_weights(pack, tiny_pack("deepseek_v3", mtp="own"))
+    assert_same_weights(pack, tiny_pack("deepseek_v3", mtp="own", **tiny_gguf.SMALL))
 
 
 @pytest.mark.parametrize("name", ["blk.1.attn_v_b.weight", "blk.2.ffn_up_exps.weight"])

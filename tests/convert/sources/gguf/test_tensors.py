@@ -16,7 +16,7 @@ from ktconvert.sources.gguf.quants import NIBBLE_LAYOUTS, to_floats
 from ktconvert.sources.open import open_gguf
 from ktconvert.sources.source import NIBBLE_TYPES
 from ktformats.families import read_architecture
-from tiny_gguf import original, stored_specs
+from tiny_gguf import SMALL, original, stored_specs
 
 RUNS = [slice(0, 1), slice(5, 6), slice(3, 3), slice(31, 133), slice(64, None), slice(7, 10**6)]
 
@@ -37,7 +37,7 @@ def differing(source, saved):
 )
 def test_every_tensor_and_the_architecture_survive(checkpoint, big_tmp_path, family, fused):
     has_mtp = family in ("deepseek_v3", "glm_moe_dsa_shared", "glm4_moe")
-    folder, model = checkpoint(family, mtp="own") if has_mtp else checkpoint(family)
+    folder, model = checkpoint(family, **({"mtp": "own", **SMALL} if has_mtp else {}))
     [path] = tiny_gguf.write(folder, big_tmp_path / "m.gguf", types="BF16", fused=fused)
     source = open_gguf(path)
     config = json.loads((folder / "config.json").read_text())
@@ -70,7 +70,7 @@ def test_a_changed_tensor_is_noticed(checkpoint, written):
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_biases_are_permuted_with_their_rows(checkpoint, big_tmp_path, fused):
-    folder, model = checkpoint("granitemoe", attention_bias=True)
+    folder, model = checkpoint("granitemoe", attention_bias=True, num_hidden_layers=1)
     [path] = tiny_gguf.write(folder, big_tmp_path / "m.gguf", fused=fused)
     assert not differing(open_gguf(path), model.saved)
 
@@ -86,7 +86,7 @@ def test_early_mixtral_files_have_a_tensor_for_each_expert(checkpoint, written):
 
 
 def test_an_mtp_only_file(checkpoint, big_tmp_path):
-    folder, model = checkpoint("glm4_moe", mtp="own")
+    folder, model = checkpoint("glm4_moe", mtp="own", **SMALL)
     source = open_gguf(tiny_gguf.write(folder, big_tmp_path / "mtp.gguf", mtp="only")[0])
     assert {spec.part for spec, _ in stored_specs(source)} == {"embedding", "head", "mtp-000"}
     assert not differing(source, model.saved)
