@@ -10,9 +10,10 @@ from torch.nn.functional import pad
 
 from ktformats.codecs.codec import Codec
 from ktformats.codecs.tiles import BLOCK, PANEL, hadamard
-from ktkernels.codecs.int4 import round_block
+from ktkernels.codecs import int4
 from ktkernels.codecs.quantize import Quantized
 
+ROUND_BLOCK = {"int4": int4.round_block}  # for each codec in the recipe's CALIBRATED
 SPAN = 2048  # errors travel within this many columns, so that cost is linear in a matrix's width
 
 
@@ -56,7 +57,7 @@ def round_with_feedback(weights: Tensor, factors: list[Tensor], codec: Codec) ->
             carried = upper[:start, block].T @ errors[:start]
             aims = torch.addmm(errors[block], inverse.T, carried)
             feedback = (inverse / inverse.diagonal()[:, None]).contiguous()
-            round_block(aims, rows, feedback, next(units), codes.stride(0), scratch)
+            ROUND_BLOCK[codec.name](aims, rows, feedback, next(units), codes.stride(0), scratch)
             squares += errors[block].sub_(aims).square().sum(0)
     error = float((squares.double() * scales.double().square()).sum())
     return Quantized(codes.numpy(), scales.numpy(), error, energy)
