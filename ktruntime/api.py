@@ -3,10 +3,10 @@
 import operator
 import threading
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from ktformats.errors import KtError
 from ktformats.pack.reader import TOKENIZER, Pack
@@ -38,16 +38,13 @@ class PackTokenizer:
         return tokenizer.decode(listed)
 
 
-class LoadedPack:
+class LoadedPack(AbstractContextManager["LoadedPack"]):
     """Calls from several threads take turns."""
 
     def __init__(self, pack: Pack, options: EngineOptions) -> None:
         self._sampling = default_sampling(pack)
         self._engine = Engine(pack, options)
         self._lock = threading.Lock()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

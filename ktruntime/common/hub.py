@@ -33,7 +33,7 @@ class MissingFileError(KtError):
 
 
 def ask_hub(name: str, request: Callable[[], Result], first: bool = False) -> Result:
-    """Retries what may pass. The `first` request gives up soon: there may be no network at all."""
+    """Retries transient errors. The `first` request gives up soon: there may be no network."""
     from huggingface_hub import errors
 
     waits = list(WAITS[:1] if first else WAITS)
@@ -43,10 +43,10 @@ def ask_hub(name: str, request: Callable[[], Result], first: bool = False) -> Re
         try:
             return request()
         except kinds as error:
-            if refusal := _refusal(name, error):
-                raise refusal from None
+            if permanent := _permanent_error(name, error):
+                raise permanent from None
             cause = " ".join(str(error).split()) or type(error).__name__
-            if not (waits and _may_pass(error, first)):
+            if not (waits and _is_transient(error, first)):
                 raise UnreachableError(
                     f"{name} could not be read from the Hub ({cause}). Check the name and the "
                     "connection, then run the same command again: finished files are kept."
@@ -55,8 +55,8 @@ def ask_hub(name: str, request: Callable[[], Result], first: bool = False) -> Re
             time.sleep(waits.pop(0))
 
 
-def _refusal(name: str, error: Exception) -> Exception | None:
-    """What no better connection would mend."""
+def _permanent_error(name: str, error: Exception) -> Exception | None:
+    """The error to raise if retrying cannot help."""
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
@@ -82,11 +82,11 @@ def _refusal(name: str, error: Exception) -> Exception | None:
     return error if number and getattr(error, "filename", None) else None  # a local file's fault
 
 
-def _may_pass(error: BaseException, first: bool) -> bool:
+def _is_transient(error: BaseException, first: bool) -> bool:
     from huggingface_hub import errors
 
     if isinstance(error, errors.LocalEntryNotFoundError):  # the client has had its own retries
-        return not first and error.__cause__ is not None and _may_pass(error.__cause__, first)
+        return not first and error.__cause__ is not None and _is_transient(error.__cause__, first)
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code >= 500 or error.response.status_code in (408, 429)
     return not isinstance(error, errors.OfflineModeIsEnabled)

@@ -1,4 +1,4 @@
-"""Keeps torch's own threads asleep. Once woken, they go on spinning beside the pool's."""
+"""Keeps torch's OpenMP threads asleep. Once woken, they spin and slow our thread pool down."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -17,9 +17,9 @@ class SchemaError(KtError):
 
 class Constraint:
     def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
-        twin = _in_use.get((vocabulary, grammar))
+        earlier = _in_use.get((vocabulary, grammar))
         self._start: LLMatcher = (
-            twin._start if twin else LLMatcher(vocabulary, grammar, log_level=0)
+            earlier._start if earlier else LLMatcher(vocabulary, grammar, log_level=0)
         )
         self._matcher = self._start.deep_copy()
         _in_use[vocabulary, grammar] = self

@@ -6,8 +6,9 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Container, Generator
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 Plan = dict[Job, Segment]
 
 
-class Engine:
+class Engine(AbstractContextManager["Engine"]):
     def __init__(
         self, pack: Pack, options: EngineOptions, on_failure: Callable[[str], None] | None = None
     ) -> None:
@@ -51,9 +52,6 @@ class Engine:
         self._jobs: dict[int, Job] = {}
         self._open: deque[Callable[[], list[Update]]] = deque()  # each finishes a step
         self._closed = False
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -176,10 +174,10 @@ class Engine:
             end = segment.start + len(segment.tokens)
             self.prefilled += max(0, min(end, len(job.request.prompt)) - segment.start)
             if job in drafts:
-                updates += (news := job.verify(rows, drafts[job]))
-                end = segment.start + len(news)
+                updates += (new := job.verify(rows, drafts[job]))
+                end = segment.start + len(new)
                 speculator.drafted += len(drafts[job])
-                speculator.accepted += len(news) - 1
+                speculator.accepted += len(new) - 1
             elif segment.logits:
                 updates += job.read(rows, end)
             done.append((job, segment, end, first))

@@ -112,7 +112,7 @@ class Sampler:
         return token
 
     def peek(self, logits: np.ndarray, position: int) -> int:
-        """What `sample` would pick. It leaves no trace."""
+        """What `sample` would pick. It changes no penalty counts."""
         sampling, logits = self._sampling, self.adjusted(logits)
         if sampling.temperature < GREEDY_BELOW:
             return int(logits.argmax())

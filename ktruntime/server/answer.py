@@ -33,7 +33,7 @@ class Answer(Response):
         super().__init__()
         self._link, self._writer, self._stream = link, writer, stream
         self._generation, self._open = generation, generation.open
-        self._news: deque[Update | ApiError] = deque()
+        self._queue: deque[Update | ApiError] = deque()
         self._backlog = 0  # the tokens in it
         self._writing = self._paused = False
         self._wake = asyncio.Event()
@@ -41,13 +41,15 @@ class Answer(Response):
         self._outcome = "disconnected"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        watcher = asyncio.create_task(self._watch_disconnect(receive))
         try:
-            await self._link.submit([choice.request for choice in self._open.values()], self._hear)
+            await self._link.submit(
+                [choice.request for choice in self._open.values()], self._enqueue
+            )
             await (self._send_stream if self._stream else self._send_whole)(send)
             await send({"type": "http.response.body"})
         except ApiError as error:
-            self._note(error)
+            self._record_error(error)
             await error.response(Request(scope))(scope, receive, send)
         finally:
             watcher.cancel()
@@ -59,14 +61,14 @@ class Answer(Response):
         while self._open:
             self._link.cancel(self._open.popitem()[0])
 
-    async def _watch(self, receive: Receive) -> None:
+    async def _watch_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._hear(ApiError(CLIENT_LEFT, 499))
+        self._enqueue(ApiError(CLIENT_LEFT, 499))
 
-    def _hear(self, news: Update | ApiError) -> None:
-        self._news.append(news)
-        self._backlog += _weight(news)
+    def _enqueue(self, update: Update | ApiError) -> None:
+        self._queue.append(update)
+        self._backlog += _token_count(update)
         self._wake.set()
         if self._writing and self._backlog >= MOST_BACKLOG:
             self._pause(True)
@@ -78,8 +80,8 @@ class Answer(Response):
                 self._link.pause(id, paused)
 
     def _deltas(self) -> Iterator[Delta]:
-        while self._news:
-            self._backlog -= _weight(update := self._news.popleft())
+        while self._queue:
+            self._backlog -= _token_count(update := self._queue.popleft())
             if isinstance(update, ApiError):
                 if self._open:
                     raise update
@@ -131,7 +133,7 @@ class Answer(Response):
             if not self._open:
                 yield from self._writer.end()
         except ApiError as error:
-            self._note(error)
+            self._record_error(error)
             self._cancel()
             yield from self._writer.failed(error)
 
@@ -145,14 +147,14 @@ class Answer(Response):
                 await asyncio.sleep(0)
         self._writing = False
 
-    def _note(self, error: ApiError) -> None:
+    def _record_error(self, error: ApiError) -> None:
         self._outcome = {499: "disconnected", 429: "refused"}.get(error.status, "error")
         if self._outcome == "error":
             log.warning("A request failed: %s", error)
 
 
-def _weight(news: Update | ApiError) -> int:
-    return len(news.prompt_scores) if isinstance(news, Update) and news.prompt_scores else 1
+def _token_count(update: Update | ApiError) -> int:
+    return len(update.prompt_scores) if isinstance(update, Update) and update.prompt_scores else 1
 
 
 def _slices(pieces: Iterable[bytes]) -> Iterator[bytes]:

@@ -38,11 +38,11 @@ class Server(uvicorn.Server):
         self._service = service
 
     async def run_with_engine(self, listener: socket.socket, connection: socket.socket) -> None:
-        following = asyncio.create_task(self._service.link.follow(connection))
-        following.add_done_callback(lambda _: setattr(self, "should_exit", True))
+        reading = asyncio.create_task(self._service.link.read_messages(connection))
+        reading.add_done_callback(lambda _: setattr(self, "should_exit", True))
         await self.serve([listener])
         self._service.link.close()
-        await following
+        await reading
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         link, seconds = self._service.link, self._service.options.drain_seconds

@@ -98,7 +98,7 @@ class EngineLink:
         if self._writer:
             self._writer.transport.abort()
 
-    async def follow(self, connection: socket.socket) -> None:
+    async def read_messages(self, connection: socket.socket) -> None:
         """Handles the engine's messages until it ends or is closed."""
         reader, self._writer = await asyncio.open_unix_connection(sock=connection)
         watchdog = asyncio.create_task(self._watch())

@@ -91,8 +91,8 @@ def _serve(connection: Connection, pack: Path, options: EngineOptions) -> None:
                 reported = report()
             if engine.busy:
                 began, prefilled = time.monotonic(), engine.prefilled
-                updates += (news := engine.step())
+                updates += (new := engine.step())
                 next_chance = 2 * time.monotonic() - began
-                urgent = engine.prefilled > prefilled or any(update.finish for update in news)
+                urgent = engine.prefilled > prefilled or any(update.finish for update in new)
                 if urgent or not engine.busy or next_chance - reported > REPORT_SECONDS:
                     reported = report()

@@ -8,7 +8,7 @@ FIRST_GUESS = 0.3  # of a plain step, for a token that doubles it
 LEAST_GAIN = 1.03
 SAMPLES, LEAST_SAMPLES = 5, 2  # one sample may include compiling or capturing
 PLAIN_EVERY = 48  # steps; the cost of a plain step moves with the context and the machine's load
-STALE_AFTER = 1024  # steps, so that a length that once seemed dear is tried again
+STALE_AFTER = 1024  # steps, so that a length that once seemed too slow is tried again
 
 
 class StepCosts:
@@ -17,7 +17,7 @@ class StepCosts:
     def __init__(self, sequences: int) -> None:
         self._sequences, self._steps, self._last_plain = sequences, 0, 0
         self._plain: deque[float] = deque(maxlen=3)
-        self._samples: dict[int, deque[float]] = {}  # by number of drafted tokens, as are the next
+        self._samples: dict[int, deque[float]] = {}  # these three by number of drafted tokens
         self._costs: dict[int, float] = {}
         self._sampled_at: dict[int, int] = {}
 
