@@ -19,13 +19,18 @@ from paths import ROOT
 PACKAGES = [ROOT / p for p in ("ktconvert", "ktruntime", "kernels/ktkernels", "formats/ktformats")]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 BUILD = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "*pack")
+LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+
+
+def litter(folder, names):
+    packs = {name for name in names if name.endswith("pack") and Path(folder) == ROOT}
+    return LITTER(folder, names) | packs
 
 
 @pytest.fixture(scope="module")
 def installed(scratch):
     """The unpacked wheel. It is built from a copy, since building leaves files behind."""
-    source, site = shutil.copytree(ROOT, scratch() / "source", ignore=LITTER), scratch()
+    source, site = shutil.copytree(ROOT, scratch() / "source", ignore=litter), scratch()
     built = subprocess.run([sys.executable, "-c", BUILD], cwd=source, capture_output=True)
     assert built.returncode == 0, built.stderr.decode()
     with zipfile.ZipFile(*source.glob("dist/*.whl")) as wheel:

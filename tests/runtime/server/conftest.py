@@ -38,10 +38,15 @@ def server(pack):
 
 
 @pytest.fixture(scope="session")
-def other(pack_with):
+def other_pack(pack_with):
+    return pack_with({"generation_config.json": {"top_k": 1}})
+
+
+@pytest.fixture(scope="session")
+def other(other_pack):
     """A server whose defaults differ."""
-    pack = pack_with({"generation_config.json": {"top_k": 1}})
-    with serving(pack, "--no-prefix-cache", "--thinking", "off") as server:
+    names = "--allowed-hosts", "LLM.test:443, *.tunnel.test", "--cors-origins", "http://app.test"
+    with serving(other_pack, "--no-prefix-cache", "--thinking", "off", *names) as server:
         yield server
 
 

@@ -107,6 +107,7 @@ def test_seeds_repeat_and_vary(server):
     others = texts(seed=2) + texts() + texts()
     assert len(set(first + others)) == 6
     assert texts(seed=1, n=3) == first and texts(seed=1) == first[:1]
+    assert texts(seed=1 + 2 * 2**64) == first[2:]
     assert texts(seed=10**4300 - 1, n=2)  # one more digit than Python will print
     assert texts(seed=1, temperature=None, top_p=None) == first[:1]
     assert texts(temperature=0) == texts(temperature=0) == texts(top_p=0) != first[:1]

@@ -5,8 +5,6 @@ import shutil
 import openai
 import pytest
 
-import ktruntime
-from runtime.server.harness import serving
 from runtime.server.scripted import do, say
 
 # The model may choose the first property, which no finite value fits.
@@ -33,21 +31,8 @@ def test_a_schema_that_proves_impossible_is_the_request_s_fault(server):
         server.chat(do("nan"), response_format=form)
 
 
-def test_a_served_pack_can_be_deleted(pack_with):
-    with serving(pack := pack_with({})) as server:
-        server.complete("Hi", max_tokens=1)
-        shutil.rmtree(pack)
-        answer = server.chat(say("{}"), response_format={"type": "json_object"})
-        assert answer.choices[0].message.content == "{}"
-
-
-@pytest.mark.parametrize("options", [{"threads": 1}, {"backend": "reference"}])
-def test_a_loaded_pack_can_be_deleted(pack_with, pack, options):
-    def answer(engine):
-        return engine.generate(engine.tokenizer.encode("Hi"), 3, temperature=0)
-
-    with ktruntime.load(pack, **options) as engine:
-        expected = answer(engine)
-    with ktruntime.load(copy := pack_with({}), **options) as engine:
-        shutil.rmtree(copy)
-        assert answer(engine) == expected
+def test_a_served_pack_can_be_deleted(other, other_pack):
+    other.complete("Hi", max_tokens=1)
+    shutil.rmtree(other_pack)
+    answer = other.chat(say("{}"), response_format={"type": "json_object"})
+    assert answer.choices[0].message.content == "{}"

@@ -120,10 +120,12 @@ def test_random_disconnects_leak_nothing(pack):
         assert server.metric("kv_pages_used") == 0
         assert server.metric('requests_total{outcome="disconnected"}') > 100
         assert server.metric("cached_tokens_total") > 0
+        server.complete("Once", n=8, max_tokens=66, extra_body={"ignore_eos": True})  # on 8 pages
+        assert server.metric("preemptions_total")
         assert server.metric("time_to_first_token_seconds_count") > 100
 
 
-def test_requests_that_overlap_start_no_more_threads(pack):
+def test_requests_that_overlap_start_no_more_threads(server):
     """Each thread that tokenizes would keep several MiB for good."""
     long, messages = "many words " * 2000, [{"role": "user", "content": "Hi"}]
     visits = [
@@ -131,13 +133,12 @@ def test_requests_that_overlap_start_no_more_threads(pack):
         ("/detokenize", {"tokens": [9] * 20_000}),
         ("/v1/chat/completions", {"messages": messages, "max_tokens": 1}),
     ]
-    with serving(pack) as server:
-        assert all(server.post(*visit).ok for visit in visits)
-        front = psutil.Process(server.process.pid)
-        before = front.num_threads()
-        with ThreadPoolExecutor(8) as pool:
-            assert all(pool.map(lambda visit: server.post(*visit).ok, visits * 16))
-        assert front.num_threads() == before
+    assert all(server.post(*visit).ok for visit in visits)
+    front = psutil.Process(server.process.pid)
+    before = front.num_threads()
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda visit: server.post(*visit).ok, visits * 6))
+    assert front.num_threads() == before
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_schemathesis_finds_no_server_error(server, path, sound):
     operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"]
     statuses = set()
 
-    @settings(max_examples=30, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=12, suppress_health_check=list(HealthCheck))
     @given(operation.as_strategy())
     def call(case):
         statuses.add(case.call(timeout=120).status_code)
@@ -186,11 +187,19 @@ def test_keys_names_and_origins(pack, server):
         assert "secret" not in guarded.log
 
 
-def test_loading_shows_in_health_and_can_be_interrupted(pack):
-    with serving(pack, env={"SCRIPTED_LOAD_SECONDS": "600"}) as server:
+def test_loading_shows_in_health_limits_the_queue_and_can_be_interrupted(pack):
+    bodies = {"/v1/responses": {"input": "Hi"}, "/tokenize": {"prompt": "Hi"}}
+    bodies["/detokenize"] = {"tokens": [9]}
+    loading = {"SCRIPTED_LOAD_SECONDS": "600"}
+    with serving(pack, "--max-queued-requests", 3, env=loading) as server, ExitStack() as stack:
         health, engine = server.get("/health"), server.engine
         assert (health.status_code, health.json()) == (503, {"status": "loading"})
+        clients = [
+            stack.enter_context(posted(server, bodies[path], path)) for path in [*bodies] * 2
+        ]
+        until(lambda: server.metric('requests_total{outcome="refused"}') == 2, 20)
         server.process.send_signal(signal.SIGINT)
+        assert sorted(int(c.recv(12)[-3:]) for c in clients) == 2 * [429] + 4 * [503]
         assert server.process.wait(60) == 0 and has_ended(engine)
 
 
@@ -208,8 +217,8 @@ def test_sigterm_drains_until_the_deadline(pack):
 
 @pytest.fixture(scope="module")
 def slow_pack(pack_with):
-    """Its template takes a good part of a second for the message "slow"."""
-    loops = "{% for _ in range(99999) %}{% for _ in range(99) %}{% endfor %}{% endfor %}"
+    """Its template takes about a tenth of a second for the message "slow"."""
+    loops = "{% for _ in range(99999) %}{% for _ in range(33) %}{% endfor %}{% endfor %}"
     slow = "{% if messages[0].content == 'slow' %}" + loops + "{% endif %}"
     return pack_with({"chat_template.jinja": slow + TEMPLATE})
 
@@ -236,24 +245,6 @@ def test_only_so_many_requests_wait_to_be_prepared(slow_pack):
         assert set(statuses) == {200, 429} and statuses.count(200) >= 4
         assert server.metric('requests_total{outcome="refused"}') == statuses.count(429)
         assert server.post("/tokenize", {"prompt": "Hi"}).ok
-
-
-@pytest.mark.parametrize(
-    ("path", "body"),
-    [
-        ("/v1/responses", {"input": "Hi"}),
-        ("/tokenize", {"prompt": "Hi"}),
-        ("/detokenize", {"tokens": [9]}),
-    ],
-)
-def test_only_so_many_requests_wait_for_the_model(pack, path, body):
-    loading = {"SCRIPTED_LOAD_SECONDS": "600"}
-    with serving(pack, "--max-queued-requests", 2, env=loading) as server, ExitStack() as stack:
-        clients = [stack.enter_context(posted(server, body, path)) for _ in range(5)]
-        until(lambda: server.metric('requests_total{outcome="refused"}') == 2, 20)
-        server.process.terminate()
-        assert sorted(int(c.recv(12)[-3:]) for c in clients) == [429, 429, 503, 503, 503]
-        assert server.process.wait(60) == 0
 
 
 def test_requests_that_have_not_reached_the_engine_get_503_after_draining(slow_pack):

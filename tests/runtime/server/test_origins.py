@@ -3,8 +3,6 @@
 import pytest
 import requests
 
-from runtime.server.harness import serving
-
 BODY = {"prompt": "Hi"}
 
 
@@ -51,13 +49,11 @@ def test_a_probe_may_ask_for_health_by_any_name(server):
     assert server.get("/health", headers=page).status_code == 403
 
 
-def test_flags_admit_proxies_and_pages(pack):
-    flags = "--allowed-hosts", "LLM.test:443, *.tunnel.test", "--cors-origins", "http://app.test"
-    with serving(pack, *flags) as server:
-        assert status(server, Host="llm.test") == status(server, Origin="https://llm.test") == 200
-        assert status(server, Host="a.tunnel.test", Origin="https://a.tunnel.test") == 200
-        assert status(server, Host="a.tunnel.test", Origin="https://b.tunnel.test") == 403
-        assert status(server, Origin="http://app.test") == status(server) == 200
-        assert status(server, Host="app.test") == status(server, Origin="http://page.test") == 403
-        asking = {"Origin": "http://app.test", "Access-Control-Request-Method": "POST"}
-        assert requests.options(f"{server.url}/tokenize", headers=asking).status_code == 200
+def test_flags_admit_proxies_and_pages(other):
+    assert status(other, Host="llm.test") == status(other, Origin="https://llm.test") == 200
+    assert status(other, Host="a.tunnel.test", Origin="https://a.tunnel.test") == 200
+    assert status(other, Host="a.tunnel.test", Origin="https://b.tunnel.test") == 403
+    assert status(other, Origin="http://app.test") == status(other) == 200
+    assert status(other, Host="app.test") == status(other, Origin="http://page.test") == 403
+    asking = {"Origin": "http://app.test", "Access-Control-Request-Method": "POST"}
+    assert requests.options(f"{other.url}/tokenize", headers=asking).status_code == 200

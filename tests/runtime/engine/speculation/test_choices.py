@@ -25,7 +25,7 @@ from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.plan import RankSpec, probe_rank
 from ktruntime.planning.planner import plan_ranks
 from runtime.engine.speculation.answers import acceptance, answers
-from runtime.server.test_sampling import chi_square_p, softmax
+from runtime.engine.test_sampling import chi_square_p, softmax
 from stepping import inner, random_ids
 
 
@@ -81,10 +81,7 @@ def test_drafts_get_only_spare_pages_and_give_them_back():
     scheduler = Scheduler(PageCache(3), 256, 4)
     first, second = (Sequence(n, [n] * 62, logits_from=61) for n in range(2))
     scheduler.add(first), scheduler.add(second), scheduler.schedule()
-    assert (scheduler.reserve_drafts(first, 5), scheduler.reserve_drafts(second, 5)) == (
-        5,
-        PAGE - 62,
-    )
+    assert [scheduler.reserve_drafts(one, 5) for one in (first, second)] == [5, PAGE - 62]
     scheduler.record(first, 62)
     assert (scheduler.cache.available, scheduler.preemptions) == (1, 0)
     scheduler.audit()

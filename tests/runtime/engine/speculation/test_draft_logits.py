@@ -59,7 +59,7 @@ def oracle(family, model, ids=IDS, further=(), *, swapped=False, shift=1):
     return layer(inputs_embeds=x).logits[0, PROMPT - 1 :]
 
 
-def on_a_card(pack, options, on_failure=None, slots=10):
+def on_a_gpu(pack, options, on_failure=None, slots=10):
     given = {
         name: getattr(options, name) for name in ("gpu_prefill_threshold", "gpu_prefill_tokens")
     }
@@ -100,10 +100,10 @@ def test_draft_logits(checkpoint, big_tmp_path, family, source):
         ("glm_moe_dsa", 3, {"gpu_prefill_threshold": 20, "gpu_prefill_tokens": 64}),
     ],
 )
-def test_on_a_card_its_experts_come_first(checkpoint, tiny_pack, family, slots, options):
+def test_on_a_gpu_its_experts_come_first(checkpoint, tiny_pack, family, slots, options):
     made = {"mtp": True, "quant": "fp8", **settings(family)}
     pack = Pack(tiny_pack(family, **made))
-    with closing(on_a_card(pack, ModelOptions(**options), slots=slots)) as model:
+    with closing(on_a_gpu(pack, ModelOptions(**options), slots=slots)) as model:
         errors = token_errors(drafted(model), oracle(family, checkpoint(family, **made)[1]))
         assert errors.max() < INT8_BOUND
         assert len(model.backend.layers["mtp-000"].residents) == min(slots, 8)
@@ -113,15 +113,15 @@ def test_on_a_card_its_experts_come_first(checkpoint, tiny_pack, family, slots, 
         )
 
 
-@pytest.mark.parametrize("card", [False, True])
+@pytest.mark.parametrize("gpu", [False, True])
 def test_the_engine_drafts_further_from_the_layers_own_output(
-    checkpoint, tiny_pack, monkeypatch, card
+    checkpoint, tiny_pack, monkeypatch, gpu
 ):
     family, rows = "deepseek_v3", []
     made = {"mtp": True, "quant": "fp8", **settings(family)}
-    options = {"gpu_prefill_threshold": 0} if card else {"threads": 1, "chunk_size": 11}
-    if card:
-        monkeypatch.setattr("ktruntime.loading.load_model", on_a_card)
+    options = {"gpu_prefill_threshold": 0} if gpu else {"threads": 1, "chunk_size": 11}
+    if gpu:
+        monkeypatch.setattr("ktruntime.loading.load_model", on_a_gpu)
     with ktruntime.load(
         tiny_pack(family, **made), speculate="mtp", speculative_num_steps=3, **options
     ) as engine:

@@ -19,13 +19,14 @@ SCRIPT = ROOT / "scripts" / "train-tiny-mtp"
 PROMPTS = "The class", "When a function is", "If the value of", "Exceptions are", "A list", "Names"
 BAR = 0.6  # of sampled text: greedy text from so small a model is a loop, and too easy to guess
 SENTENCE = 'start: /[a-z ]{60,70}/ "."'
+CROWDED = {"threads": 1, "context": 200, "kv_tokens": 448, "chunk_size": 48}
 FIRST_DRAFTS = {"speculate": "mtp", "speculative_num_steps": 1, "threads": 1}
 
 
 @pytest.fixture(scope="module")
 def pack(scratch, converted):
     folder = scratch()
-    runpy.run_path(str(SCRIPT))["main"]([str(folder)], standalone_mode=False)
+    runpy.run_path(str(SCRIPT))["main"]([str(folder), "--steps", "100"], standalone_mode=False)
     return converted(folder, "amxint8", 1, "int8")
 
 
@@ -76,19 +77,24 @@ def mixed_requests(engine):
     ]
 
 
-@pytest.mark.parametrize(
-    ("speculate", "steps"), [("mtp", 1), ("mtp", 5), ("ngram", 7), ("auto", 3), ("auto", None)]
-)
-def test_answers_do_not_change(pack, speculate, steps):
-    options = {"threads": 1, "context": 200, "kv_tokens": 448, "chunk_size": 48}
-    with ktruntime.load(pack, speculate="off", **options) as engine:
+@pytest.fixture(scope="module")
+def undrafted(pack):
+    with ktruntime.load(pack, speculate="off", **CROWDED) as engine:
         requests = mixed_requests(engine)
         expected = answers(engine, requests)
         assert not inner(engine).speculator.drafted and inner(engine).scheduler.preemptions
-        endings = [answer[-1].finish for answer in expected]
-        assert endings == 4 * ["length"] + 2 * ["stop"] + 2 * ["length"]
+    endings = [answer[-1].finish for answer in expected]
+    assert endings == 4 * ["length"] + 2 * ["stop"] + 2 * ["length"]
+    return requests, expected
+
+
+@pytest.mark.parametrize(
+    ("speculate", "steps"), [("mtp", 1), ("mtp", 5), ("ngram", 7), ("auto", 3), ("auto", None)]
+)
+def test_answers_do_not_change(pack, undrafted, speculate, steps):
+    requests, expected = undrafted
     with ktruntime.load(
-        pack, speculate=speculate, speculative_num_steps=steps, **options
+        pack, speculate=speculate, speculative_num_steps=steps, **CROWDED
     ) as engine:
         for _ in ("new", "from the prefix cache"):
             assert answers(engine, requests) == expected

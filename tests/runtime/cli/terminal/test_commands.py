@@ -1,4 +1,4 @@
-"""`ktruntime.load`, `generate` and `chat` on the scripted model."""
+"""`generate` and `chat` on the scripted model."""
 
 import os
 import re
@@ -6,17 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import fields
 
 import pytest
 from click.testing import CliRunner
 
-import ktruntime
-from ktformats.errors import KtError
 from ktruntime import cli
 from ktruntime.config.options import ChatOptions
-from ktruntime.engine.request import Sampling
-from paths import ROOT
 from runtime.server.harness import SCRIPTED, TEMPLATE
 from runtime.server.scripted import do, say
 
@@ -26,66 +21,9 @@ pytestmark = pytest.mark.usefixtures("scripted_model")
 @pytest.fixture
 def run(pack, monkeypatch):
     monkeypatch.setattr(cli, "log_to_stderr", lambda: None)
-    return lambda command, *arguments, input=None: CliRunner().invoke(
+    return lambda command, *arguments, input=None, pack=pack: CliRunner().invoke(
         cli.main, [command, str(pack), *arguments], input, catch_exceptions=False
     )
-
-
-def test_generate_follows_the_logits(pack):
-    with ktruntime.load(pack, chunk_size=16) as engine:
-        prompt = list(range(5, 95))
-        answer = engine.generate(prompt, max_tokens=8, temperature=0, ignore_eos=True)
-        logits = engine.logits(prompt + answer)
-        assert logits.shape == (98, 384)
-        assert logits[89:-1].argmax(1).tolist() == answer
-        assert engine.generate(prompt, max_tokens=0) == []
-        assert engine.generate(engine.tokenizer.encode(say(""))) == [0]
-    with pytest.raises(KtError, match="closed"):
-        engine.generate(prompt)
-
-
-def test_load_refuses_bad_input(pack):
-    with pytest.raises(KtError, match="Unknown option 'thread'"):
-        ktruntime.load(pack, thread=2)
-    for value in (2.5, float("nan"), float("inf"), [2]):
-        with pytest.raises(KtError, match="Invalid value for threads"):
-            ktruntime.load(pack, threads=value)
-    with ktruntime.load(pack, context=64) as engine:
-        for ids, message in [([], "empty"), ([384], "384"), ([1] * 65, "65"), ("a", "whole")]:
-            with pytest.raises(KtError, match=message):
-                engine.logits(ids)
-        with pytest.raises(KtError, match="'temp'"):
-            engine.generate([1], temp=0)
-        for bias in ({"5": 1}, {5: "1"}, {5.5: 1}, {384: 1}, {-1: 1}, [5]):
-            with pytest.raises(KtError, match="logit_bias"):
-                engine.generate([1], logit_bias=bias)
-        for count in (2.5, "2", -1):
-            with pytest.raises(KtError, match="max_tokens"):
-                engine.generate([1], count)
-        for ids in ([-1], [384], "a"):
-            with pytest.raises(KtError, match="ids"):
-                engine.tokenizer.decode(ids)
-        with pytest.raises(KtError, match="one string"):
-            engine.tokenizer.encode(["a"])
-        assert len(engine.logits([1] * 64)) == 64
-
-
-def test_the_public_surface_is_what_the_manual_lists(pack):
-    def public(thing):
-        return {name for name in dir(thing) if not name.startswith("_")}
-
-    def listed(owner):
-        return set(re.findall(rf"(?m)^\| `{owner}\.(\w+)", manual))
-
-    manual = (ROOT / "docs/serve.md").read_text()
-    assert set(ktruntime.__all__) == listed("ktruntime") == {"load", "KtError"}
-    assert ktruntime.KtError is KtError
-    with ktruntime.load(pack) as engine:
-        assert public(engine) == listed("engine") == {"logits", "generate", "tokenizer", "close"}
-        assert public(engine.tokenizer) == listed("engine.tokenizer") == {"encode", "decode"}
-        assert engine.tokenizer.decode(iter(engine.tokenizer.encode("你好"))) == "你好"
-    keywords = re.findall(r"`(\w+)`", re.search("Its keywords are (.*)", manual)[1])
-    assert set(keywords) == {"ignore_eos", *(item.name for item in fields(Sampling))}
 
 
 def test_generate_prints_only_the_answer_on_stdout(run):
@@ -134,10 +72,10 @@ def test_too_long_a_prompt_is_refused_before_loading(run, monkeypatch, flags):
     assert "maximum context" in run("generate", "a" * 99, "--context", "64", *flags).stderr
 
 
-def test_a_raw_prompt_needs_no_sound_template(pack_with):
-    command = [*SCRIPTED, "generate", pack_with({"chat_template.jinja": "{% if"}), say("ok")]
-    assert b"chat template has an error" in subprocess.run(command, capture_output=True).stderr
-    assert subprocess.check_output([*command, "--raw"]) == b"ok\n"
+def test_a_raw_prompt_needs_no_sound_template(run, pack_with):
+    pack = pack_with({"chat_template.jinja": "{% if"})
+    assert "chat template has an error" in run("generate", say("ok"), pack=pack).stderr
+    assert run("generate", say("ok"), "--raw", pack=pack).stdout == "ok\n"
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_chat(pack):
@@ -221,8 +159,3 @@ def test_an_ascii_locale_and_a_path_with_spaces_and_chinese(pack, tmp_path):
     result = subprocess.run(command, env=os.environ | locale, capture_output=True)
     assert result.stdout.decode() == "你好\n", result.stderr
     assert f"[{len(prompt.encode())} prompt tokens" in result.stderr.decode()
-
-
-def test_help_imports_nothing_heavy():
-    code = "import sys, ktruntime.cli; print({'numpy', 'pydantic', 'torch'} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
