@@ -1,7 +1,6 @@
 """Opens the checkpoint that a pack is said to come from."""
 
-import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ from ktformats.pack.reader import Pack
 
 
 def outline(model: Architecture) -> dict[str, Any]:
-    """As JSON values, and without MTP layers, which may come from elsewhere."""
-    return json.loads(json.dumps(asdict(replace(model, mtp_layers=0)), default=sorted))
+    """Without MTP layers, which may come from elsewhere."""
+    return vars(model) | {"mtp_layers": 0}
 
 
 def require_same_model(pack: Pack, other: dict[str, Any], name: object) -> None:

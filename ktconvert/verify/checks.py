@@ -46,7 +46,7 @@ def verify_pack(
                 return found
             if keymap:
                 found.compared_with = "source"
-                reference = Reference(found.source, outline(pack.architecture), windows)
+                reference = Reference(found.source, pack.config, windows)
                 if (donor := pack.manifest.mtp_source) and not mtp_from:
                     found.not_checked.append(f"the MTP layers' origin. Add --mtp-from {donor.name}")
                 found.faults += differences

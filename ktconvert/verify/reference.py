@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ktconvert.origin import outline
 from ktformats.errors import KtError
+from ktformats.families import read_architecture
 from ktformats.pack.manifest import write_atomically
 
 VERSION = 2
-# Version 1 described the layers in another form, so only these of its model's keys are compared.
+# Version 1 held no config, but these facts from it.
 FIRST_KEYS = "family", "hidden", "vocab", "context", "eps", "tied_head"
 WINDOW, MOST_WINDOWS, LEAST_TOKENS = 512, 4, 4
 SKETCH = 8  # a matrix W is kept as L W R, of this many rows and columns
@@ -40,13 +42,14 @@ def sketch(values: Tensor, rows: slice, shape: tuple[int, ...]) -> np.ndarray:
 @dataclass
 class Reference:
     source: str
-    model: dict[str, Any]
+    config: dict[str, Any]
     windows: list[list[int]]
     sketches: dict[str, np.ndarray] = field(default_factory=dict)  # by label: sketch, then norm
     outputs: dict[str, np.ndarray] = field(default_factory=dict)  # by name, for each window
+    model: dict[str, Any] = field(default_factory=dict)  # its outline, once it is loaded
 
     def save(self, path: Path) -> None:
-        about = {"version": VERSION, "source": self.source, "model": self.model}
+        about = {"version": VERSION, "source": self.source, "config": self.config}
         about |= {"windows": self.windows, "labels": list(self.sketches)}
         arrays: dict[str, Any] = self.outputs | {
             "about": np.frombuffer(json.dumps(about).encode(), np.uint8),
@@ -64,12 +67,14 @@ class Reference:
             if about["version"] > VERSION:
                 raise KtError(f"{path} is from a newer ktpack. Upgrade ktpack.")
             by_label = dict(zip(about["labels"], sketches.reshape(-1, SKETCH**2 + 1), strict=True))
-            model, windows = dict(about["model"]), about["windows"]
+            config, windows = dict(about.get("config", {})), about["windows"]
             if about["version"] == 1:
-                model = {key: model[key] for key in FIRST_KEYS}
+                model = {key: about["model"][key] for key in FIRST_KEYS}
+            else:
+                model = outline(read_architecture(config))
             if not _are_windows(windows, model["vocab"]):
                 raise ValueError
-            return cls(about["source"], model, windows, by_label, arrays)
+            return cls(about["source"], config, windows, by_label, arrays, model)
         except (*BAD_ZIP, KeyError, TypeError, ValueError):
             raise KtError(
                 f"{path} is damaged, or is not a reference file. Copy it again, or make one with "

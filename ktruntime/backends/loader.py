@@ -30,6 +30,8 @@ class Request(NamedTuple):
     entry: Entry
     sink: Sink
     multiple: int  # rows arrive in multiples of this
+    rows: range
+    columns: slice  # in bytes
 
 
 def copy_rows(target: np.ndarray, origin: int = 0, columns: slice = slice(None)) -> Sink:
@@ -44,15 +46,6 @@ def copy_rows(target: np.ndarray, origin: int = 0, columns: slice = slice(None))
     return sink
 
 
-def _crop(sink: Sink, rows: range, columns: slice) -> Sink:
-    def cropped(first: int, data: np.ndarray) -> None:
-        low, high = max(first, rows.start), min(first + len(data), rows.stop)
-        if low < high:
-            sink(low - rows.start, np.ascontiguousarray(data[low - first : high - first, columns]))
-
-    return cropped
-
-
 class PackReader:
     """With `check`, whole files are read and must match their checksums."""
 
@@ -60,14 +53,26 @@ class PackReader:
         self.pack, self.check, self.keep_cached = pack, check, keep_cached
         self._requests: dict[str, dict[str, list[Request]]] = defaultdict(lambda: defaultdict(list))
 
-    def request(self, part: str, file: str, name: str, sink: Sink, multiple: int = 1) -> None:
-        self._requests[file][name].append(Request(self.entry(part, file, name), sink, multiple))
+    def request(
+        self,
+        part: str,
+        file: str,
+        name: str,
+        sink: Sink,
+        multiple: int = 1,
+        rows: range | None = None,
+        columns: slice = slice(None),
+    ) -> None:
+        """The sink counts rows from the first of `rows`."""
+        entry = self.pack.entries(part, file)[name]
+        rows = range(entry.shape[0]) if rows is None else rows
+        self._requests[file][name].append(Request(entry, sink, multiple, rows, columns))
 
     def request_plain(self, spec: TensorSpec, sink: Sink, multiple: int = 1) -> None:
         """What is held of an unquantized tensor."""
         (rows, *columns), size = spec.held, self.pack.codec(spec).bits // 8
         own = slice(size * columns[0].start, size * columns[0].stop) if columns else slice(None)
-        self.request(spec.part, dense_file(spec.part), spec.role, _crop(sink, rows, own), multiple)
+        self.request(spec.part, dense_file(spec.part), spec.role, sink, multiple, rows, own)
 
     def request_packed(self, spec: TensorSpec, codes: Sink, scales: Sink) -> None:
         """The blocks that are held of a quantized dense matrix."""
@@ -76,11 +81,8 @@ class PackReader:
         rows = range(rows.start, BLOCK * blocks(rows.stop))
         panels = range(rows.start // PANEL, rows.stop // PANEL)
         units = slice(columns.start // BLOCK * unit, blocks(columns.stop) * unit)
-        self.request(spec.part, piece.file, piece.codes, _crop(codes, panels, units))
-        self.request(spec.part, piece.file, piece.scales, _crop(scales, rows, slice(None)))
-
-    def entry(self, part: str, file: str, name: str) -> Entry:
-        return self.pack.entries(part, file)[name]
+        self.request(spec.part, piece.file, piece.codes, codes, 1, panels, units)
+        self.request(spec.part, piece.file, piece.scales, scales, 1, rows)
 
     def read(self) -> None:
         sizes = {file: self.pack.manifest.files[file].size for file in self._requests}
@@ -111,14 +113,22 @@ class PackReader:
         path, size = self.pack.folder / name, self.pack.manifest.files[name].size
         with closing(FileStream(path, size, self.check, self.keep_cached)) as stream:
             for requests in sorted(self._requests[name].values(), key=lambda r: r[0].entry.offset):
-                entry, multiple = requests[0].entry, requests[0].multiple
-                rows, row_bytes = entry.shape[0], entry.size // entry.shape[0]
-                step = multiple * max(1, CHUNK // (multiple * row_bytes))
-                stream.skip_to(entry.offset)
-                for first in range(0, rows, step):
-                    data = stream.take(min(step, rows - first) * row_bytes).reshape(-1, row_bytes)
-                    for request in requests:
-                        request.sink(first, data)
+                _read_tensor(stream, requests)
             stream.skip_to(size)
         if stream.digest:
             self.pack.check_digest(name, stream.digest.hexdigest())
+
+
+def _read_tensor(stream: FileStream, requests: list[Request]) -> None:
+    entry, multiple = requests[0].entry, requests[0].multiple
+    row_bytes, stop = entry.size // entry.shape[0], max(each.rows.stop for each in requests)
+    start = min(each.rows.start for each in requests) // multiple * multiple
+    step = multiple * max(1, CHUNK // (multiple * row_bytes))
+    stream.skip_to(entry.offset + start * row_bytes)
+    for first in range(start, stop, step):
+        data = stream.take(min(step, stop - first) * row_bytes).reshape(-1, row_bytes)
+        for _, sink, _, rows, columns in requests:
+            low, high = max(first, rows.start), min(first + len(data), rows.stop)
+            if low < high:
+                own = data[low - first : high - first, columns]
+                sink(low - rows.start, np.ascontiguousarray(own))

@@ -25,3 +25,10 @@ def test_all_of_it_verifies():
     found = verify_pack(STORED / "pack")
     assert not found.faults
     assert [layer.part for layer in found.layers] == ["layer-000", "head", "mtp-000"]
+
+
+def test_its_reference_file_checks_it_and_no_other(tiny_pack):
+    found = verify_pack(STORED / "pack", reference_file=STORED / "reference.npz")
+    assert not found.faults and found.matrices > 30 and 0 < found.kld < 0.01
+    other = verify_pack(tiny_pack("mixtral"), reference_file=STORED / "reference.npz")
+    assert "another model" in other.faults[0]

@@ -60,8 +60,8 @@ class Pack:
         if len(records) < len(self.manifest.parts):
             raise self.damaged(f"{MANIFEST} lists a part twice")
         mtp_layers = sum(record.kind == "mtp" for record in records.values())
-        declared = read_architecture(decode_json(config, self.folder / CONFIG))
-        self.architecture = replace(declared, mtp_layers=mtp_layers)
+        self.config = decode_json(config, self.folder / CONFIG)
+        self.architecture = replace(read_architecture(self.config), mtp_layers=mtp_layers)
         parts = model_parts(self.architecture)
         if odd := records.keys() ^ {part.name for part in parts}:
             raise self.damaged(f"{MANIFEST} and {CONFIG} disagree about {min(odd)}")

@@ -62,7 +62,16 @@ class Fp8(Plain):
         bands = torch.arange(start, stop) // self.block[0]
         scales = self.shards.rows(self.scale, stack, int(bands[0]), int(bands[-1]) + 1).float()
         scales = scales.index_select(1, torch.arange(self.shape[-1]) // self.block[1])
-        return Plain.read(self, stack, start, stop).mul_(scales[bands - bands[0]])
+        codes = self.shards.rows(self.name, stack, start, stop)
+        return widen_fp8(codes).mul_(scales[bands - bands[0]])
+
+
+def widen_fp8(codes: Tensor) -> Tensor:
+    """torch converts one value at a time. Shifted into a float16, E4M3 is 256 times too small."""
+    bits = codes.view(torch.int8)
+    if (bits & 0x7F).max() == 0x7F:  # NaN, which that would hide
+        return codes.float()
+    return bits.short().mul_(128).bitwise_and_(~0x4000).view(torch.float16).float().mul_(256)
 
 
 class Int4(Plain):

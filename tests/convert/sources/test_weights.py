@@ -10,6 +10,7 @@ from convert.tools import contents, distance, edit_tensors
 from ktconvert.convert import convert
 from ktconvert.mapping.keymap import open_keymap
 from ktconvert.output import writer
+from ktconvert.sources.safetensors.schemes import widen_fp8
 from ktformats.pack.layout import matrices
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
@@ -189,3 +190,10 @@ def test_the_config_as_transformers_saves_it(checkpoint, editable, output, key):
     (folder / "config.json").write_text(json.dumps(values))
     convert(folder, output)
     assert_holds(output, model)
+
+
+@pytest.mark.parametrize("with_nan", [False, True])
+def test_every_fp8_code_is_widened_as_torch_does(with_nan):
+    codes = [code for code in range(256) if with_nan or code & 0x7F != 0x7F]
+    codes = torch.tensor(codes, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    torch.testing.assert_close(widen_fp8(codes), codes.float(), rtol=0, atol=0, equal_nan=True)

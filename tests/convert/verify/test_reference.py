@@ -82,18 +82,6 @@ def test_a_pack_of_another_model(check, tiny_pack):
     assert "embedding differs" in check(sibling, 1)["faults"][0]
 
 
-def test_a_file_of_version_1(check, saved, tiny_pack, tmp_path, monkeypatch):
-    old = Reference.load(saved[1])
-    old.model |= {"layers": 3, "expert_width": 320}
-    with monkeypatch.context() as patch:
-        patch.setattr("ktconvert.verify.reference.VERSION", 1)
-        old.save(tmp_path / "1.npz")
-    old.save(tmp_path / "2.npz")
-    check(saved[0], file=tmp_path / "1.npz")
-    assert "another model" in check(saved[0], 1, tmp_path / "2.npz")["faults"][0]
-    assert "another model" in check(tiny_pack("mixtral"), 1, tmp_path / "1.npz")["faults"][0]
-
-
 def test_a_damaged_file(check, saved, tmp_path):
     pack, good, _ = saved
     flip_byte(flipped := shutil.copy(good, tmp_path / "flipped"), 50_000)
