@@ -91,7 +91,7 @@ def test_the_doctors_json_is_a_hardware_file(command, tiny_pack, hardware):
 
 
 def test_the_doctor_finds_one_flipped_byte(command, tiny_pack, tmp_path, monkeypatch):
-    monkeypatch.setattr("ktruntime.cli.doctor.examine.measure_bandwidth", lambda *_: 1e10)
+    monkeypatch.setattr(doctor, "measure_bandwidth", lambda *_: 1e10)
     file = (
         shutil.copytree(tiny_pack("glm4_moe"), tmp_path / "pack")
         / "layer-002.experts-1.safetensors"

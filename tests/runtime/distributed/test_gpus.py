@@ -15,7 +15,7 @@ from runtime.backends.cuda.simulated import Remote, Simulated
 from runtime.distributed.forked import forked, layout
 from runtime.distributed.test_matching import IDS, MILD, SMALL, alone, outputs
 from runtime.platforms import four_gpus, load_on, open_simulated
-from stepping import opened, token_errors
+from stepping import opened, run, token_errors
 
 
 def queued(collective):
@@ -79,7 +79,6 @@ def open_with(kernels, _):
     [
         ("glm4_moe", 4, 1, 33, {}),
         ("deepseek_v32", 2, 2, 0, {}),
-        ("deepseek_v3", 2, 1, "auto", {"followers": open_graphless}),
         ("deepseek_v3", 1, 2, "auto", {"device": "cpu", "gpu_experts": "auto"}),
     ],
 )
@@ -90,9 +89,17 @@ def test_gpus_match_one_process(tiny_pack, family, size, stages, threshold, foll
     with opened(pack, with_gpus(**followers), **options) as model:
         for some in token_errors(outputs(model), expected).split(len(IDS)):
             assert some.isfinite().all() and some.median() < BOUND
-        assert bool(model.backend.device.replays) == ("followers" not in followers)
+        assert model.backend.device.replays
         host = model.backend.layers["mtp-000"].host
         assert host.gate_up.rows == 2 * 128 * -(-3 // size)  # of an expert's three blocks
+
+
+def test_no_gpu_replays_graphs_if_one_cannot_capture(tiny_pack):
+    pack, options = tiny_pack("mixtral"), SMALL | layout(2, 1) | {"gpu_prefill_threshold": 0}
+    with opened(pack, with_gpus(followers=open_graphless), **options) as model:
+        found = token_errors(run(model, IDS[:9], [8, 1]), alone(pack, backend="reference")[:9])
+        assert found.isfinite().all() and found.median() < BOUND
+        assert not model.backend.device.replays
 
 
 def test_the_first_gpu_samples_from_all_gpus_logits(tiny_pack):

@@ -120,9 +120,9 @@ def test_the_bounds_catch_a_missing_sum(tiny_pack, monkeypatch):
 
 def requests():
     shared = random_ids(130, tiny.VOCAB, seed=1)
-    prompts = [shared + IDS[:9], IDS[:1], IDS, shared + IDS[20:25], IDS[5:60]]
+    prompts = [shared + IDS[:9], IDS[5:65], IDS, shared + IDS[20:25], IDS[:1]]
     return [
-        Request(prompt, 8 + 2 * i, Sampling(temperature=i % 2, seed=i), logprobs=1)
+        Request(prompt, 14 - i, Sampling(temperature=i % 2, seed=i), logprobs=1)
         for i, prompt in enumerate(prompts)
     ]
 
@@ -142,6 +142,7 @@ def test_batches_drafts_and_cached_prefixes_change_no_answer(tiny_pack, size, st
         )
         found = answers(engine, requests())
         assert [[u[1:] for u in each] for each in found] == [[u[1:] for u in e] for e in expected]
+        assert inner(engine).scheduler.preemptions
         assert inner(engine).speculator.drafted and max(open_steps) == stages
 
         steps = inner(engine).stream(Request(random_ids(200, tiny.VOCAB, seed=2), 5))
