@@ -141,8 +141,9 @@ def _load(
 
             options = options if gpu.streams else replace(options, gpu_prefill_threshold=0)
             settings = gpu_settings(pack.architecture, options, gpu.experts, comm.partition.size)
+            device, gpu_kernels = platform.open_gpu(gpu.device)
             rest = settings, capacity, thread_pool, reader, mtp, comm
-            model = load_on_gpu(*platform.open_gpu(gpu.device), *rest, cpu_kernels=kernels)
+            model = load_on_gpu(device, gpu_kernels, *rest, cpu_kernels=kernels)
         else:
             backend = CpuBackend(reader, thread_pool, capacity, options.kv_bits, kernels)
             model = ModelRunner(backend, *shape)
