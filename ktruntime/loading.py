@@ -39,16 +39,16 @@ from ktruntime.planning.planner import plan_ranks
 from ktruntime.planning.report import decisions
 
 if TYPE_CHECKING:
-    from ktruntime.backends.cuda.device import Device
+    from ktruntime.backends.cuda.device import CudaDevice
     from ktruntime.backends.cuda.plain import PlainKernels
 
 log = logging.getLogger(__name__)
 
 
-def open_cuda(name: str) -> "tuple[Device, PlainKernels]":
-    from ktruntime.backends.cuda import driver, loading
+def open_cuda(name: str) -> "tuple[CudaDevice, PlainKernels]":
+    from ktruntime.backends.cuda import device, loading
 
-    return driver.CudaDevice(name), loading.best_kernels()
+    return device.CudaDevice(name), loading.best_kernels()
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Platform:
     """How loading reaches the machine."""
 
     probe: Probe = probe_hardware
-    open_gpu: "Callable[[str], tuple[Device, PlainKernels]]" = open_cuda
+    open_gpu: "Callable[[str], tuple[CudaDevice, PlainKernels]]" = open_cuda
     gpu_collectives: str = "nccl"
     launch: Callable[[Path, ModelOptions, int], LocalRanks] = LocalRanks
 

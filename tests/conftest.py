@@ -36,7 +36,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = (
 )
 # Triton reads this when it is first imported, which torch may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if os.environ.get("KTPACK_TEST_DEVICE") else "1")
-if not os.environ.get("KTPACK_TEST_DEVICE"):  # a card would be chosen by itself
+if not os.environ.get("KTPACK_TEST_DEVICE"):  # a GPU would be chosen by itself
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile(

@@ -21,7 +21,7 @@ from tqdm import tqdm
 from ktconvert.mapping.keymap import KeyMap
 from ktconvert.verify.divergence import Divergence
 from ktconvert.verify.findings import KERNEL_BOUND, Findings, LayerFinding
-from ktconvert.verify.forcing import Forceable, ParallelReference
+from ktconvert.verify.forcing import Forceable, ForceableReference
 from ktconvert.verify.reference import Reference
 from ktconvert.verify.streaming import StreamingBackend
 from ktformats.pack.reader import Pack
@@ -72,7 +72,7 @@ class LayerCheck:
     ) -> None:
         self.pack, self.model, self.found = pack, pack.architecture, found
         self.sources = {m.part.name: m.source for m in keymap.parts} if keymap else {}
-        self.stored = ParallelReference(PackWeights(pack), workers)
+        self.stored = ForceableReference(PackWeights(pack), workers.map)
         self.workers, self.divergence = workers, Divergence(saved) if saved else None
         self.thread_pool = ThreadPool(deal_threads(read_topology()))
 
@@ -96,7 +96,7 @@ class LayerCheck:
 
     def _enter(self, part: Part) -> None:
         self.part, weights = part, self.sources.get(part.name) or self.stored.weights
-        self.teacher = ParallelReference(weights, self.workers)
+        self.teacher = ForceableReference(weights, self.workers.map)
         self.errors: dict[str, list[tuple[float, float]]] = defaultdict(list)  # by branch
 
     def _load(self, ops: Backend, build: Callable[[PartWeights], Module]) -> Module:

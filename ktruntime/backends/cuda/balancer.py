@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from ktruntime.backends.cuda.device import Device
+from ktruntime.backends.cuda.device import CudaDevice
 from ktruntime.backends.cuda.experts import HybridExperts
 from ktruntime.backends.cuda.placement import improve, write_counts
 
@@ -20,7 +20,7 @@ DECAY = 0.75  # how much of the usage so far still counts at the next review
 class ExpertBalancer:
     def __init__(
         self,
-        device: Device,
+        device: CudaDevice,
         layers: Mapping[str, HybridExperts],
         earlier: np.ndarray,
         dynamic: bool,

@@ -23,7 +23,7 @@ from ktkernels.threads.thread_pool import ThreadPool
 from ktruntime.backends.cpu.experts import CpuExperts
 from ktruntime.backends.cpu.recorder import Recorder, bytes_at
 from ktruntime.backends.cuda.context import GpuContext
-from ktruntime.backends.cuda.device import Device
+from ktruntime.backends.cuda.device import CudaDevice
 from ktruntime.backends.cuda.operands import Bank, PackedShape
 from ktruntime.backends.loader import PackReader
 from ktruntime.common.torch_threads import one_torch_thread
@@ -60,7 +60,7 @@ class TaskRecorder(Recorder):
 class Lane:
     """The pinned buffers of one task. They are sized by tokens, and graphs hold their addresses."""
 
-    def __init__(self, device: Device, model: Architecture, rows: int) -> None:
+    def __init__(self, device: CudaDevice, model: Architecture, rows: int) -> None:
         self.x, self.out = (device.pinned((rows, model.hidden)) for _ in range(2))
         routes = rows, model.router.top_k
         self.routing = Routing(device.pinned(routes, torch.int32), device.pinned(routes))

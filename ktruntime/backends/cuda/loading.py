@@ -17,7 +17,7 @@ from ktkernels.threads.thread_pool import ThreadPool
 from ktruntime.backends.cuda.backend import GpuBackend
 from ktruntime.backends.cuda.balancer import ExpertBalancer
 from ktruntime.backends.cuda.context import GpuContext
-from ktruntime.backends.cuda.device import Device
+from ktruntime.backends.cuda.device import CudaDevice
 from ktruntime.backends.cuda.executor import GpuExecutor
 from ktruntime.backends.cuda.host import Host, whole_pages
 from ktruntime.backends.cuda.placement import place, read_counts, writable
@@ -46,7 +46,7 @@ def best_kernels() -> PlainKernels:
 
 
 def load_on_gpu(
-    device: Device,
+    device: CudaDevice,
     kernels: PlainKernels,
     settings: GpuSettings,
     capacity: Capacity,

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ktruntime.backends.cuda.device import Device, counting
+from ktruntime.backends.cuda.device import CudaDevice, counting
 from ktruntime.model.step import NOISE_FACTORS, Draw
 
 LOW_WORD = 0xFFFFFFFF
 
 
-def draw_tokens(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def draw_tokens(device: CudaDevice, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """A token for each row, or -1 where its logits are not finite."""
 
     def column(values: list[float], dtype: torch.dtype = torch.float32) -> Tensor:

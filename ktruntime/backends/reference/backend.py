@@ -4,7 +4,7 @@ It reads each matrix anew, a few rows at a time, whenever it is used. That is sl
 a checkpoint or a pack of any size in little memory.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,16 +31,22 @@ from ktruntime.model.backend import (
 
 WEIGHTS_AT_ONCE = 1 << 21
 SCORES_AT_ONCE = 1 << 23
+Map = Callable[..., Iterable[Any]]  # `map`, or an executor's
 
 
-def project(weights: Weights, spec: TensorSpec, expert: int | None, x: Tensor) -> Tensor:
+def project(
+    weights: Weights, spec: TensorSpec, expert: int | None, x: Tensor, run_all: Map = map
+) -> Tensor:
     rows, columns = spec.held if expert is None else spec.held_of(expert)
     out = x.new_empty(len(x), len(rows))
-    for run in row_runs(spec, WEIGHTS_AT_ONCE):
+
+    def fill(run: slice) -> None:
         start, stop = max(run.start, rows.start), min(run.stop, rows.stop)
         if start < stop:
             matrix = weights.read(spec, expert, slice(start, stop))[:, columns.start : columns.stop]
             out[:, start - rows.start : stop - rows.start] = x @ matrix.T
+
+    list(run_all(fill, row_runs(spec, WEIGHTS_AT_ONCE)))
     return out
 
 
@@ -48,15 +54,20 @@ def project(weights: Weights, spec: TensorSpec, expert: int | None, x: Tensor) -
 class ReferenceExperts:
     weights: Weights
     part: Part
+    run_all: Map = map
 
     def submit(self, x: Tensor, routing: Routing) -> Wait:
         gate, up, down = (self.part.tensors[role] for role in PROJECTIONS)
-        out = torch.zeros_like(x)
-        for expert in routing.ids[routing.ids >= 0].unique().tolist():
+
+        def run(expert: int) -> tuple[Tensor, Tensor]:
             tokens, slots = torch.where(routing.ids == expert)
             inner = swiglu(*(project(self.weights, spec, expert, x[tokens]) for spec in (gate, up)))
             result = project(self.weights, down, expert, inner)
-            out.index_add_(0, tokens, result * routing.topk_weights[tokens, slots, None])
+            return tokens, result * routing.topk_weights[tokens, slots, None]
+
+        out = torch.zeros_like(x)
+        for tokens, result in self.run_all(run, routing.ids[routing.ids >= 0].unique().tolist()):
+            out.index_add_(0, tokens, result)
         return lambda: out
 
 
@@ -109,8 +120,10 @@ class ReferenceCache:
 
 
 class ReferenceBackend(Backend):
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+    """`run_all` gets a job per expert or run of rows. torch's own threads mostly wait on those."""
+
+    def __init__(self, weights: Weights, run_all: Map = map) -> None:
+        self.weights, self.run_all = weights, run_all
 
     def vector(self, spec: TensorSpec) -> Tensor:
         (run,) = spec.held
@@ -124,7 +137,7 @@ class ReferenceBackend(Backend):
         return lookup
 
     def matrices(self, *specs: TensorSpec) -> Matrices:
-        return lambda x: [project(self.weights, spec, None, x) for spec in specs]
+        return lambda x: [project(self.weights, spec, None, x, self.run_all) for spec in specs]
 
     def absorbed(self, spec: TensorSpec, attention: Mla) -> Absorbed:
         size, nope = attention.nope_dim + attention.value_dim, attention.nope_dim
@@ -140,7 +153,7 @@ class ReferenceBackend(Backend):
         )
 
     def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
-        return ReferenceExperts(self.weights, part)
+        return ReferenceExperts(self.weights, part, self.run_all)
 
     def cache(self, shape: Paged) -> Cache:
         return ReferenceCache(shape)

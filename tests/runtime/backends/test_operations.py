@@ -29,13 +29,13 @@ from ktruntime.model.backend import Backend, Batch, Routing
 from ktruntime.model.inputs import Capacity
 from ktruntime.model.layers.layer import Layer
 from ktruntime.model.layers.weights import PartWeights
-from runtime.backends.cuda.hybrid import CARD, triton_device
+from runtime.backends.cuda.hybrid import REAL_GPU, triton_device
 
 BACKENDS = "cpu", "torch", "triton"  # the last two on the GPU back end
 LAYER, PAGES = "layer-001", 32
 # Bounds on the worst token's relative error, on the CPU and on the GPU.
 FLOAT = 1e-5, 1e-5
-PRODUCT = 0.03, 1e-2 if CARD else 1e-5  # 8-bit activations; a real GPU multiplies in bfloat16
+PRODUCT = 0.03, 1e-2 if REAL_GPU else 1e-5  # 8-bit activations; a real GPU multiplies in bfloat16
 HALF_PRODUCT = 1e-5, 1e-2
 CACHE = {16: (2e-3, 3e-3), 8: (4e-2, 4e-2)}
 

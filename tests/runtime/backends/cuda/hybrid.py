@@ -9,7 +9,7 @@ from ktformats.pack.weights import PackWeights
 from ktkernels.threads.thread_pool import ThreadPool
 from ktkernels.threads.topology import Pool
 from ktruntime.backends.cpu.backend import CpuBackend
-from ktruntime.backends.cuda.driver import CudaDevice
+from ktruntime.backends.cuda.device import CudaDevice
 from ktruntime.backends.cuda.loading import best_kernels, load_on_gpu
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.backends.cuda.self_check import check_kernels
@@ -22,7 +22,7 @@ from ktruntime.planning.gpu_memory import gpu_settings
 from runtime.backends.cuda.simulated import Immediate, Simulated
 from stepping import token_errors
 
-CARD = os.environ.get("KTPACK_TEST_DEVICE")
+REAL_GPU = os.environ.get("KTPACK_TEST_DEVICE")
 CAPACITY = Capacity(context=320, pages=12, chunk_size=32)
 # Of the median token's logits. The CPU rounds activations to 8 bits and the GPU does not. That
 # flips a few close routes, which in a tiny random model changes those tokens a lot.
@@ -35,7 +35,7 @@ def thread_pool_of(pools):
 
 
 def triton_device():
-    return CudaDevice(CARD) if CARD else Immediate()
+    return CudaDevice(REAL_GPU) if REAL_GPU else Immediate()
 
 
 def hybrid(pack, *arguments, **options):
@@ -46,9 +46,9 @@ def load_hybrid(
     pack, slots, device=None, kernels=None, pools=1, capacity=CAPACITY, mtp=None, ring=0, **options
 ):
     """The self-check runs only with `check=True`, since it is slow on a simulated device."""
-    check = check_kernels if options.pop("check", CARD) else lambda *_: None
-    if device is None and CARD:
-        device, kernels = CudaDevice(CARD), kernels or best_kernels()
+    check = check_kernels if options.pop("check", REAL_GPU) else lambda *_: None
+    if device is None and REAL_GPU:
+        device, kernels = CudaDevice(REAL_GPU), kernels or best_kernels()
     options = ModelOptions(
         **{"gpu_prefill_threshold": 0, "chunk_size": capacity.chunk_size} | options
     )

@@ -12,13 +12,13 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ktkernels.threads import tasks
-from ktruntime.backends.cuda.device import Device
+from ktruntime.backends.cuda.device import CudaDevice
 
 aten = torch.ops.aten
 DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Immediate(Device):
+class Immediate(CudaDevice):
     """The host itself, for Triton's interpreter; or `meta`."""
 
     def __init__(self, name="cpu"):

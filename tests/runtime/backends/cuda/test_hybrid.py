@@ -14,7 +14,7 @@ from ktruntime.engine.request import Request
 from ktruntime.engine.sampling import Sampler
 from ktruntime.loading import NATIVE, Platform
 from ktruntime.model.inputs import Capacity
-from runtime.backends.cuda.hybrid import BOUND, CARD, all_cpu, distance, hybrid, reference
+from runtime.backends.cuda.hybrid import BOUND, REAL_GPU, all_cpu, distance, hybrid, reference
 from runtime.backends.cuda.simulated import Remote, Simulated
 from runtime.platforms import SIMULATED_GPU, load_on, one_gpu
 from stepping import inner, random_ids, run
@@ -114,8 +114,8 @@ def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack, monke
     pack, options = tiny_pack("mixtral"), {"threads": 1, "chunk_size": 32, "kv_tokens": 256}
     with ktruntime.load(pack, device="cpu", **options) as engine:
         expected = engine.logits(IDS)
-    options |= {"device": CARD or "auto", "gpu_experts": 3, **STREAMING}
-    with load_on(NATIVE if CARD else SIMULATED_GPU, pack, **options) as engine:
+    options |= {"device": REAL_GPU or "auto", "gpu_experts": 3, **STREAMING}
+    with load_on(NATIVE if REAL_GPU else SIMULATED_GPU, pack, **options) as engine:
         got = engine.logits(IDS)
         assert [len(layer.residents) for layer in inner(engine).model.backend.layers.values()] == [
             3,

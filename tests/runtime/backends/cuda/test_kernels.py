@@ -17,7 +17,7 @@ from ktruntime.backends.cuda.operands import PackedShape
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.backends.reference.backend import ReferenceCache
 from ktruntime.model.backend import Batch
-from runtime.backends.cuda.hybrid import BOUND, CARD, distance, hybrid, reference, triton_device
+from runtime.backends.cuda.hybrid import BOUND, REAL_GPU, distance, hybrid, reference, triton_device
 from stepping import random_ids, run, token_errors
 
 TritonKernels = pytest.importorskip("ktruntime.backends.cuda.triton.launch").TritonKernels
@@ -82,7 +82,7 @@ def test_a_whole_model_in_triton_passes_its_self_check(tiny_pack):
         assert distance(run(model, ids, [11, 1]), run(reference(pack), ids)) < BOUND
 
 
-@pytest.mark.skipif(bool(CARD), reason="a GPU compiles the kernels as it runs them")
+@pytest.mark.skipif(bool(REAL_GPU), reason="a GPU compiles the kernels as it runs them")
 def test_the_kernels_compile_for_every_generation(tmp_path):
     """In another process, since this one has Triton's interpreter switched on."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}

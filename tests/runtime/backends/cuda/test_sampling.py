@@ -3,11 +3,11 @@ from contextlib import closing
 import pytest
 import torch
 
-from ktruntime.backends.cuda.driver import CudaDevice
+from ktruntime.backends.cuda.device import CudaDevice
 from ktruntime.backends.cuda.sampling import draw_tokens
 from ktruntime.engine.request import Sampling
 from ktruntime.engine.sampling import Sampler
-from runtime.backends.cuda.hybrid import CARD
+from runtime.backends.cuda.hybrid import REAL_GPU
 from runtime.backends.cuda.simulated import Simulated
 
 RULES = [
@@ -22,7 +22,7 @@ RULES = [
 
 
 def drawn(logits, draws):
-    with closing(CudaDevice(CARD) if CARD else Simulated()) as device, device.active():
+    with closing(CudaDevice(REAL_GPU) if REAL_GPU else Simulated()) as device, device.active():
         return device.download(draw_tokens(device, device.upload(logits), draws)).tolist()
 
 

@@ -14,7 +14,7 @@ from ktruntime.backends.cuda.streaming import Rates
 from ktruntime.model.step import Segment, StepCancelled
 from ktruntime.planning import gpu_memory
 from ktruntime.planning.footprint import Footprint
-from runtime.backends.cuda.hybrid import BOUND, CARD, distance, hybrid
+from runtime.backends.cuda.hybrid import BOUND, REAL_GPU, distance, hybrid
 from runtime.backends.cuda.simulated import Simulated
 from stepping import random_ids, run, token_errors
 
@@ -48,11 +48,11 @@ def test_graphs_replay_with_changed_inputs_and_lengths(tiny_pack):
         assert list(map(sum, model.backend.balancer.routing_counts().values())) == list(
             map(sum, counts.values())
         )
-        assert CARD or model.backend.device.replays > 2 * model.backend.device.captures
+        assert REAL_GPU or model.backend.device.replays > 2 * model.backend.device.captures
     assert token_errors(got, expected).quantile(0.8) < 0.02 < distance(got, expected.roll(1, 0))
 
 
-@pytest.mark.skipif(not CARD, reason="needs a GPU: run scripts/gpu-check")
+@pytest.mark.skipif(not REAL_GPU, reason="needs a GPU: run scripts/gpu-check")
 @pytest.mark.parametrize("graphs", [True, False])
 def test_no_step_makes_the_host_wait_unasked(tiny_pack, graphs):
     options = {"gpu_prefill_threshold": 33, "deferred_experts": 1, "cuda_graphs": graphs}
