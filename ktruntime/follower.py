@@ -52,7 +52,7 @@ def follow(
             order, x = comm.recv_order(model.architecture.hidden)
             if order.method == "close":
                 break
-            result = model.execute(order, None if x is None else model.backend.upload(x))
+            result = model.execute(order, () if x is None else [x])
             if x is not None:
                 comm.send_to_next_stage(order, model.backend.download(result))
     model.close()

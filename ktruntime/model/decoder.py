@@ -17,6 +17,7 @@ class Decoder:
     """Those layers that `parts` has. Only the leader embeds, and only its stage has the head."""
 
     name = "main layers"
+    states_on_host = True  # a later stage's input arrives there
 
     def __init__(
         self,

@@ -17,10 +17,13 @@ Interrupted = Callable[[], bool]
 
 
 class Executor(Protocol):
-    """States are on the back end's device. A rank whose states do not count gives none."""
+    """States are on the device, unless an earlier stage sent them.
 
-    def layers(self, states: Tensor | None, interrupted: Interrupted | None) -> Tensor:
-        """A step that takes seconds may ask `interrupted`, and raise `StepCancelled`."""
+    A rank whose states do not count gives none.
+    """
+
+    def layers(self, states: Sequence[Tensor], interrupted: Interrupted | None) -> Tensor:
+        """Takes the states in pieces. A long step may ask `interrupted`, and be cancelled."""
         ...
 
     def normalize(self, states: Tensor) -> Tensor:
@@ -51,9 +54,9 @@ class RecordedExecutor:
         if partition.stage == 0:
             self._head = ops.record(lambda n: decoder.logits(states, in_order[:n]), rows)
 
-    def layers(self, states: Tensor | None, interrupted: Interrupted | None) -> Tensor:
-        if states is not None:
-            self._states[: len(states)] = states.numpy()
+    def layers(self, states: Sequence[Tensor], interrupted: Interrupted | None) -> Tensor:
+        if states:
+            np.concatenate([x.numpy() for x in states], out=self._states[: self._inputs.tokens])
         return self._layers(self._inputs.tokens)
 
     def normalize(self, states: Tensor) -> Tensor:

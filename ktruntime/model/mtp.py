@@ -27,7 +27,7 @@ class MtpInput:
 class MtpDecoder(Decoder):
     """A decoder of that one layer. It borrows the tables that it lacks from the model's."""
 
-    name = "MTP layer"
+    name, states_on_host = "MTP layer", False
 
     def __init__(self, main: Decoder, part: Part) -> None:
         self.ops, self.model, self.comm = main.ops, main.model, main.comm

@@ -60,14 +60,18 @@ class ModelRunner:
         ends = list(accumulate(len(segment.tokens) for segment in segments))
         rows = [row for each, end in zip(segments, ends) for row in range(end - each.logits, end)]
         ops, order = self.backend, Order("forward", ends[-1] if ends else 0, segments)
-        own = self.execute(order)
-        back = self.comm.send_through_stages(order, ops.download(own)) if self.stages > 1 else None
+        own, back = self.execute(order), None
+        if self.stages > 1:
+            own = ops.download(own)  # so that an open step holds nothing on the device
+            back = self.comm.send_through_stages(order, own)
 
         def finish(draws: Sequence[Draw]) -> StepOutput:
             hidden = self.main.normalize(ops.upload(back())) if back else own
             if not rows:
                 return StepOutput(hidden, torch.empty(0, self.architecture.vocab))
-            return StepOutput(hidden, self.execute(Order("logits", len(rows)), hidden, rows, draws))
+            return StepOutput(
+                hidden, self.execute(Order("logits", len(rows)), [hidden], rows, draws)
+            )
 
         return finish
 
@@ -77,17 +81,17 @@ class ModelRunner:
         Each segment comes with the states of its positions, and holds the tokens that follow them.
         """
         lengths = [len(segment.tokens) for segment in segments]
-        outputs = self.execute(Order("predict", sum(lengths), segments), torch.cat(list(states)))
+        outputs = self.execute(Order("predict", sum(lengths), segments), states)
         return [rows[-1:].clone() for rows in outputs.split(lengths)]
 
     def draft_logits(self, outputs: Sequence[Tensor]) -> Tensor:
         """For results of `predict`: the logits of the token after the one that followed."""
-        return self.execute(Order("draft_logits", len(outputs)), torch.cat(list(outputs)))
+        return self.execute(Order("draft_logits", len(outputs)), [torch.cat(list(outputs))])
 
     def execute(
         self,
         order: Order,
-        states: Tensor | None = None,
+        states: Sequence[Tensor] = (),
         rows: Sequence[int] = (),
         draws: Sequence[Draw] = (),
     ) -> Tensor:
@@ -98,7 +102,9 @@ class ModelRunner:
         self.inputs.fill(order.segments)
         with self.comm.announcing(order):
             if not order.segments:
-                return executor.logits(states, rows or list(range(order.rows)), draws)
+                return executor.logits(
+                    states[0] if states else None, rows or list(range(order.rows)), draws
+                )
             # The MTP pass follows a step that has already counted, so it cannot be cancelled.
             return executor.layers(states, self.interrupted if executor is self.main else None)
 

@@ -40,8 +40,8 @@ class KtKernel:
         for _ in range(calls):
             x = torch.randn(tokens, self.hidden).bfloat16()
             logits, ids = torch.randn(tokens, self.experts).topk(self.top_k)
-            shares = logits.softmax(-1)
-            pointers = [tensor.data_ptr() for tensor in (ids, shares, x, out)]
+            topk_weights = logits.softmax(-1)
+            pointers = [tensor.data_ptr() for tensor in (ids, topk_weights, x, out)]
             began = time.perf_counter()
             self.cpu.submit(self.layer.forward_task(count.data_ptr(), self.top_k, *pointers, False))
             self.cpu.sync()

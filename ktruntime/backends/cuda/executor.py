@@ -25,7 +25,7 @@ class GpuExecutor:
         self.rows = ops.host.rows
         self.graphs = Graphs(ops, decoder, inputs.capacity.context, self.rows) if graphs else None
 
-    def layers(self, states: Tensor | None, interrupted: Interrupted | None) -> Tensor:
+    def layers(self, states: Sequence[Tensor], interrupted: Interrupted | None) -> Tensor:
         ops, gpu, inputs, total = self.ops, self.ops.gpu, self.inputs, self.inputs.tokens
         if ops.balancer and interrupted:  # the MTP layer's pass is no step of its own
             ops.balancer.step()
@@ -33,7 +33,7 @@ class GpuExecutor:
         pages = torch.from_numpy(inputs.pages[: inputs.listed_pages])
         gpu.streaming = ops.stream_threshold is not None and total >= ops.stream_threshold
         with ops.host.running():
-            chunks = [self._input(rows, states) for rows in self._chunks(total)]
+            chunks = self._input_chunks(states)
             if not gpu.streaming and self.graphs and self.graphs.takes(total):
                 return self.graphs.run(chunks[0], positions, tables, pages)
             gpu.span, pages = int(positions.max()) + 1, self.device.upload(pages)
@@ -56,7 +56,7 @@ class GpuExecutor:
     def logits(self, states: Tensor | None, rows: Sequence[int], draws: Sequence[Draw]) -> Tensor:
         device, pieces = self.device, []
         with device.active():
-            states = self._or_zeros(states, slice(0, max(rows) + 1))
+            states = self._zeros(max(rows) + 1) if states is None else states
             for some in self._chunks(len(rows)):
                 logits = self.decoder.logits(states, device.upload(torch.tensor(rows[some]).int()))
                 drawn = draw_tokens(device, logits, draws[some]) if draws else logits
@@ -66,15 +66,22 @@ class GpuExecutor:
     def _chunks(self, total: int) -> list[slice]:
         return [slice(first, min(first + self.rows, total)) for first in range(0, total, self.rows)]
 
-    def _input(self, rows: slice, states: Tensor | None) -> Tensor:
-        given = partial(self._or_zeros, states, rows)
-        if self.decoder.comm.partition.leads:
-            return self.decoder.embed(torch.from_numpy(self.inputs.ids[rows]), given)
-        return given()
+    def _input_chunks(self, states: Sequence[Tensor]) -> list[Tensor]:
+        """Each in memory of its own, which the first layer frees."""
+        decoder, whole = self.decoder, torch.cat(list(states)) if states else None
 
-    def _or_zeros(self, states: Tensor | None, rows: slice) -> Tensor:
-        shape = rows.stop - rows.start, self.decoder.model.hidden
-        return self.device.zeros(shape) if states is None else states[rows]
+        def given(rows: slice) -> Tensor:
+            if whole is None:
+                return self._zeros(rows.stop - rows.start)
+            return self.device.upload(whole[rows]) if decoder.states_on_host else whole[rows]
+
+        ids, chunks = torch.from_numpy(self.inputs.ids), self._chunks(self.inputs.tokens)
+        if decoder.comm.partition.leads:
+            return [decoder.embed(ids[rows], partial(given, rows)) for rows in chunks]
+        return list(map(given, chunks))
+
+    def _zeros(self, rows: int) -> Tensor:
+        return self.device.zeros((rows, self.decoder.model.hidden))
 
     def _checkpoint(self, interrupted: Interrupted) -> Callable[[], None]:
         """Keeps Python one layer ahead of the GPU: enough to overlap, and quick to cancel."""

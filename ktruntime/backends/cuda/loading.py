@@ -92,6 +92,7 @@ def load_on_gpu(
                 ops.balancer = ExpertBalancer(
                     device, counted, counts, settings.dynamic_experts, saved
                 )
+                comm.before_close(ops.balancer.save)  # ending the collectives may hang
                 host.closing.callback(ops.balancer.save)
         except BaseException:
             host.closing.close()
@@ -121,11 +122,11 @@ def _check(model: ModelRunner, ops: GpuBackend, check: Callable[..., None]) -> N
         ops.rehearsing = True
         model.inputs.fill(FIRST_STEP)
         try:
-            hidden = model.main.layers(None, None)
+            hidden = model.main.layers((), None)
             if has_head:
                 model.main.logits(hidden, [0], ())
             if model.draft:
-                model.draft.layers(hidden, None)
+                model.draft.layers([hidden], None)
         finally:
             ops.rehearsing = False
 
@@ -134,7 +135,7 @@ def _check(model: ModelRunner, ops: GpuBackend, check: Callable[..., None]) -> N
     # A real step tries the collectives, and captures and checks the first graph.
     hidden = model.execute(Order("forward", 1, FIRST_STEP))
     if has_head:
-        model.execute(Order("logits", 1), hidden)
+        model.execute(Order("logits", 1), [hidden])
 
 
 def _prepare_streaming(ops: GpuBackend, settings: GpuSettings, comm: Communicator) -> int | None:

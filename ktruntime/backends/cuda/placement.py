@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from ktformats.errors import KtError
-from ktformats.pack.manifest import write_atomically
 from ktformats.text import read_json
 
 log = logging.getLogger(__name__)
@@ -75,7 +74,9 @@ def read_counts(path: str | None, layers: list[str], experts: int) -> np.ndarray
 
 
 def write_counts(path: str, counts: dict[str, list[int]]) -> None:
+    partial = Path(f"{path}.{os.getpid()}.partial")  # servers may share the file
     try:
-        write_atomically(Path(path), json.dumps(counts).encode())
+        partial.write_text(json.dumps(counts))
+        partial.replace(path)
     except OSError as error:
         log.warning("Cannot save the routing counts to %s: %s.", path, error.strerror)
