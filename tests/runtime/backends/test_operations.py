@@ -6,7 +6,7 @@ operation, add a case to CASES.
 """
 
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -234,6 +234,12 @@ def results(case, ops, pack, slip=0, before_last=lambda: None):
         yield ops.download(ops.record(lambda _, step=step: step(), tokens)(tokens)).double()
 
 
+@cache
+def reference_results(name, folder, slip):
+    pack = Pack(folder)
+    return list(results(CASES[name][0], ReferenceBackend(PackWeights(pack)), pack, slip))
+
+
 def worst_error(got, expected, overall):
     pairs = list(zip(got, expected, strict=True))
     if overall:
@@ -256,14 +262,8 @@ def test_an_operation(name, backend, pack_of, thread_pool, host):
     if backend == "triton":  # its interpreter is slow, so plain torch fills the cache
         kernels = pytest.importorskip("ktruntime.backends.cuda.triton.launch").TritonKernels()
     got = list(results(case, ops, pack, before_last=lambda: setattr(gpu, "kernels", kernels)))
-    right, wrong = (
-        worst_error(
-            got,
-            results(case, ReferenceBackend(PackWeights(pack)), pack, slip),
-            "overall" in settings,
-        )
-        for slip in (0, 1)
-    )
+    expected = (reference_results(name, pack.folder, slip) for slip in (0, 1))
+    right, wrong = (worst_error(got, each, "overall" in settings) for each in expected)
     assert right < bounds[backend != "cpu"] < wrong / 2
 
 
