@@ -42,7 +42,7 @@ class TestGranite:
         model = ModelRunner(ReferenceBackend(source), shape, parts, Capacity(128, 2, 128))
         assert token_errors(run(model, ids[:40], [39, 1]), expected[:40]).max() < 1e-4
 
-    @pytest.mark.parametrize("to", KLD_BOUNDS)
+    @pytest.mark.parametrize("to", ["amxint4", pytest.param("amxint8", marks=pytest.mark.longest)])
     def test_divergence_from_transformers(self, granite_pack, oracle, to):
         divergences = []
         with ktruntime.load(granite_pack(to)) as engine:

@@ -75,6 +75,7 @@ def test_numbers_beyond_float16_are_as_on_the_cpu(kernels, shape, bits, size, bo
     assert worst(*last_step(kernels, shape, bits, inputs, rounded)) < bound
 
 
+@pytest.mark.longest
 def test_a_whole_model_in_triton_passes_its_self_check(tiny_pack):
     pack, ids = tiny_pack("deepseek_v32"), random_ids(12, 331)
     with hybrid(pack, 8, triton_device(), TritonKernels(), check=True, cuda_graphs=False) as model:
