@@ -67,8 +67,10 @@ class GpuExecutor:
         return [slice(first, min(first + self.rows, total)) for first in range(0, total, self.rows)]
 
     def _input_chunks(self, states: Sequence[Tensor]) -> list[Tensor]:
-        """Each in memory of its own, which the first layer frees."""
-        decoder, whole = self.decoder, torch.cat(list(states)) if states else None
+        """Nothing but these chunks may hold the input on the GPU, so that a layer can free it."""
+        decoder, whole = self.decoder, None
+        if states:
+            whole = states[0] if len(states) == 1 else torch.cat(list(states))
 
         def given(rows: slice) -> Tensor:
             if whole is None:

@@ -39,8 +39,8 @@ def check_kernels(ops: GpuBackend, comm: Communicator, rehearse: Callable[[], No
 
     def compare() -> str | None:
         with ops.host.running():
-            for gpu.streaming, first_fault in comparisons:
-                gpu.span = len(PAGES) * PAGE
+            for streaming, first_fault in comparisons:
+                gpu.streaming, gpu.span = streaming, len(PAGES) * PAGE
                 if fault := first_fault():
                     return fault
         return None
