@@ -32,3 +32,11 @@ def test_its_reference_file_checks_it_and_no_other(tiny_pack):
     assert not found.faults and found.matrices > 30 and 0 < found.kld < 0.01
     other = verify_pack(tiny_pack("mixtral"), reference_file=STORED / "reference.npz")
     assert "another model" in other.faults[0]
+
+
+def test_its_archive_extracts_whole(ktconvert, output):
+    def files(folder):
+        return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    ktconvert("extract", STORED / "pack.tar.zst", "-o", output)
+    assert files(output) == files(STORED / "pack")
