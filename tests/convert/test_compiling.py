@@ -29,11 +29,13 @@ def first_run(monkeypatch):
     monkeypatch.setattr(cache, "get", compiling)
 
 
-@pytest.mark.parametrize("flags", [(), ("--calibrate",)])
+@pytest.mark.parametrize("calibrated", [False, True])
 @pytest.mark.longest
 def test_kernels_are_compiled_before_the_bar_appears(
-    checkpoint, first_run, ktconvert, output, flags
+    checkpoint, first_run, ktconvert, output, tmp_path, calibrated
 ):
+    (text := tmp_path / "text.txt").write_text("A short text to calibrate on. " * 20)
+    flags = ("--calibrate", text) if calibrated else ()
     source = checkpoint("deepseek_v3", quant="fp8")[0]
     log = ktconvert(source, "-o", output, "--to", "amxint4", *flags).stderr
     before, _, after = log.partition("0%|")

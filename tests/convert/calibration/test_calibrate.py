@@ -113,8 +113,8 @@ def test_rarely_reached_experts_are_counted(checkpoint, text, output, caplog):
     assert max(error for part in manifest.parts for error in part.errors.values()) < 0.15
 
 
-def test_eight_bits_get_only_routing_counts(checkpoint, tiny_pack, output, ktconvert):
-    options = "-o", output, "--calibrate", "--to", "amxint8", "--numa", 2
+def test_eight_bits_get_only_routing_counts(checkpoint, tiny_pack, text, output, ktconvert):
+    options = "-o", output, "--calibrate", text, "--to", "amxint8", "--numa", 2
     assert "only records their routing" in ktconvert(checkpoint("mixtral")[0], *options).stderr
     manifest = read_manifest(output)
     assert manifest.files == read_manifest(tiny_pack("mixtral")).files
