@@ -23,7 +23,7 @@ from ktformats.parts import Kind
 from ktformats.text import read_json, read_text, refuse_broken_link
 
 MANIFEST = "manifest.json"
-VERSION = 3  # a pack states the lowest that can hold it, so that older releases open what they can
+VERSION = 4  # a pack states the lowest that can hold it, so that older releases open what they can
 ERROR_DIGITS = 4  # significant ones, of a recorded error
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ktformats.codecs.codec import Codec
 from ktformats.codecs.tiles import BLOCK, LINE, PANEL
 from ktkernels.codecs.activations import COLUMNS, MOST_OUTLIERS, VALUES
@@ -18,8 +20,10 @@ from ktkernels.compiler.pointers import (
     with_methods,
 )
 from ktkernels.compiler.system import call_kernel
-from ktkernels.isa import KernelSet
-from ktkernels.isa.product import SCALE, Matrix
+from ktkernels.isa import INTEGER_KERNELS, KernelSet
+from ktkernels.isa.product import INT8_UNIT, SCALE, Matrix
+
+EXPANDED = 4  # panels, which the INT8 kernels take at once
 
 Column = Callable[..., Any]  # a helper (unit, index): that column, as a vector of INT8's bytes
 # The columns that share a float factor, and a helper (unit, index) for that column's factors
@@ -36,6 +40,7 @@ class Dispatch(NamedTuple):
     many_tokens: int
     crossover: int
     add_outliers: int
+    expand: int  # or 0. With it, `many_tokens` is INT8's kernel, and gets a few panels at a time.
 
     def submatrix(self, codes: Bytes, scales: Floats, units: int, first: int, count: int) -> Matrix:
         """Some panels of a matrix that is `units` wide."""
@@ -45,8 +50,20 @@ class Dispatch(NamedTuple):
     def multiply(
         self, w: Matrix, x: ByteRows, tokens: int, out: FloatRows, scratch: Bytes, following: Bytes
     ) -> None:
-        kernel = self.many_tokens if tokens > self.crossover else self.few_tokens
-        call_kernel(kernel, w, x, tokens, out, scratch, following)
+        if self.expand and tokens > self.crossover:
+            spare = scratch + EXPANDED * w.units * INT8_UNIT
+            for first in range(0, w.panels, EXPANDED):
+                count = min(EXPANDED, w.panels - first)
+                own = self.submatrix(w.codes, w.scales, w.units, first, count)
+                call_kernel(self.expand, scratch, own.codes, count * w.units)
+                ahead = own.codes + count * w.units * self.unit
+                ahead = ahead if first + count < w.panels else following
+                whole = Matrix(scratch, own.scales, 8, count, w.units)
+                target = out.corner(0, PANEL * first)
+                call_kernel(self.many_tokens, whole, x, tokens, target, spare, ahead)
+        else:
+            kernel = self.many_tokens if tokens > self.crossover else self.few_tokens
+            call_kernel(kernel, w, x, tokens, out, scratch, following)
         call_kernel(self.add_outliers, w, x, tokens, out)
 
 
@@ -55,11 +72,25 @@ def _no_factor(unit: Ints, index: int) -> Vector:
     return v.splat(1.0)
 
 
+class Feedback(NamedTuple):
+    """How a codec rounds with error feedback, which makes up for each error in later columns.
+
+    `round_block(columns, rows, carry, codes, panel_bytes, scratch)` replaces `[BLOCK, rows]` values,
+    in units of their row's scale and in `encoding.ORDER`, by what their codes mean. Column j loses
+    `carry[k, j]` times the error of column k.
+    """
+
+    round_block: Kernel
+    together: int = 1  # columns that are rounded at once
+
+
 class CodecKernels:
     """`encode` takes an `EncodeJob`. An instruction set without a `tuned` kernel uses `column`.
 
-    With `keeps_nibbles`, the encoder can keep a source's 4-bit levels. With `round_block`, which
-    rounds with error feedback, the codec can be calibrated.
+    With `keeps_nibbles`, the encoder can keep a source's 4-bit levels. With `feedback`, the codec
+    can be calibrated. `row_scales` takes `[rows, blocks]` mean squares; without it, a row's peak
+    becomes 127. `expanders` has by instruction set from how many tokens on it pays to expand the
+    codes to INT8, and the kernel that does so.
     """
 
     def __init__(
@@ -71,18 +102,30 @@ class CodecKernels:
         *,
         groups: Groups = (0, _no_factor),
         keeps_nibbles: bool = False,
-        round_block: Kernel | None = None,
+        feedback: Feedback | None = None,
+        row_scales: Callable[[np.ndarray], np.ndarray] | None = None,
+        expanders: dict[str, tuple[int, Kernel]] | None = None,
+        scratch: int = 0,
     ) -> None:
         self.codec, self.encode = codec, encode
-        self.keeps_nibbles, self.round_block = keeps_nibbles, round_block
+        self.keeps_nibbles, self.feedback, self.row_scales = keeps_nibbles, feedback, row_scales
+        self.expanders, self._scratch = expanders or {}, scratch
         self.multiply = tuned | {"portable": _portable_kernel(codec, column, groups)}
         self._add_outliers = _outlier_kernel(codec, column, groups)
 
     def dispatch(self, kernels: KernelSet) -> Dispatch:
         names = kernels.few_tokens or kernels.name, kernels.name
-        few, many = (self.multiply.get(name, self.multiply["portable"]).address for name in names)
-        sizes = self.codec.bits, self.codec.unit
-        return Dispatch(*sizes, few, many, kernels.crossover, self._add_outliers.address)
+        few, many = (self.multiply.get(name, self.multiply["portable"]) for name in names)
+        crossover, expand = kernels.crossover, 0
+        if kernels.name in self.expanders:
+            least, expander = self.expanders[kernels.name]
+            many, expand = INTEGER_KERNELS[kernels.name], expander.address
+            crossover = max(crossover, least - 1)
+        addresses = few.address, many.address, crossover, self._add_outliers.address, expand
+        return Dispatch(self.codec.bits, self.codec.unit, *addresses)
+
+    def encoder_scratch(self, columns: int) -> np.ndarray:
+        return np.empty(3 * PANEL * columns + self._scratch // 4, np.float32)
 
 
 def _portable_kernel(codec: Codec, column: Column, groups: Groups) -> Kernel:

@@ -19,7 +19,16 @@ class EncodeJob(NamedTuple):
     scales: Floats  # this and the next two have a value for each row
     errors: Floats
     energies: Floats
-    scratch: Floats  # three vectors for each column
+    scratch: Floats  # three vectors for each column, and then what the codec asks for
+
+
+@helper
+def in_turn(turn: int) -> int:
+    """The column of a block that error feedback takes in that turn: those of a ring are together."""
+    return turn // 32 * 32 + turn % 8 * 4 + turn % 32 // 8
+
+
+ORDER = [in_turn.py_func(turn) for turn in range(BLOCK)]  # type: ignore[attr-defined]
 
 
 @helper

@@ -15,7 +15,8 @@ from ktkernels.codecs.encoding import EncodeJob, put_bits, reciprocal
 from ktkernels.compiler import vector as v
 from ktkernels.compiler.native import Kernel, helper
 from ktkernels.compiler.pointers import Floats, Ints, Vector
-from ktkernels.isa import fp4
+from ktkernels.isa import lookup
+from ktkernels.isa.fp4 import Fp4Product
 
 TABLE = sum(size << 4 * index for index, size in enumerate(SIZES))
 
@@ -113,8 +114,8 @@ def _kernels(codec: Codec) -> CodecKernels:
                 codes += size
             encoding.finish_panel(job, row, scale, error)
 
-    encoder, tuned = Kernel(encode, codec.name), fp4.kernels(form)
-    return CodecKernels(codec, encoder, column, tuned, groups=(group, factor))
+    tuned = lookup.for_each_set(lambda registers: lookup.kernel(Fp4Product(codec, registers)))
+    return CodecKernels(codec, Kernel(encode, codec.name), column, tuned, groups=(group, factor))
 
 
 KERNELS = MXFP4_KERNELS, NVFP4_KERNELS = _kernels(MXFP4), _kernels(NVFP4)

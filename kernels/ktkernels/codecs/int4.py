@@ -5,7 +5,7 @@ import numpy as np
 from ktformats.codecs.int4 import GROUP, INT4
 from ktformats.codecs.tiles import BLOCK, PANEL
 from ktkernels.codecs import encoding
-from ktkernels.codecs.codec import CodecKernels
+from ktkernels.codecs.codec import CodecKernels, Feedback
 from ktkernels.codecs.encoding import EncodeJob, put_bits, reciprocal
 from ktkernels.compiler import vector as v
 from ktkernels.compiler.native import Kernel, helper
@@ -190,11 +190,6 @@ def _encode(job: EncodeJob) -> None:
 def _round_block(
     columns: Floats, rows: int, carry: Floats, codes: Bytes, panel_bytes: int, scratch: Floats
 ) -> None:
-    """Rounds with error feedback: each column's error is made up for in those still to come.
-
-    Replaces `[BLOCK, rows]` values, in units of their row's scale, by what the codes mean.
-    Column j loses `carry[k, j]` times the error of column k. `scratch` holds BLOCK vectors.
-    """
     for row in range(0, rows, PANEL):
         unit = encoding.cleared_unit(codes + row // PANEL * panel_bytes, UNIT)
         for k in range(BLOCK):
@@ -205,7 +200,7 @@ def _round_block(
             for k in range(GROUP * group, GROUP * group + GROUP):
                 value = v.load(scratch + 16 * k)
                 level = v.clamp(v.rounded((value - base) / step), 0.0, 15.0)
-                _put_level(unit, k, level)
+                _put_level(unit, encoding.in_turn(k), level)
                 stored = v.fma(level, step, base)
                 v.store(columns + (k * rows + row), stored - 128.0)
                 excess = stored - value
@@ -215,5 +210,5 @@ def _round_block(
 
 
 KERNELS = CodecKernels(
-    INT4, _encode, _column, INTEGER_KERNELS, keeps_nibbles=True, round_block=_round_block
+    INT4, _encode, _column, INTEGER_KERNELS, keeps_nibbles=True, feedback=Feedback(_round_block)
 )

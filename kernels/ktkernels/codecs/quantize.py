@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ktformats.codecs.tiles import BLOCK, PANEL
+from ktformats.codecs.tiles import BLOCK
 from ktkernels.codecs import CODEC_KERNELS
 from ktkernels.compiler.native import compile_kernels
 
@@ -29,8 +29,10 @@ def quantize(
     codes = np.empty(kernels.codec.codes_shape(rows, columns), np.uint8)
     scales, errors, energies = np.empty((3, rows), np.float32)
     source = weights, None if levels is None else _padded(levels), rows, columns, rotated
-    scratch = np.empty(3 * PANEL * columns, np.float32)
-    kernels.encode((*source, codes, scales, errors, energies, scratch))
+    if kernels.row_scales:
+        parts = weights.reshape(rows, -1, BLOCK)
+        scales[:] = kernels.row_scales(np.einsum("rbk,rbk->rb", parts, parts) / BLOCK)
+    kernels.encode((*source, codes, scales, errors, energies, kernels.encoder_scratch(columns)))
     error, energy = (float(rows.sum(dtype="f8")) for rows in (errors, energies))
     with np.errstate(invalid="ignore"):  # the caller reports weights that are not finite
         return Quantized(codes, scales, error, energy, float((errors / (energies + 1e-37)).max()))
@@ -40,8 +42,8 @@ def compile_encoders(codecs: Iterable[str], feedback: bool) -> None:
     """Now, so that their first use does not stall a progress bar."""
     for kernels in (CODEC_KERNELS[name] for name in codecs if name in CODEC_KERNELS):
         compile_kernels(kernels.encode)
-        if feedback and kernels.round_block:
-            compile_kernels(kernels.round_block)
+        if feedback and kernels.feedback:
+            compile_kernels(kernels.feedback.round_block)
 
 
 def _padded(matrix: np.ndarray) -> np.ndarray:

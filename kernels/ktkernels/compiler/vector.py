@@ -5,10 +5,12 @@ Comparisons give an integer with one bit per lane.
 """
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core.cgutils import global_constant
 
 from ktkernels.compiler import emit
 from ktkernels.compiler.emit import F16, F32, FLOATS, I1, I16, I32, I64, INTS, LANES, Builder, Value
@@ -84,6 +86,16 @@ as_ints, as_longs, as_floats = _cast_to(Ints, I32), _cast_to(Longs, I64), _cast_
 @emit.operation(types.int64)
 def address(b: Builder, pointer: Value) -> Value:
     return b.ptrtoint(pointer, I64)
+
+
+def constants(values: Sequence[int], name: str) -> emit.Operation:
+    """An operation that gives a pointer to these integers."""
+
+    def locate(b: Builder) -> Value:
+        array = ir.ArrayType(I32, len(values))(list(values))
+        return b.bitcast(global_constant(b, b.module.get_unique_name(name), array), I32.as_pointer())
+
+    return emit.operation(NUMBA_TYPES[Ints])(locate)
 
 
 def _loaded(pointer: Any, *_: Any) -> Any:

@@ -33,7 +33,7 @@ class Matrix(NamedTuple):
 
 
 def scratch_bytes(columns: int) -> int:
-    return 64 * columns + 8192
+    return 128 * columns + 16384
 
 
 @helper
