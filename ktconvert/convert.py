@@ -27,7 +27,7 @@ from ktconvert.output.writer import PartWriter
 from ktconvert.sources.source import Source
 from ktconvert.workers import worker_threads
 from ktformats.errors import KtError
-from ktformats.pack.manifest import Manifest
+from ktformats.pack.manifest import Manifest, lowest_version
 from ktformats.pack.reader import CHAT_TEMPLATE, TOKENIZER
 from ktkernels.codecs.quantize import compile_encoders
 from ktkernels.threads.topology import read_topology
@@ -187,7 +187,7 @@ class Conversion:
         donor = self.keymap.mtp_source
         return Manifest(
             format="ktpack",
-            version=max(e.codec.version for part in parts for e in part.record.encodings.values()),
+            version=lowest_version(part.record for part in parts),
             shards=self.recipe.shards,
             source=self.keymap.source.origin,
             mtp_source=donor.origin if donor else None,

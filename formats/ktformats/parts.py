@@ -1,7 +1,7 @@
 """Every tensor that an architecture implies: its role, shape, storage class and source names."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -125,12 +125,19 @@ def model_parts(model: Architecture) -> list[Part]:
     """The embedding, the layers, the head, then the MTP layers that the config declares."""
     table, hidden = (model.vocab, model.hidden), model.hidden
     head: Tensors = iter([*model.connection.tensors("final", hidden), ("head", "dense", table)])
+    storage: Storage = "tied" if model.tied_head else "embedding"
     return [
-        _part(model, "embedding", 0, iter([("embedding", "exact", table)])),
+        _part(model, "embedding", 0, iter([("embedding", storage, table)])),
         *(_part(model, "layer", i, s.tensors(hidden), s) for i, s in enumerate(model.layers)),
         _part(model, "head", 0, head),
         *(_part(model, "mtp", i, _mtp(model), model.mtp_layer) for i in range(model.mtp_layers)),
     ]
+
+
+def embedding_table(parts: Mapping[str, Part]) -> TensorSpec:
+    """What token ids are looked up in: the embedding, or where that is left out, all the head."""
+    own = parts["embedding"].tensors if "embedding" in parts else {}
+    return own.get("embedding") or replace(parts["head"].tensors["head"], window=())
 
 
 def _part(
@@ -166,7 +173,7 @@ def _part(
 
 
 def _mtp(model: Architecture) -> Tensors:
-    yield "mtp_embedding", "exact", (model.vocab, model.hidden)
+    yield "mtp_embedding", "embedding", (model.vocab, model.hidden)
     yield "mtp_embedding_norm", "vector", (model.hidden,)
     each = model.mtp_layer.connection.norms_each_stream
     yield "mtp_hidden_norm", "vector", (model.stream_width if each else model.hidden,)

@@ -34,7 +34,8 @@ def describe_source(keymap: KeyMap, recipes: list[Recipe]) -> Report:
     groups: dict[tuple[Any, ...], dict[str, None]] = defaultdict(dict)
     for mapped in keymap.parts:
         source, chosen = mapped.source, [recipe.codecs(mapped) for recipe in recipes]
-        for role, spec in mapped.part.tensors.items():
+        for role in chosen[0]:
+            spec = mapped.part.tensors[role]
             formats = "/".join(dict.fromkeys(codecs[role].name for codecs in chosen))
             key = (mapped.part.kind, role, spec.shape, source.stored_type(spec), formats)
             if names := source.expected(spec):  # an optional factor may have none

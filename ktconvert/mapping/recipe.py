@@ -46,12 +46,12 @@ class Recipe:
     flags: dict[str, str]  # what it was built from; a conversion resumes only under the same
 
     def codecs(self, mapped: MappedPart) -> dict[str, Codec]:
-        """By role."""
-        types = _stored_types(mapped)
-        return {role: self._codec(spec, types[role]) for role, spec in mapped.part.tensors.items()}
+        """By role. A tied embedding has none, since it is stored as the head."""
+        types, specs = _stored_types(mapped), mapped.part.tensors.values()
+        return {s.role: self._codec(s, types[s.role]) for s in specs if s.storage != "tied"}
 
     def _codec(self, spec: TensorSpec, stored: str) -> Codec:
-        if spec.storage in ("expert", "dense"):
+        if spec.storage in ("expert", "dense", "embedding"):
             return self.choose(spec, stored)
         if spec.storage == "vector":
             return CODECS["f32"]
@@ -91,7 +91,7 @@ class Recipe:
         rows = []
         for mapped in keymap.parts:
             part, codecs = mapped.part, self.codecs(mapped)
-            key = tuple((role, codecs[role].name, s.shape) for role, s in part.tensors.items())
+            key = tuple((role, c.name, part.tensors[role].shape) for role, c in codecs.items())
             if key not in known:
                 encodings = {role: Encoding(format=name) for role, name, _ in key}
                 files = part_files(part, encodings, self.shards)
@@ -121,6 +121,8 @@ def uniform_recipe(
     }
 
     def choose(spec: TensorSpec, stored: str) -> Codec:
+        if spec.storage == "embedding":
+            return FLOAT_CODECS.get(stored, CODECS["bf16"]) if dense == "bf16" else CODECS["int8"]
         return exact[stored] if spec.experts and stored in exact else codecs[spec.storage]
 
     flags = {"--to": to, "--numa": str(numa), "--dense": dense, "--keep-nibbles": str(keep_nibbles)}

@@ -55,6 +55,7 @@ def card_text(manifest: Manifest, source: Source) -> str:
         "Licence": f"{named}, as the source" if named else "The source states none.",
         "Experts": f"{_formats(manifest, 'gate')} in {manifest.shards} shard(s)",
         "Dense matrices": _formats(manifest, "head"),
+        "Embedding": _formats(manifest, "embedding") or "the same matrix as the head",
         "Size": human(sum(record.size for record in manifest.files.values())),
     }
     return TEMPLATE.format(

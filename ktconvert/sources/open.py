@@ -89,7 +89,7 @@ def open_gguf(path: Path) -> Source:
 
 
 def _open_safetensors(files: Files) -> Source:
-    if dense_file("embedding") in files.sizes:
+    if dense_file("head") in files.sizes:
         raise KtError(f"{files.name} is a pack. Give the checkpoint that it was made from.")
     if CONFIG not in files.sizes:
         raise KtError(

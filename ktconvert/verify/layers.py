@@ -26,7 +26,7 @@ from ktconvert.verify.reference import Reference
 from ktconvert.verify.streaming import StreamingBackend
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
-from ktformats.parts import Part
+from ktformats.parts import Part, embedding_table
 from ktkernels.isa import choose_kernels
 from ktkernels.threads.thread_pool import ThreadPool
 from ktkernels.threads.topology import deal_threads, read_topology
@@ -115,7 +115,9 @@ class LayerCheck:
         return want
 
     def _embed(self, number: int, ids: Tensor) -> Window:
-        tables = (ops.table(self.part.tensors["embedding"]) for ops in (self.teacher, self.stored))
+        tables = (
+            ops.table(embedding_table(self.pack.parts)) for ops in (self.teacher, self.stored)
+        )
         both = (table(ids, self.model.embedding_scale) for table in tables)
         return Window(
             number, ids, *(as_streams(self.stored, x, self.model.connection) for x in both)
@@ -196,7 +198,7 @@ class LayerCheck:
             window.reference = normed(self.teacher, window.reference)
 
     def _mtp(self, window: Window) -> None:
-        shared = self.pack.parts["embedding"].tensors["embedding"]
+        shared = embedding_table(self.pack.parts)
         table = self.stored.table(self.part.tensors.get("mtp_embedding", shared))
         embedded = table(window.ids[1:], 1.0)
 

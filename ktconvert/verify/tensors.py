@@ -27,6 +27,7 @@ WORST_EXPERTS = 10
 NEGLIGIBLE = 1e-18  # a row this small is stored as zeros
 WEIGHTS_AT_ONCE = 1 << 19
 ADVICE = "Convert again, or check that this is the pack's source."
+EMBEDDING, HEAD = "embedding embedding", "head head"  # their labels
 
 Matrix = tuple[TensorSpec, int | None]  # with its expert
 
@@ -56,7 +57,8 @@ class TensorCheck:
                 bar.update(files[name].size)
         self.found.files = len(files)
         for part in [] if self.found.faults else pack.parts:
-            pack.entries(part, dense_file(part))  # checks the headers
+            if pack.parts[part].tensors:
+                pack.entries(part, dense_file(part))  # checks the headers
 
     def compare_source(self, keymap: KeyMap, reference: Reference) -> None:
         """Leaves the source's sketches in `reference`."""
@@ -67,6 +69,8 @@ class TensorCheck:
     def compare_part(self, keymap: KeyMap, mapped: MappedPart) -> dict[str, np.ndarray]:
         """Returns the source's sketches."""
         stored, earlier = self.pack.parts[mapped.part.name].tensors, len(self.found.faults)
+        if not stored:  # a tied embedding, which is compared as the head
+            return {}
         if odd := stored.keys() ^ without_copies(mapped, keymap, self.pool).part.tensors.keys():
             self.found.faults.append(f"{mapped.part.name} {min(odd)} is not as in the source.")
             return {}
@@ -78,10 +82,16 @@ class TensorCheck:
         return dict(zip((spec.label(expert) for spec, expert in jobs), sketches))
 
     def compare_sketches(self, reference: Reference) -> None:
-        found, unseen = self.found, set(reference.sketches)
+        sketches = dict(reference.sketches)
+        if self.pack.architecture.tied_head and HEAD in sketches:
+            # The file and the pack may each have the matrix once or twice.
+            sketches[EMBEDDING] = sketches[HEAD]
+            if not self.pack.parts["embedding"].tensors:
+                del sketches[EMBEDDING]
+        found, unseen = self.found, set(sketches)
 
         def estimate(spec: TensorSpec, expert: int | None) -> Distance:
-            kept = reference.sketches[spec.label(expert)].astype(np.float64)
+            kept = sketches[spec.label(expert)].astype(np.float64)
             runs, read = row_runs(spec, WEIGHTS_AT_ONCE), self.weights.read
             own = sum(sketch(read(spec, expert, rows), rows, spec.shape) for rows in runs)
             return Distance(float(np.square(own - kept[:-1]).sum()), float(kept[-1] ** 2))

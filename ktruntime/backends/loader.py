@@ -123,7 +123,7 @@ class PackReader:
 
 
 def _read_tensor(stream: FileStream, requests: list[Request]) -> None:
-    entry, multiple = requests[0].entry, requests[0].multiple
+    entry, multiple = requests[0].entry, max(each.multiple for each in requests)
     row_bytes, stop = entry.size // entry.shape[0], max(each.rows.stop for each in requests)
     start = min(each.rows.start for each in requests) // multiple * multiple
     step = multiple * max(1, CHUNK // (multiple * row_bytes))

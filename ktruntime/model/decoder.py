@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch import Tensor
 
 from ktformats.architecture import Architecture
-from ktformats.parts import Part
+from ktformats.parts import Part, embedding_table
 from ktruntime.model.backend import Backend, Batch
 from ktruntime.model.communicator import SINGLE_RANK, Communicator
 from ktruntime.model.layers.connection import Residual, as_streams
@@ -29,8 +29,8 @@ class Decoder:
         comm: Communicator = SINGLE_RANK,
     ) -> None:
         self.ops, self.model, self.comm, self.deferred = ops, model, comm, deferred
-        if "embedding" in parts:
-            self.embedding = ops.table(parts["embedding"].tensors["embedding"])
+        if comm.partition.leads:
+            self.embedding = ops.table(embedding_table(parts))
         *early, last = (part for part in parts.values() if part.kind == "layer")
         self.layers = [Layer(PartWeights(ops, model, part, comm, deferred)) for part in early]
         self.layers.append(Layer(PartWeights(ops, model, last, comm)))

@@ -52,7 +52,7 @@ class Footprint:
         """A config gives no type for the unquantized matrices; releases have them in BF16."""
         parts, bf16 = model_parts(model), Encoding(format="bf16")
         for part in parts:
-            for role in MTP_FALLBACKS:
+            for role in (*MTP_FALLBACKS, "embedding") if model.tied_head else MTP_FALLBACKS:
                 part.tensors.pop(role, None)
         exact = cls._of_parts(model, parts, lambda _: bf16)
         return exact.recoded(vector="f32", expert=experts, dense=dense)
@@ -75,6 +75,8 @@ class Footprint:
         """The same model with other formats, by storage class, as the converter would choose."""
         if formats.get("expert") == "int4":
             formats["expert"] = self.model.released_codec or "int4"
+        if "dense" in formats:
+            formats["embedding"] = "bf16" if formats["dense"] == "bf16" else "int8"
         new = {storage: Encoding(format=format) for storage, format in formats.items()}
         specs = _specs(self.with_mtp().parts)
         changed = {(s.part, s.role): new[s.storage] for s in specs if s.storage in new}
@@ -125,7 +127,7 @@ class Footprint:
         """A prompt's token's multiplications, by format. Only the last token passes the head."""
         counts = Counter[str]()
         for spec in _specs(self.parts):
-            if spec.storage in ("dense", "exact") and spec.role not in ON_HOST + HEADS:
+            if spec.storage in ("dense", "exact") and spec.role not in HEADS:
                 counts[self.encodings[spec.part, spec.role].format] += prod(map(len, spec.held))
         return counts
 
@@ -140,6 +142,20 @@ class Footprint:
     @cached_property
     def embedding(self) -> int:
         return sum(self._bytes(spec) for spec in _specs(self.parts) if spec.role in ON_HOST)
+
+    def tables(self, with_gpu: bool) -> int:
+        """The RAM for lookups. A tied head serves as it is if it is quantized and all in RAM."""
+        if not (head := self._tied_head):
+            return self.embedding
+        codec = self.encodings[head.part, head.role].codec
+        serves = codec.quantized and self.partition.size == 1 and not with_gpu
+        return self.embedding + (0 if serves else codec.size(head.shape))
+
+    @cached_property
+    def _tied_head(self) -> TensorSpec | None:
+        """If this rank looks up tokens in it."""
+        specs = {spec.role: spec for spec in _specs(self.parts)}
+        return None if "embedding" in specs or self.partition.rank else specs.get("head")
 
     @cached_property
     def dense(self) -> int:
@@ -169,7 +185,7 @@ class Footprint:
         return sum(islice(self.mlps.values(), count))
 
     def host_weights(self, with_gpu: bool) -> int:
-        return self.embedding + self.experts() + (0 if with_gpu else self.dense)
+        return self.tables(with_gpu) + self.experts() + (0 if with_gpu else self.dense)
 
     def experts(self, pools: int = 1) -> int:
         """Each pool that has a piece of an expert has all the scales of `down`."""

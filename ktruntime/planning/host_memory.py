@@ -55,7 +55,7 @@ def plan_host(
             dense = footprint.mlp_bytes(gpu.cpu_mlps) if gpu else footprint.dense
             absent = gpu.experts * footprint.smallest_expert if gpu and gpu.exclusive else 0
             experts = footprint.experts(pools) - absent
-            host = replace(host, dense=footprint.embedding + dense, experts=experts)
+            host = replace(host, dense=footprint.tables(bool(gpu)) + dense, experts=experts)
         if rank.gpu:
             return host
         room = int(min(host.spare, limit - host.total))

@@ -119,7 +119,8 @@ def _memories(
 
     def on_host(held: Footprint) -> int:
         # Only the leader has the embedding, but the ranks of a host pool their memory.
-        weights = held.host_weights(bool(gpus)) - held.embedding + held.embedding // len(stage)
+        tables = held.tables(bool(gpus))
+        weights = held.host_weights(bool(gpus)) - tables + tables // len(stage)
         if gpus:
             return weights
         cache = pages * host_page_bytes(held, options.kv_bits)

@@ -59,7 +59,7 @@ def test_every_tensor_is_accounted_for(dry_run, release):
     mapped = sum(
         int(n.replace(",", "")) for n in re.findall(r"^\S*\.\S.*?  +([\d,]+)  ", text, re.M)
     )
-    used_twice = 25 if "granite" in release else 0  # as gate and up, or as embedding and head
+    used_twice = 24 if "granite" in release else 0  # as gate and up
     assert mapped - used_twice == len(names) - skipped
     assert re.findall(r"^Skipped (\d+)", text, re.M) == [str(skipped)] * bool(skipped)
     assert len(text.splitlines()) < 80

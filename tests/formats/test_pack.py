@@ -50,8 +50,8 @@ def test_a_damaged_file(folder, name, damage, expected):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda m: m.update(version=4, parts="new"), "format 4.*Upgrade"),
-        (lambda m: m.update(version="4"), "damaged .version"),
+        (lambda m: m.update(version=5, parts="new"), "format 5.*Upgrade"),
+        (lambda m: m.update(version="5"), "damaged .version"),
         (lambda m: m["parts"].append(m["parts"][1]), "lists a part twice"),
         (lambda m: m["parts"][2]["errors"].update(q=1e308), "damaged .parts.2.errors.q"),
         (lambda m: m.update(format="other"), "damaged .format"),

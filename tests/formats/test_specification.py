@@ -49,7 +49,11 @@ def decode(codes, scales, encoding):
 
 def read_matrix(folder, part, role, expert, shape):
     manifest = json.loads((folder / "manifest.json").read_text())
-    (record,) = (p for p in manifest["parts"] if f"{p['kind']}-{p['index']:03}" == part)
+    (record,) = (
+        p for p in manifest["parts"] if part in (p["kind"], f"{p['kind']}-{p['index']:03}")
+    )
+    if role == "embedding" and role not in record["encodings"]:
+        return read_matrix(folder, "head", "head", None, shape)
     files = [f"{part}.experts-{shard}.safetensors" for shard in range(manifest["shards"])]
     name = f"{expert}.{role}"
     if expert is None:
@@ -96,6 +100,13 @@ def test_the_documented_reading_of_fp4(role, format):
     values = read_matrix(pack.folder, "layer-000", role, 1, spec.shape)
     assert pack.codec(spec).name == format and values.std() > 0.01
     torch.testing.assert_close(PackWeights(pack).read(spec, 1), values, rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("family", ["kimi_k2", "granitemoe"])  # the second is tied
+def test_the_documented_reading_of_an_embedding(checkpoint, tiny_pack, family):
+    source = checkpoint(family)[1].saved["model.embed_tokens.weight"]
+    values = read_matrix(tiny_pack(family), "embedding", "embedding", None, source.shape)
+    assert (values - source).norm() < 0.01 * source.norm() < (values - source.roll(1, 0)).norm()
 
 
 def test_blocks_are_dealt_as_documented(tiny_pack):

@@ -11,7 +11,9 @@ from ktformats.errors import KtError
 
 # A vector is float32, an exact matrix is not quantized, and the next two are.
 # A mapped table is not quantized either. It has a file of its own, and is never loaded.
-Storage = Literal["vector", "exact", "dense", "expert", "mapped"]
+# An embedding's rows are looked up, in any codec. A tied one is the head, and so is left out;
+# packs up to format 3 have it in floats.
+Storage = Literal["vector", "exact", "dense", "expert", "mapped", "embedding", "tied"]
 Tensors = Iterator[tuple[str, Storage, tuple[int, ...]]]  # role, storage class, shape
 Names = Mapping[str, tuple[str, str]]  # by role: the usual name in safetensors, and in GGUF
 # By role: the axis that is cut, and one rank's run of it. A cut of columns needs an all-reduce.

@@ -72,7 +72,7 @@ def declarations(
     part: Part, encodings: Mapping[str, Encoding], shards: int
 ) -> dict[str, list[Declaration]]:
     """The name, type and shape of every tensor, by file."""
-    files: dict[str, list[Declaration]] = {dense_file(part.name): []}
+    files: dict[str, list[Declaration]] = {dense_file(part.name): []} if encodings else {}
     for spec, expert in matrices(part, encodings):
         codec = encodings[spec.role].codec
         if not codec.quantized:

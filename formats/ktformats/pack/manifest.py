@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -23,7 +24,7 @@ from ktformats.parts import Kind
 from ktformats.text import read_json, read_text, refuse_broken_link
 
 MANIFEST = "manifest.json"
-VERSION = 3  # a pack states the lowest that can hold it, so that older releases open what they can
+VERSION = 4  # a pack states the lowest that can hold it, so that older releases open what they can
 ERROR_DIGITS = 4  # significant ones, of a recorded error
 
 FileName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,199}$")]
@@ -51,6 +52,17 @@ class PartRecord(Record):
     errors: dict[str, Error] = {}  # by role: relative RMS distance from the source
     calibrated: list[str] | None = None  # the roles that were rounded to suit a text
     routing: list[Count] | None = None  # by expert: how many of that text's tokens chose it
+
+
+def lowest_version(parts: Iterable[PartRecord]) -> int:
+    """Before format 4, the embedding was always stored, and no embedding was quantized."""
+    versions = [1]
+    for part in parts:
+        versions += (encoding.codec.version for encoding in part.encodings.values())
+        table = part.encodings.get("embedding") or part.encodings.get("mtp_embedding")
+        if table.codec.quantized if table else part.kind == "embedding":
+            versions.append(4)
+    return max(versions)
 
 
 class FileRecord(Record):

@@ -32,6 +32,8 @@ ALLOWED_CODECS = {
     "vector": {"f32"},
     "exact": FLOATS - {FP8.name},
     "dense": CODECS.keys() - {FP8.name},
+    "embedding": CODECS.keys() - {FP8.name},
+    "tied": FLOATS - {FP8.name},
     "mapped": FLOATS,
     "expert": CODECS.keys() - FLOATS,
 }
@@ -162,7 +164,7 @@ class Pack:
         """The part without the optional tensors that this pack leaves out."""
         for role, spec in part.tensors.items():
             encoding = record.encodings.get(role)
-            if encoding is None and role in MTP_FALLBACKS:
+            if encoding is None and (role in MTP_FALLBACKS or spec.storage == "tied"):
                 continue
             if encoding is None or encoding.format not in ALLOWED_CODECS[spec.storage]:
                 raise self.damaged(f"{MANIFEST} has no valid encoding for {spec.label()}")

@@ -77,6 +77,7 @@ class CodecKernels:
         self.keeps_nibbles, self.round_block = keeps_nibbles, round_block
         self.multiply = tuned | {"portable": _portable_kernel(codec, column, groups)}
         self._add_outliers = _outlier_kernel(codec, column, groups)
+        self.decode_unit = _decoding_kernel(codec, column, groups)
 
     def dispatch(self, kernels: KernelSet) -> Dispatch:
         names = kernels.few_tokens or kernels.name, kernels.name
@@ -130,3 +131,14 @@ def _outlier_kernel(codec: Codec, column: Column, groups: Groups) -> Kernel:
                     v.store(target, v.fma(weights, value, v.load(target)))
 
     return Kernel(add_outliers, codec.name)
+
+
+def _decoding_kernel(codec: Codec, column: Column, groups: Groups) -> Kernel:
+    """A unit as `[128 columns, 16 rows]` floats, before the rows' scales and the rotation."""
+    _, factor = groups
+
+    def decode_unit(unit: Ints, out: Floats) -> None:
+        for k in range(BLOCK):
+            v.store(out + PANEL * k, v.to_floats(column(unit, k) - 128) * factor(unit, k))
+
+    return Kernel(decode_unit, codec.name)

@@ -75,12 +75,16 @@ class CpuBackend(Backend):
         self.recorder = Recorder(thread_pool, kernels)
         self.capacity, self.kv_bits = capacity, kv_bits
         self._paged, self._slotted = list[np.ndarray](), list[np.ndarray]()  # of all layers
+        self._tables: dict[TensorSpec, QuantizedMatrices] = {}  # a tied head is one of these
 
     def vector(self, spec: TensorSpec) -> Tensor:
         array = plain_array(self.recorder, self.reader, spec)
         return torch.from_numpy(array.view(np.float32).reshape(-1))
 
     def table(self, spec: TensorSpec) -> Lookup:
+        if self.reader.pack.codec(spec).quantized:
+            self._tables[spec] = QuantizedMatrices(self.recorder, self.reader, [spec])
+            return self._tables[spec].lookup()
         table = plain_array(self.recorder, self.reader, spec)
         kind = floatmul.FLOAT_KINDS[self.reader.pack.codec(spec).name]
         return lambda ids, scale: self.recorder.apply(
@@ -88,6 +92,8 @@ class CpuBackend(Backend):
         )
 
     def matrices(self, *specs: TensorSpec) -> Matrices:
+        if len(specs) == 1 and specs[0] in self._tables:
+            return self._tables[specs[0]]
         products: list[Matrices] = []
         for encoding, alike in groupby(specs, self.reader.pack.encoding):
             if encoding.codec.quantized:

@@ -12,11 +12,13 @@ from ktformats.codecs.tiles import BLOCK, LINE, PANEL, blocks, deal
 from ktformats.parts import TensorSpec
 from ktkernels.codecs import CODEC_KERNELS
 from ktkernels.isa.product import scratch_bytes
+from ktkernels.ops.embedding import SCRATCH_FLOATS, look_up, packed_table
 from ktkernels.ops.floatmul import FLOAT_KINDS, multiply_floats
 from ktkernels.ops.linear import exact_linear, quantize_rows, quantized_linear
 from ktkernels.threads.program import PerPool
 from ktruntime.backends.cpu.recorder import Recorder
 from ktruntime.backends.loader import PackReader, copy_rows
+from ktruntime.model.backend import Lookup
 
 MOST_TERMS = 32  # into which long rows are cut
 
@@ -64,6 +66,18 @@ class QuantizedMatrices:
         arguments = self.codec, self.matrices, inputs, targets
         self.recorder.stage(quantized_linear, *arguments, scratch=scratch_bytes(self.units * BLOCK))
         return [out[:, at : at + len(spec.held[0])] for spec, at in zip(self.specs, self.starts)]
+
+    def lookup(self) -> Lookup:
+        """Of the first matrix's rows, from whichever pool has them."""
+        runs = [matrix[:2] for matrix in self.matrices]
+        table = packed_table(self.encoding.format, self.encoding.rotated, runs)
+
+        def rows(ids: Tensor, scale: float) -> Tensor:
+            out = self.recorder.floats(len(ids), self.specs[0].shape[1])
+            self.recorder.row_wise(look_up, ids, table, scale, out, scratch=4 * SCRATCH_FLOATS)
+            return out
+
+        return rows
 
 
 class ExactMatrix:

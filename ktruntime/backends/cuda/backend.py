@@ -26,6 +26,7 @@ from ktruntime.backends.cuda.host_mlp import HostMlp
 from ktruntime.backends.cuda.host_pages import GpuStateMemory, HostPages, paged_tensors
 from ktruntime.backends.cuda.matrices import (
     LOGITS,
+    HostTable,
     can_fuse,
     copy_to,
     fused_mlp,
@@ -107,6 +108,8 @@ class GpuBackend(Backend):
 
     def table(self, spec: TensorSpec) -> Lookup:
         """The table and the ids are on the host, so this cannot be part of a graph."""
+        if self.reader.pack.codec(spec).quantized:
+            return HostTable(self.gpu, self.reader, spec)
         table = self._plain(spec, torch.empty)
         return lambda ids, scale: self.device.upload(table[ids]).float() * scale
 

@@ -10,9 +10,11 @@ from torch import Tensor
 from ktformats.blocks.dense import Activation
 from ktformats.codecs.tiles import BLOCK, PANEL, blocks
 from ktformats.parts import TensorSpec
+from ktkernels.compiler.native import compile_kernels
+from ktkernels.ops.embedding import SCRATCH_FLOATS, look_up_here, packed_table
 from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.operands import Bank, Packed, PackedShape
-from ktruntime.backends.loader import PackReader, Sink
+from ktruntime.backends.loader import PackReader, Sink, copy_rows
 from ktruntime.model.backend import FeedForward, Matrices, Wait
 
 LOGITS = "head", "mtp_head"  # roles whose output keeps float32
@@ -58,6 +60,23 @@ def quantized_matrices(gpu: GpuContext, reader: PackReader, *specs: TensorSpec) 
         return [out[:, run] for run in runs]
 
     return product
+
+
+class HostTable:
+    """A quantized embedding. It stays in RAM, and only the rows asked for are uploaded."""
+
+    def __init__(self, gpu: GpuContext, reader: PackReader, spec: TensorSpec) -> None:
+        self.device, self.width, encoding = gpu.device, spec.shape[1], reader.pack.encoding(spec)
+        self._codes = np.empty(encoding.codec.codes_shape(*spec.shape), np.uint8)
+        self._scales = np.empty(PANEL * len(self._codes), np.float32)
+        self._table = packed_table(encoding.format, encoding.rotated, [(self._codes, self._scales)])
+        reader.request_packed(spec, copy_rows(self._codes), copy_rows(self._scales))
+        compile_kernels(look_up_here)
+
+    def __call__(self, ids: Tensor, scale: float) -> Tensor:
+        ids, out = ids.int().contiguous(), torch.empty(len(ids), self.width)
+        look_up_here(len(ids), ids, self._table, scale, out, np.empty(SCRATCH_FLOATS, np.float32))
+        return self.device.upload(out)
 
 
 def can_fuse(reader: PackReader, gate: TensorSpec, up: TensorSpec, down: TensorSpec) -> bool:

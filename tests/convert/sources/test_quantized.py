@@ -217,14 +217,16 @@ def test_a_pack_keeps_levels_that_have_zero_points(quantized, output, name):
 def test_a_pack_holds_fp4_exactly(quantized, ktconvert, output, name):
     config, stored, weights = FORMATS[name][0]()
     source = quantized(config, stored)
-    ktconvert(source, "-o", output, "--to", "amxint4", "--numa", "2")
+    ktconvert(source, "-o", output, "--to", "amxint4", "--numa", "2", "--dense", "bf16")
     specs = (pack := Pack(output)).parts["layer-000"].tensors
     assert [pack.codec(specs[role]).name for role in ("up", "down")] == [name[-5:], "int4"]
     assert pack.manifest.version == 2
     torch.testing.assert_close(PackWeights(pack).read(specs["up"], 1), weights, rtol=1e-6, atol=0)
     ktconvert("verify", output, "--against", source)
 
-    ktconvert(source, "-o", output, "--to", "amxint4", "--no-keep-nibbles", "--force")
+    ktconvert(
+        source, "-o", output, "--to", "amxint4", "--no-keep-nibbles", "--dense", "bf16", "--force"
+    )
     pack = Pack(output)
     assert pack.manifest.version == 1
     assert 0.01 < distance(PackWeights(pack).read(specs["up"], 1), weights) < 0.1

@@ -106,14 +106,15 @@ def test_tensor_files_do_not_depend_on_how_rows_are_cut_into_jobs(
     ],
 )
 def test_exact_tensors_are_not_rounded(checkpoint, tiny_pack, options, expected):
-    pack, model = Pack(tiny_pack("deepseek_v3", **options)), checkpoint("deepseek_v3", **options)[1]
+    pack = Pack(tiny_pack("deepseek_v3", dense="bf16", **options))
+    model = checkpoint("deepseek_v3", **options)[1]
     assert_holds(pack.folder, model)
     specs = pack.parts["embedding"].tensors | pack.parts["layer-001"].tensors
     assert (
         tuple(pack.encoding(specs[r]).format for r in ("embedding", "router", "kv_b")) == expected
     )
     for spec in specs.values():
-        if spec.storage in ("exact", "vector"):
+        if spec.storage in ("embedding", "exact", "vector"):
             assert torch.equal(PackWeights(pack).read(spec), model.saved[spec.name])
 
 

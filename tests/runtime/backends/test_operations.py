@@ -17,6 +17,7 @@ from ktformats.blocks.moe import Router
 from ktformats.blocks.state import Paged, Recurrent
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
+from ktformats.parts import embedding_table
 from ktkernels.threads.thread_pool import ThreadPool
 from ktkernels.threads.topology import deal_threads, read_topology
 from ktruntime.backends.cpu.backend import CpuBackend
@@ -92,7 +93,8 @@ def scaled_routes(ops, pack, slip):
 
 
 def embedding(ops, pack, slip):
-    table, ids = ops.table(pack.parts["embedding"].tensors["embedding"]), torch.arange(9).int()
+    table = ops.table(spec := embedding_table(pack.parts))
+    ids = torch.linspace(spec.shape[0] - 1, 0, 9).int()
     yield 9, lambda: table(ids, 1.5 + slip)
 
 
@@ -220,6 +222,8 @@ CASES = {
     **{f"route {name}": (partial(routing, router), FLOAT, {}) for name, router in ROUTERS.items()},
     "scaled routes": (scaled_routes, FLOAT, {}),
     "embedding": (embedding, FLOAT, {}),
+    "bf16 embedding": (embedding, FLOAT, {"dense": "bf16"}),
+    "tied embedding": (embedding, FLOAT, INT4 | {"family": "granitemoe"}),
     "router product": (partial(products, ["router"], 9), FLOAT, {}),
     "bf16 product": (partial(products, ["q_b"], 9), HALF_PRODUCT, {"dense": "bf16"}),
     "absorbed": (absorbed, HALF_PRODUCT, {}),

@@ -100,6 +100,7 @@ def test_the_norm_over_all_heads_is_reduced_across_ranks(tiny_pack, size):
         ("minimax_m2", {"to": "amxint4", "numa": 4}),
         ("qwen3_moe", {"to": "amxint4", "numa": 1, "dense": "int4"}),
         ("deepseek_v3", {"dense": "bf16", "mtp": "own"}),
+        ("granitemoe", {"dense": "bf16"}),  # tied, so the first rank reads the head in two ways
     ],
 )
 def test_any_pack_serves_three_ranks(tiny_pack, family, form):

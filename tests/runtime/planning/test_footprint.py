@@ -29,7 +29,7 @@ def test_a_config_foretells_the_bytes_of_its_pack(checkpoint, tiny_pack, family)
         entries = (pair for part, file in files for pair in pack.entries(part, file).items())
         return sum(entry.size for name, entry in entries if not name.startswith("padding"))
 
-    dense = size((part, dense_file(part)) for part in pack.parts)
+    dense = size((part, dense_file(part)) for part in pack.parts if pack.files(part))
     foretold = read_footprint(str(checkpoint(family)[0]), "amxint8", None)
     for footprint in (Footprint.of_pack(pack), foretold):
         assert footprint.embedding + footprint.dense == dense

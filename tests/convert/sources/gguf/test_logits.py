@@ -4,7 +4,6 @@ test_tensors.py shows for every family that the weights and the architecture are
 """
 
 import pytest
-import torch
 
 import tiny
 import tiny_gguf
@@ -30,12 +29,8 @@ def rounded_like(pack, family, saved):
         for expert in range(spec.experts) if spec.experts else [None]:
             place, values = tiny_gguf.original(tensors, spec, expert), weights.read(spec, expert)
             assert (values - place).norm() < 0.02 * place.norm(), spec
-            if spec.role != "head" or not weights.pack.architecture.tied_head:
-                place.copy_(values)
-    model = tiny.load(family, tiny.config(family), tensors)
-    head = weights.pack.parts["head"].tensors["head"]
-    model.lm_head.weight = torch.nn.Parameter(weights.read(head))  # rounded even if it is tied
-    return model
+            place.copy_(values)
+    return tiny.load(family, tiny.config(family), tensors)
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
