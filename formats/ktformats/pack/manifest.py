@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -51,6 +52,17 @@ class PartRecord(Record):
     errors: dict[str, Error] = {}  # by role: relative RMS distance from the source
     calibrated: list[str] | None = None  # the roles that were rounded to suit a text
     routing: list[Count] | None = None  # by expert: how many of that text's tokens chose it
+
+
+def lowest_version(parts: Iterable[PartRecord]) -> int:
+    """Before format 4, the embedding was always stored, and no embedding was quantized."""
+    versions = [1]
+    for part in parts:
+        versions += (encoding.codec.version for encoding in part.encodings.values())
+        table = part.encodings.get("embedding") or part.encodings.get("mtp_embedding")
+        if table.codec.quantized if table else part.kind == "embedding":
+            versions.append(4)
+    return max(versions)
 
 
 class FileRecord(Record):
