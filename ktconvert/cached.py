@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ktconvert.convert import Conversion
+from ktconvert.mapping.flags import recipe_from_flags
 from ktconvert.mapping.keymap import KeyMap, open_keymap
-from ktconvert.mapping.recipe import Recipe, uniform_recipe
+from ktconvert.mapping.recipe import Recipe
 from ktconvert.output.disk import human
 from ktformats.limits import MOST_SHARDS
 from ktkernels.threads.topology import read_topology
@@ -33,7 +34,7 @@ def cached_pack(source: str, asked: Formats, options: ModelOptions) -> Path:
         # What was begun is finished, although the free memory may now suggest something else.
         begun = [pack.formats for pack in pack_cache.packs_of(key, asked)]
         formats = _choose(keymap, begun[0] if begun else asked, options)
-        folder, recipe = CachedPack(key, formats).folder, _recipe(formats)
+        folder, recipe = CachedPack(key, formats).folder, _recipe(keymap, formats)
         remote = any(mapped.source.repo for mapped in keymap.parts)
         # The folder is ours, so parts that are of no more use, as of an older commit, may go.
         conversion = Conversion(keymap, recipe, folder, True, remote, SPACE_ADVICE)
@@ -54,16 +55,16 @@ def cached_pack(source: str, asked: Formats, options: ModelOptions) -> Path:
 def _choose(keymap: KeyMap, asked: Formats, options: ModelOptions) -> Formats:
     if not asked.to and not options.expect_format:
         free = shutil.disk_usage(pack_cache.cache_folder()).free
-        larger = sum(_recipe(Formats("amxint8", asked.dense)).sizes(keymap))
+        larger = sum(_recipe(keymap, Formats("amxint8", asked.dense)).sizes(keymap))
         if _expert_bits(keymap) < FEW_BITS or larger > DISK_SHARE * free:
             asked = asked._replace(to="amxint4")
     model = extended_model(keymap.source.config, options)
     return choose_formats(replace(model, mtp_layers=keymap.architecture.mtp_layers), asked, options)
 
 
-def _recipe(formats: Formats) -> Recipe:
+def _recipe(keymap: KeyMap, formats: Formats) -> Recipe:
     shards = min(len(read_topology().nodes), MOST_SHARDS)
-    return uniform_recipe(formats.to or "amxint4", shards, formats.dense or "int8")
+    return recipe_from_flags(formats.to, shards, formats.dense)(keymap)
 
 
 def _expert_bits(keymap: KeyMap) -> float:

@@ -12,12 +12,20 @@ import xxhash
 from huggingface_hub import constants
 from tqdm import tqdm
 
-from ktconvert.calibration.calibrator import Calibrator, warn_of_rare_experts
-from ktconvert.calibration.text import MOST_TOKENS, read_calibration_text, token_windows
+from ktconvert.calibration.calibrator import (
+    Calibrator,
+    warn_of_plain_rounding,
+    warn_of_rare_experts,
+)
+from ktconvert.calibration.device import CPU, Device
+from ktconvert.calibration.gpu import choose_device
+from ktconvert.calibration.sensitivity import measure_sensitivities
+from ktconvert.calibration.text import MOST_TOKENS, token_windows
 from ktconvert.downloads import Downloads
 from ktconvert.mapping.copies import tied_head_fault, without_copies
+from ktconvert.mapping.flags import recipe_from_flags
 from ktconvert.mapping.keymap import KeyMap, MappedPart, open_keymap
-from ktconvert.mapping.recipe import Recipe, uniform_recipe
+from ktconvert.mapping.recipe import Recipe, can_calibrate
 from ktconvert.mapping.servable import check_sampling, warn_of_bad_template
 from ktconvert.output.disk import SMALL_FILES_ALLOWANCE, SPACE_ADVICE, human, locked, require_space
 from ktconvert.output.folder import Output
@@ -26,11 +34,14 @@ from ktconvert.output.workspace import DOWNLOADS, WORKSPACE, Workspace
 from ktconvert.output.writer import PartWriter
 from ktconvert.sources.source import Source
 from ktconvert.workers import worker_threads
+from ktformats.codecs import CODECS
 from ktformats.errors import KtError
+from ktformats.mix import LADDER
 from ktformats.pack.manifest import Manifest, lowest_version
 from ktformats.pack.reader import CHAT_TEMPLATE, TOKENIZER
 from ktkernels.codecs.quantize import compile_encoders
 from ktkernels.threads.topology import read_topology
+from ktruntime.config.options import TRELLISES
 
 log = logging.getLogger(__name__)
 
@@ -40,17 +51,19 @@ def convert(
     output: Path,
     to: str = "amxint4",
     numa: int = 1,
-    dense: str = "int8",
+    dense: str | None = None,
     *,
     mtp_from: str | Path | None = None,
     force: bool = False,
     threads: int | None = None,
-    calibrate: Path | None = None,
+    calibrate: Path | bool | None = None,
+    size: int | None = None,
+    device: str = "auto",
 ) -> Manifest:
     """Writes a pack, or finishes the one that the same call began."""
-    text = read_calibration_text(calibrate) if calibrate else None
-    recipe = uniform_recipe(to, numa, dense, calibration=text)
-    return Conversion(open_keymap(source, mtp_from), recipe, output, force).run(threads)
+    build = recipe_from_flags(to, numa, dense, size=size, calibrate=calibrate)
+    keymap = open_keymap(source, mtp_from)
+    return Conversion(keymap, build(keymap), output, force).run(threads, device)
 
 
 class Conversion:
@@ -103,14 +116,46 @@ class Conversion:
         require_space(needs, advice)
         return output
 
-    def _prepare(self) -> tuple[dict[str, bytes], Calibrator | None]:
-        """The checked config and tokenizer files, and a calibrator if there is a text."""
+    def _prepare(self) -> tuple[dict[str, bytes], list[list[int]]]:
+        """The checked config and tokenizer files, and the windows of the calibration text."""
         files, text = self.keymap.source.small_files(), self.recipe.calibration
         check_sampling(files, self.keymap.source.origin)
         if text is None:
-            return files, None
+            return files, []
         windows = token_windows(text, files[TOKENIZER], self.keymap.architecture.vocab)
-        return files, Calibrator(self.keymap, self.recipe, windows)
+        log.info("Calibrating on %d tokens.", sum(map(len, windows)))
+        warn_of_plain_rounding(self.keymap, self.recipe)
+        return files, windows
+
+    def _codecs(self) -> set[str]:
+        return {c.name for each in self.keymap.parts for c in self.recipe.codecs(each).values()}
+
+    def _device(self, name: str) -> Device:
+        """A GPU is worth its start only for calibration and for the trellis search."""
+        codecs = self._codecs() | {codec.name for codec in LADDER if self.recipe.remix}
+        rounded = {name for name in codecs if can_calibrate(CODECS[name])}
+        if self.recipe.calibration is not None or rounded & set(TRELLISES):
+            return choose_device(name, rounded)
+        if name == "cuda":
+            raise KtError("Only calibration and trellis formats use a GPU. Leave out --device.")
+        return CPU
+
+    def _measure(self, work: Workspace, texts: list[list[int]], threads: int) -> None:
+        """Mixes the codecs anew. A resumed conversion reads what the first start has measured."""
+        if not (self.recipe.remix and texts):
+            return
+        if self._staging:
+            log.info("With --low-disk, codecs are chosen by the usual sensitivity of each matrix.")
+            return
+        if not work.sensitivities:
+            with (
+                worker_threads(threads) as pool,
+                closing(self.downloads().fetched_parts()) as parts,
+            ):
+                total, model = len(self.keymap.parts), self.keymap.architecture
+                shown = tqdm(parts, "Sensitivity", total, unit="part", mininterval=_interval())
+                work.save_sensitivities(measure_sensitivities(model, shown, texts, pool))
+        self.recipe = self.recipe.remix({(part, role): x for part, role, x in work.sensitivities})
 
     def warn_of_refusals(self) -> None:
         """A dry run may be planning for another machine, so what would stop this one only warns."""
@@ -124,8 +169,10 @@ class Conversion:
             except KtError as error:
                 log.warning("The conversion would be refused. %s", error)
 
-    def run(self, threads: int | None = None) -> Manifest:
-        small_files, calibrator = self._prepare()
+    def run(self, threads: int | None = None, device: str = "auto") -> Manifest:
+        (small_files, texts), threads = self._prepare(), threads or read_topology().threads
+        rounding = self._device(device)
+        calibrator = Calibrator(self.keymap.architecture, texts, rounding) if texts else None
         if CHAT_TEMPLATE not in small_files:
             log.warning("The checkpoint has no chat template, so the pack will have none.")
         if fault := tied_head_fault(self.keymap):
@@ -138,16 +185,18 @@ class Conversion:
             if calibrator and (state := output.work.rewind_to_state(names)):
                 calibrator.load(state)
             with output.writing():
-                self._write_parts(output.work, threads or read_topology().threads, calibrator)
+                self._measure(output.work, texts, threads)
+                self._write_parts(output.work, threads, calibrator, rounding)
                 manifest = self._manifest(output.work, small_files)
                 output.finish(manifest, card_text(manifest, self.keymap.source))
         warn_of_rare_experts(manifest)
         warn_of_bad_template(small_files.get(CHAT_TEMPLATE))
         return manifest
 
-    def _write_parts(self, work: Workspace, threads: int, calibrator: Calibrator | None) -> None:
-        codecs = {c.name for each in self.keymap.parts for c in self.recipe.codecs(each).values()}
-        compile_encoders(codecs, feedback=calibrator is not None)
+    def _write_parts(
+        self, work: Workspace, threads: int, calibrator: Calibrator | None, device: Device
+    ) -> None:
+        compile_encoders(self._codecs(), feedback=calibrator is not None)
         finished = frozenset(work.parts)
         sizes = {mapped.part.name: _source_bytes(mapped) for mapped in self.keymap.parts}
         total, done = sum(sizes.values()), sum(sizes[name] for name in finished)
@@ -157,7 +206,7 @@ class Conversion:
         )
         if finished:
             log.info("Resuming: %d of %d parts are finished.", len(finished), len(sizes))
-        interval = 0.1 if sys.stderr.isatty() else 10  # a log file gets a line now and then
+        interval = _interval()
         committed: Future[None] | None = None
         with (
             ThreadPoolExecutor(1) as committer,  # hashes and syncs beside the next part's jobs
@@ -169,7 +218,7 @@ class Conversion:
                 name = mapped.part.name
                 bar.set_description(name, refresh=False)
                 mapped = without_copies(mapped, self.keymap, pool)
-                writer = PartWriter(mapped, self.recipe, work.folder, calibrator)
+                writer = PartWriter(mapped, self.recipe, work.folder, calibrator, device)
                 for fraction in writer.write(pool):
                     bar.update(done + int(fraction * sizes[name]) - bar.n)
                 done += sizes[name]
@@ -194,6 +243,11 @@ class Conversion:
             parts=[part.record for part in parts],
             files=files | {name: file for part in parts for name, file in part.files.items()},
         )
+
+
+def _interval() -> float:
+    """Between a progress bar's updates. A log file gets a line now and then."""
+    return 0.1 if sys.stderr.isatty() else 10
 
 
 def _source_bytes(mapped: MappedPart) -> int:

@@ -1,10 +1,17 @@
 """Random operands of a quantized product, and a call of its kernel that notices stray writes."""
 
 import numpy as np
+import pytest
+import torch
 
 from codes import BY_UNIT
+from instruction_sets import runnable
 from ktformats.codecs import CODECS
 from ktkernels.codecs import CODEC_KERNELS
+from ktkernels.codecs.activations import VALUES
+from ktkernels.compiler import emit
+from ktkernels.isa import INSTRUCTION_SETS
+from ktkernels.isa.lookup import AVX2, VNNI
 from ktkernels.isa.product import SPARE_ROWS, scratch_bytes
 
 GUARD = np.float32(-12345)
@@ -32,6 +39,7 @@ def multiply(name, codes, scales, x, x_scales, codec=None):
     (panels, units, unit), (tokens, columns) = codes.shape, x.shape
     rows = np.full((tokens + SPARE_ROWS, columns + 128), 99, np.int8)
     rows[:tokens, :columns] = x
+    rows.view(np.float32)[:, VALUES - 16] = 0  # no outliers
     rows.view(np.float32)[:tokens, -16], rows.view(np.int32)[:tokens, -15] = x_scales, x.sum(1)
     out = np.full((tokens + 1, 16 * panels + 3), GUARD)
     scratch = np.full(scratch_bytes(columns) + 64, 99, np.uint8)
@@ -52,3 +60,37 @@ def fp4_operands(codec, panels, units, tokens, extreme, seed):
     if extreme:
         codes[..., -1024:] = np.where((np.arange(panels) + seed) % 2, 0x77, 0xFF)[:, None, None]
     return codes, *rest, codec
+
+
+def trellis_operands(bits, panels, units, tokens, extreme, seed):
+    """If extreme, the weights are as far from zero as a repeated byte takes them."""
+    rng, (_, *rest) = np.random.default_rng(seed), operands(8, panels, units, tokens, extreme, seed)
+    codec = CODECS[f"trellis{bits}"]
+    codes = rng.integers(0, 256, (panels, units, codec.unit), np.uint8)
+    if extreme:
+        repeated = torch.arange(256, dtype=torch.uint8)[:, None, None].expand(-1, 1, codec.unit)
+        codes[:] = codec.decode(repeated)[::16].sum(1).abs().argmax()
+    return codes, *rest, codec.name
+
+
+def spelled_out_vnni():
+    """VNNI's registers and lookups, for a CPU without its two instructions."""
+    if not INSTRUCTION_SETS["avx512vnni"]():
+        pytest.skip("the other tests already ran the VNNI kernel")
+    runnable("avx2")
+
+    def lookup(b, table, indices):
+        halves = [
+            AVX2.lookup(b, *(emit.shuffle(b, x, x, range(i, i + 32)) for x in (table, indices)))
+            for i in (0, 32)
+        ]
+        return emit.shuffle(b, *halves, range(64))
+
+    def dot(b, sums, unsigned, signed):
+        wide = emit.lanes_of(emit.I32, 64)
+        products = b.mul(b.zext(unsigned, wide), b.sext(signed, wide))
+        for first in range(4):
+            sums = b.add(sums, emit.shuffle(b, products, products, range(first, 64, 4)))
+        return sums
+
+    return VNNI._replace(name="spelled-out", lookup=lookup, dot=dot)

@@ -1,4 +1,4 @@
-"""`--calibrate`: rounds the experts so that their outputs on a text change least."""
+"""Calibration rounds matrices so that their outputs on a text change least."""
 
 from pathlib import Path
 

@@ -1,7 +1,8 @@
 """Runs the text through the source model, one part at a time, in step with the conversion."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
@@ -10,23 +11,25 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ktconvert.calibration.experts import Store, round_experts
+from ktconvert.calibration.device import CPU, Device
+from ktconvert.calibration.experts import round_experts
+from ktconvert.calibration.matrices import Listener, Rounder, Store
 from ktconvert.mapping.keymap import KeyMap, MappedPart
 from ktconvert.mapping.recipe import Recipe, can_calibrate
+from ktformats.architecture import Architecture
 from ktformats.codecs.codec import Codec
 from ktformats.errors import KtError
 from ktformats.pack.manifest import Manifest
 from ktformats.parts import ALL_ROWS, Part, TensorSpec, Weights
 from ktruntime.backends.reference.backend import ReferenceBackend
-from ktruntime.model.backend import Batch, Experts, Routing, Wait
+from ktruntime.model.backend import Batch, Routing
 from ktruntime.model.layers.connection import Residual, as_streams
 from ktruntime.model.layers.layer import Layer, connector
 from ktruntime.model.layers.weights import PartWeights
 from ktruntime.model.mtp import MtpInput
 
 RARE_TOKENS = 32  # an expert with fewer tokens has next to no statistics of its own
-
-RunExperts = Callable[[Tensor, Routing], Iterator[tuple[Tensor, Tensor]]]
+MOST_HEARD = 32  # windows whose inputs are kept for the dense matrices, which every token passes
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,23 @@ class Window:
     embedded: Tensor  # kept for MTP layers: by then --low-disk has deleted the table
     hidden: Tensor
     selection: Tensor | None = None  # the latest indexer's
+
+    @classmethod
+    def of(cls, ids: list[int]) -> "Window":
+        return cls(torch.tensor(ids), torch.empty(0), torch.empty(0))
+
+    def embed(self, model: Architecture, part: Part, weights: Weights) -> None:
+        ops = ReferenceBackend(weights)
+        embedded = ops.table(part.tensors["embedding"])(self.ids, 1.0)
+        self.hidden = as_streams(ops, embedded * model.embedding_scale, model.connection)
+        self.embedded = embedded if model.mtp_layers else self.embedded
+
+    def begin(self, model: Architecture, part: Part, ops: Listener) -> Callable[[], Residual]:
+        """Runs a layer up to its routed experts."""
+        batch = Batch.of_sequence(len(self.ids), self.selection, self.ids)
+        finish = Layer(PartWeights(ops, model, part)).begin(Residual(self.hidden), batch)
+        self.hidden, self.selection = torch.empty(0), batch.selection
+        return finish
 
 
 @dataclass
@@ -50,23 +70,19 @@ class Aligned:
         return values.clone() if values.data_ptr() % 64 else values
 
 
-class PendingExperts(ReferenceBackend):
-    """Pauses a layer at its routed experts, so that each can be run once for the whole text."""
+def expert_inputs(listeners: list[Listener], part: Part) -> tuple[Tensor, Routing]:
+    ids, topk_weights = map(torch.cat, zip(*(each.routing for each in listeners)))
+    return finite(torch.cat([each.values for each in listeners]), part), Routing(ids, topk_weights)
 
-    def experts(self, part: Part, only: Sequence[int] | None = None) -> Experts:
-        return self
 
-    def submit(self, x: Tensor, routing: Routing) -> Wait:
-        self.values, self.routing = x, routing
-        return lambda: self.values  # the experts' input, until their output takes its place
+def give_outputs(listeners: list[Listener], outputs: Tensor) -> None:
+    for each, own in zip(listeners, outputs.split([len(each.values) for each in listeners])):
+        each.values = own
 
 
 class Calibrator:
-    def __init__(self, keymap: KeyMap, recipe: Recipe, texts: list[list[int]]) -> None:
-        log.info("Calibrating on %d tokens.", sum(map(len, texts)))
-        _warn_of_plain_rounding(keymap, recipe)
-        self._model = keymap.architecture
-        self._windows = [Window(torch.tensor(ids), torch.empty(0), torch.empty(0)) for ids in texts]
+    def __init__(self, model: Architecture, texts: list[list[int]], device: Device = CPU) -> None:
+        self._model, self._device, self._windows = model, device, list(map(Window.of, texts))
         self.routing: list[int] | None = None  # tokens per expert, in the latest part
 
     def save(self, path: Path) -> None:
@@ -78,87 +94,87 @@ class Calibrator:
 
     def advance(
         self, mapped: MappedPart, codecs: Mapping[str, Codec], store: Store, pool: Executor
-    ) -> Iterator[None]:
-        """Stores the experts' matrices whose roles are in `codecs`. Yields after each expert."""
-        part, model, ops = mapped.part, self._model, ReferenceBackend(Aligned(mapped.source))
+    ) -> Iterator[int]:
+        """Stores the matrices in `codecs` that the text reaches. Yields counts of weights done."""
+        part, model, weights = mapped.part, self._model, Aligned(mapped.source)
+        rounder = Rounder(weights, codecs, store, pool, self._device)
         self.routing, windows = None, self._windows
+        stride = math.ceil(len(windows) / MOST_HEARD)
+        listeners = [Listener(weights, () if i % stride else codecs) for i in range(len(windows))]
         if part.kind == "embedding":
             for window in windows:
-                embedded = ops.table(part.tensors["embedding"])(window.ids, 1.0)
-                window.hidden = as_streams(ops, embedded * model.embedding_scale, model.connection)
-                window.embedded = embedded if model.mtp_layers else window.embedded
+                window.embed(model, part, weights)
         elif part.kind == "head":
-            final = connector(PartWeights(ops, model, part), "final")
-            for window in () if model.outputs_streams else windows:
-                window.hidden = final.enter(Residual(window.hidden))[1]
+            list(pool.map(partial(self._head, part), listeners, windows))
         else:
             if part.kind == "mtp":
-                windows = list(pool.map(partial(self._mtp_input, ops, part), windows))
-            run = partial(round_experts, ops.weights, part, codecs, store, pool)
-            yield from self._layer(ops.weights, part, windows, run, pool)
+                windows = list(pool.map(partial(self._mtp_input, part), listeners, windows))
+            yield from self._layer(rounder, part, listeners, windows)
+        yield from rounder.round_dense(part, listeners)
 
-    def _mtp_input(self, ops: ReferenceBackend, part: Part, window: Window) -> Window:
+    def _head(self, part: Part, ops: Listener, window: Window) -> None:
+        """A tied head is also the embedding, for which plain rounding is the closest."""
+        final = connector(PartWeights(ops, self._model, part), "final")
+        normed = final.enter(Residual(window.hidden))[1]
+        if not self._model.tied_head:
+            ops.hear(("head",), normed)
+        if not self._model.outputs_streams:
+            window.hidden = normed
+
+    def _mtp_input(self, part: Part, ops: Listener, window: Window) -> Window:
         table = part.tensors.get("mtp_embedding")
         embedded = ops.table(table)(window.ids, 1.0) if table else window.embedded
         merged = MtpInput(PartWeights(ops, self._model, part))(embedded[1:], window.hidden[:-1])
         return Window(window.ids[1:], embedded[1:], merged)
 
     def _layer(
-        self, weights: Weights, part: Part, windows: list[Window], run: RunExperts, pool: Executor
-    ) -> Iterator[None]:
-        pending = [PendingExperts(weights) for _ in windows]
-        finishes = list(pool.map(partial(self._begin, part), pending, windows))
+        self, rounder: Rounder, part: Part, listeners: list[Listener], windows: list[Window]
+    ) -> Iterator[int]:
+        begun = rounder.pool.map(lambda w, ops: w.begin(self._model, part, ops), windows, listeners)
+        finishes = list(begun)
         if "router" in part.tensors:
-            inputs = _finite(torch.cat([each.values for each in pending]), part)
-            total, self.routing = torch.zeros_like(inputs), []
-            for each, output in zip(pending, total.split([len(each.ids) for each in windows])):
-                each.values = output
-            ids, topk_weights = map(torch.cat, zip(*(each.routing for each in pending)))
+            inputs, routing = expert_inputs(listeners, part)
+            give_outputs(listeners, total := torch.zeros_like(inputs))
+            self.routing = []
             # Summed in the experts' order, so that the pack does not depend on the threads.
-            for tokens, output in run(inputs, Routing(ids, topk_weights)):
+            for tokens, output in round_experts(rounder, part, inputs, routing):
                 total.index_add_(0, tokens, output)
                 self.routing.append(len(tokens))
-                yield
-        for window, ops in zip(windows, pending):
-            window.hidden = _finite(finishes.pop(0)().total(ops), part)
-
-    def _begin(self, part: Part, ops: PendingExperts, window: Window) -> Callable[[], Residual]:
-        batch = Batch.of_sequence(len(window.ids), window.selection, window.ids)
-        finish = Layer(PartWeights(ops, self._model, part)).begin(Residual(window.hidden), batch)
-        window.hidden, window.selection = torch.empty(0), batch.selection
-        return finish
+                yield 3 * math.prod(part.tensors["down"].shape)
+        for window, ops in zip(windows, listeners):
+            window.hidden = finite(finishes.pop(0)().total(ops), part)
 
 
-def _finite(values: Tensor, part: Part) -> Tensor:
+def finite(values: Tensor, part: Part) -> Tensor:
     if not values.isfinite().all():
         raise KtError(
             f"The calibration text's activations are not finite in {part.name}. "
-            "Download the checkpoint again, or convert without --calibrate."
+            "Download the checkpoint again, or convert with --no-calibrate."
         )
     return values
 
 
-def _warn_of_plain_rounding(keymap: KeyMap, recipe: Recipe) -> None:
-    experts = [
-        codec
-        for each in keymap.parts
-        for role, codec in recipe.codecs(each).items()
-        if each.part.tensors[role].experts
-    ]
-    done, total = sum(len(recipe.calibrated(each)) for each in keymap.parts), len(experts)
+def warn_of_plain_rounding(keymap: KeyMap, recipe: Recipe) -> None:
+    experts, done, dense = [], 0, False
+    for each in keymap.parts:
+        routed = {role for role, spec in each.part.tensors.items() if spec.experts}
+        experts += (codec for role, codec in recipe.codecs(each).items() if role in routed)
+        calibrated = set(recipe.calibrated(each))
+        done, dense = done + len(calibrated & routed), dense or bool(calibrated - routed)
     why = "keep the source's 4-bit levels (except where new ones prove more accurate)"
     if plain := [codec for codec in experts if not (codec.holds or can_calibrate(codec))]:
         why = f"have {plain[0].bits} bits"
-    if not done:
+    if not (done or dense):
         log.warning("The experts %s, so --calibrate only records their routing counts.", why)
-    elif done < total:
+    elif done < len(experts) and not recipe.remix:
         log.warning(
-            "Only %d of %d expert projections are calibrated; the rest %s.", done, total, why
+            "Only %d of %d expert projections are calibrated; the rest %s.", done, len(experts), why
         )
 
 
 def warn_of_rare_experts(manifest: Manifest) -> None:
-    counts = [count for part in manifest.parts if part.calibrated for count in part.routing or ()]
+    rounded = (part for part in manifest.parts if {"up", "down"} & set(part.calibrated or ()))
+    counts = [count for part in rounded for count in part.routing or ()]
     if rare := sum(count < RARE_TOKENS for count in counts):
         log.warning(
             "%d of %d experts got fewer than %d tokens of the calibration text, so they rely on "

@@ -10,8 +10,9 @@ import click
 
 from ktconvert.calibration import BUILT_IN
 from ktconvert.cli import options
-from ktconvert.mapping import DENSE_CODECS
 from ktformats.limits import MOST_SHARDS
+from ktruntime.config.options import DENSE_FORMAT, EXPERT_CODECS, EXPERT_FORMAT
+from ktruntime.config.sizes import BYTES
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,12 @@ log = logging.getLogger(__name__)
 @options.output_option(
     metavar="PACK", default="pack", show_default=True, help="The folder to write."
 )
-@click.option("--to", type=options.EXPERT_FORMAT, required=True, help="The experts' format.")
+@click.option("--to", type=EXPERT_FORMAT, help="The experts' format.")
+@click.option(
+    "--size",
+    type=BYTES,
+    help="In place of --to: the most accurate mix of formats that fits this size, such as 200G.",
+)
 @click.option(
     "--numa",
     type=click.IntRange(1, MOST_SHARDS),
@@ -29,10 +35,9 @@ log = logging.getLogger(__name__)
 )
 @click.option(
     "--dense",
-    type=click.Choice(DENSE_CODECS, case_sensitive=False),
-    default="int8",
-    show_default=True,
-    help="The format of attention, shared experts, dense layers and the head.",
+    type=DENSE_FORMAT,
+    help="The format of attention, shared experts, dense layers and the head.  "
+    "[default: int8, or what --size chooses]",
 )
 @click.option(
     "--calibrate",
@@ -40,7 +45,16 @@ log = logging.getLogger(__name__)
     flag_value=BUILT_IN,
     type=options.path,
     metavar="[TEXT]",
-    help="Round 4-bit experts to suit a text file, or a built-in mix. Slower, and more accurate.",
+    help="Round weights of up to 4 bits to suit a text file, or a built-in mix. Slower, and more "
+    "accurate.  [default: below 4 bits]",
+)
+@click.option("--no-calibrate", is_flag=True, help="Do not calibrate, even below 4 bits.")
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "cuda"], case_sensitive=False),
+    default="auto",
+    show_default=True,
+    help="Where calibration and the trellis search run.",
 )
 @click.option(
     "--mtp-from",
@@ -65,6 +79,8 @@ def convert(
     output: Path,
     numa: int | None,
     calibrate: Path | None,
+    no_calibrate: bool,
+    device: str,
     mtp_from: str | None,
     threads: int | None,
     low_disk: bool,
@@ -77,24 +93,28 @@ def convert(
     SOURCE is a folder (by default the current one), a GGUF file or a Hugging Face id. After an
     interruption, the same command goes on where it stopped.
     """
-    from ktconvert.calibration.text import read_calibration_text
+    if bool(formats["to"]) == bool(formats["size"]):
+        raise click.UsageError(f"Give either --to ({', '.join(EXPERT_CODECS)}) or --size.")
+    if calibrate and no_calibrate:
+        raise click.UsageError("Give either --calibrate or --no-calibrate, not both.")
     from ktconvert.cli import summary
     from ktconvert.convert import Conversion
+    from ktconvert.mapping.flags import recipe_from_flags
     from ktconvert.mapping.keymap import open_keymap
-    from ktconvert.mapping.recipe import uniform_recipe
     from ktconvert.output.disk import human
     from ktformats.pack.reader import Pack
 
-    text = read_calibration_text(calibrate) if calibrate else None
-    recipe = uniform_recipe(numa=numa or _node_count(), calibration=text, **formats)
-    conversion = Conversion(open_keymap(source, mtp_from), recipe, output, force, low_disk)
+    text = False if no_calibrate else calibrate
+    build = recipe_from_flags(numa=numa or _node_count(), calibrate=text, **formats)
+    recipe = build(keymap := open_keymap(source, mtp_from))
+    conversion = Conversion(keymap, recipe, output, force, low_disk)
     if dry_run:
         click.echo(summary.render(summary.describe_source(conversion.keymap, [recipe])))
         if fetched := conversion.downloads().peak_bytes():
             click.echo(f"Downloads need {human(fetched)} more.")
         conversion.warn_of_refusals()
     else:
-        conversion.run(threads)
+        conversion.run(threads, device)
         click.echo(summary.render(summary.describe_pack(Pack(output))))
         check = ["ktconvert", "verify", str(output), "--against", source]
         check += ["--mtp-from", mtp_from] if mtp_from else []

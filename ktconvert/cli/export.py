@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from ktconvert.cli import options
+from ktruntime.config.options import AMX_FORMAT
 
 NEW_FOLDER = "A new or empty folder."
 
@@ -14,7 +15,7 @@ NEW_FOLDER = "A new or empty folder."
 @click.argument("pack", type=options.path)
 @options.output_option(required=True, metavar="FOLDER", help=NEW_FOLDER)
 @click.option(
-    "--to", type=options.EXPERT_FORMAT, help="KTransformers' method.  [default: the pack's width]"
+    "--to", type=AMX_FORMAT, help="KTransformers' method.  [default: the pack's width, or amxint4]"
 )
 @click.option(
     "--numa",

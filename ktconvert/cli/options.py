@@ -6,8 +6,6 @@ from pathlib import Path
 
 import click
 
-from ktconvert.mapping import EXPERT_CODECS
-
 
 def location(value: str) -> str:
     if value == "":  # most likely an unset shell variable, which must not mean the default
@@ -25,8 +23,6 @@ def new_file(value: str) -> Path:
         raise click.BadParameter(f"{value} is a folder's name. Add the file's.")
     return path(value)
 
-
-EXPERT_FORMAT = click.Choice(list(EXPERT_CODECS), case_sensitive=False)
 
 output_option = partial(click.option, "-o", "--output", type=path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ktconvert.mapping import EXPERT_CODECS
 from ktconvert.mapping.keymap import KeyMap, open_keymap
 from ktconvert.mapping.mismatch import by_pattern
 from ktconvert.mapping.recipe import Recipe, uniform_recipe
@@ -17,6 +16,7 @@ from ktformats.families import FAMILIES
 from ktformats.pack.layout import shard_file
 from ktformats.pack.manifest import Origin
 from ktformats.pack.reader import Pack
+from ktruntime.config.options import EXPERT_CODECS
 
 Report = dict[str, Any]
 

@@ -34,7 +34,8 @@ class Export:
         self.parts = [part for part in pack.parts.values() if "gate" in part.tensors]
         if not self.parts:
             raise KtError(f"{pack.folder} has no routed experts, so there is nothing to export.")
-        self.bits = int(to[-1]) if to else pack.codec(self.parts[0].tensors["gate"]).bits
+        codecs = (pack.codec(part.tensors[role]) for part in self.parts for role in PROJECTIONS)
+        self.bits = int(to[-1]) if to else max(4, *(codec.bits for codec in codecs))
         self.method = f"AMXINT{self.bits}"
         self._check_shape()
 

@@ -1,34 +1,35 @@
 """A recipe gives each matrix a codec, and so decides a pack's bytes. The flags only build one."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 
 import xxhash
 
-from ktconvert.mapping import EXPERT_CODECS
 from ktconvert.mapping.keymap import KeyMap, MappedPart
 from ktconvert.sources.source import NIBBLE_TYPES
 from ktformats.codecs import CODECS
 from ktformats.codecs.codec import Codec
+from ktformats.mix import CHOSEN, Key
 from ktformats.pack.layout import dense_file, part_files, shard_file, table_file
 from ktformats.pack.manifest import Encoding
 from ktformats.parts import TensorSpec
 from ktkernels.codecs import CODEC_KERNELS
+from ktruntime.config.options import EXPERT_CODECS
 
 FLOAT_CODECS = {name.upper(): codec for name, codec in CODECS.items() if not codec.quantized}
 
 
 def can_calibrate(codec: Codec) -> bool:
-    return codec.quantized and CODEC_KERNELS[codec.name].round_block is not None
+    return codec.quantized and CODEC_KERNELS[codec.name].feedback is not None
 
 
-def _can_keep(codec: Codec, stored: str) -> bool:
+def can_keep(codec: Codec, stored: str) -> bool:
     if codec.holds or not codec.quantized:
         return codec.holds == stored
     return CODEC_KERNELS[codec.name].keeps_nibbles and NIBBLE_TYPES.issuperset(stored.split("+"))
 
 
-def _stored_types(mapped: MappedPart) -> dict[str, str]:
+def stored_types(mapped: MappedPart) -> dict[str, str]:
     """By role. The experts' gate and up get one encoding, so they count as one tensor."""
     types = {role: mapped.source.stored_type(spec) for role, spec in mapped.part.tensors.items()}
     if types.get("gate") != types.get("up"):
@@ -44,14 +45,16 @@ class Recipe:
     keep_nibbles: bool
     calibration: str | None  # the text itself
     flags: dict[str, str]  # what it was built from; a conversion resumes only under the same
+    # Where it mixes codecs: gives the recipe for sensitivities that calibration has measured.
+    remix: Callable[[Mapping[Key, float]], "Recipe"] | None = None
 
     def codecs(self, mapped: MappedPart) -> dict[str, Codec]:
         """By role. A tied embedding has none, since it is stored as the head."""
-        types, specs = _stored_types(mapped), mapped.part.tensors.values()
+        types, specs = stored_types(mapped), mapped.part.tensors.values()
         return {s.role: self._codec(s, types[s.role]) for s in specs if s.storage != "tied"}
 
     def _codec(self, spec: TensorSpec, stored: str) -> Codec:
-        if spec.storage in ("expert", "dense", "embedding"):
+        if spec.storage in CHOSEN:
             return self.choose(spec, stored)
         if spec.storage == "vector":
             return CODECS["f32"]
@@ -62,11 +65,11 @@ class Recipe:
 
         The roles in `rotate` have proved to be more accurate without those.
         """
-        codecs, types = self.codecs(mapped), _stored_types(mapped)
+        codecs, types = self.codecs(mapped), stored_types(mapped)
         offered = {
             role
             for role in (codecs.keys() - rotate if self.keep_nibbles else ())
-            if _can_keep(codecs[role], types[role])
+            if can_keep(codecs[role], types[role])
         }
         # Gate and up read the same activations, so they share one basis.
         kept = {r for r in offered if {r.replace("gate", "up"), r.replace("up", "gate")} <= offered}
@@ -76,12 +79,12 @@ class Recipe:
         }
 
     def calibrated(self, mapped: MappedPart, rotate: Set[str] = frozenset()) -> list[str]:
-        """The roles that are rounded to suit the text: routed experts that get new levels."""
+        """The roles that are rounded to suit the text: those of products that get new levels."""
         encodings = {} if self.calibration is None else self.encodings(mapped, rotate)
         return [
             role
             for role, encoding in encodings.items()
-            if mapped.part.tensors[role].experts and encoding.rotated
+            if mapped.part.tensors[role].storage != "embedding" and encoding.rotated
             if can_calibrate(encoding.codec)
         ]
 
@@ -113,12 +116,10 @@ def uniform_recipe(
 ) -> Recipe:
     """One codec for all routed experts, and one for all dense matrices.
 
-    Experts get another of as many bits, if that one holds their values exactly.
+    In place of INT4, experts get a codec that holds their values exactly, if there is one.
     """
     codecs = {"expert": CODECS[EXPERT_CODECS[to]], "dense": CODECS[dense]}
-    exact = {
-        c.holds: c for c in CODECS.values() if keep_nibbles and c.bits == codecs["expert"].bits
-    }
+    exact = {c.holds: c for c in CODECS.values() if c.holds and keep_nibbles and to == "amxint4"}
 
     def choose(spec: TensorSpec, stored: str) -> Codec:
         if spec.storage == "embedding":

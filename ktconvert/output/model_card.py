@@ -53,8 +53,8 @@ def card_text(manifest: Manifest, source: Source) -> str:
         "Source": _describe(origin),
         "Source of the MTP layers": manifest.mtp_source and _describe(manifest.mtp_source),
         "Licence": f"{named}, as the source" if named else "The source states none.",
-        "Experts": f"{_formats(manifest, 'gate')} in {manifest.shards} shard(s)",
-        "Dense matrices": _formats(manifest, "head"),
+        "Experts": f"{_formats(manifest, 'gate', 'down')} in {manifest.shards} shard(s)",
+        "Dense matrices": _formats(manifest, "head", "o"),
         "Embedding": _formats(manifest, "embedding") or "the same matrix as the head",
         "Size": human(sum(record.size for record in manifest.files.values())),
     }
@@ -110,8 +110,8 @@ def _describe(origin: Origin) -> str:
     return f"{_code(Path(origin.name).name)}, a local {origin.format} checkpoint"
 
 
-def _formats(manifest: Manifest, role: str) -> str:
-    formats = {part.encodings[role].format for part in manifest.parts if role in part.encodings}
+def _formats(manifest: Manifest, *roles: str) -> str:
+    formats = {e.format for p in manifest.parts for role, e in p.encodings.items() if role in roles}
     return ", ".join(sorted(formats))
 
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
 from pathlib import Path
 
@@ -30,6 +30,7 @@ class Finished(BaseModel):
 class Journal(BaseModel):
     job: dict[str, str]  # everything that decides the pack's bytes
     parts: dict[str, Finished] = {}
+    sensitivities: list[tuple[str, str, float]] = []  # by part and role, for --size
 
 
 class Workspace:
@@ -38,6 +39,7 @@ class Workspace:
     def __init__(self, output: Path, job: dict[str, str], force: bool) -> None:
         self.folder, self._job = output / WORKSPACE, job
         self.parts: dict[str, Finished] = {}
+        self.sensitivities: list[tuple[str, str, float]] = []
         self.begun = (self.folder / JOURNAL).exists()
         self.resumed = False  # whether it was begun by this very job
         if self.begun and (problem := self._resume()) and not force:
@@ -54,7 +56,7 @@ class Workspace:
             return f"{WORKSPACE}/{JOURNAL} is damaged"
         if changed := [key for key, value in self._job.items() if journal.job.get(key) != value]:
             return f"{' and '.join(changed)} changed since" if journal.parts else None
-        self.resumed = True
+        self.resumed, self.sensitivities = True, journal.sensitivities
         for name, part in journal.parts.items():
             if all(self._is_whole(*file) for file in part.files.items()):
                 self.parts[name] = part
@@ -90,6 +92,10 @@ class Workspace:
         """Counts a part as finished, once its files are safely on the disk."""
         files = {name: self._sync(name) for name in names}
         self.parts[part_name(record.kind, record.index)] = Finished(record=record, files=files)
+        self._save_journal()
+
+    def save_sensitivities(self, measured: Mapping[tuple[str, str], float]) -> None:
+        self.sensitivities = [(*key, value) for key, value in measured.items()]
         self._save_journal()
 
     def add_small_file(self, name: str, data: bytes) -> FileRecord:
@@ -138,7 +144,7 @@ class Workspace:
         shutil.rmtree(self.folder)
 
     def _save_journal(self) -> None:
-        journal = Journal(job=self._job, parts=self.parts)
+        journal = Journal(job=self._job, parts=self.parts, sensitivities=self.sensitivities)
         write_atomically(self.folder / JOURNAL, journal.model_dump_json().encode())
         sync(self.folder)
 

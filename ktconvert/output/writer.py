@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Set
 from concurrent.futures import Executor
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ktconvert.calibration.calibrator import Calibrator
+from ktconvert.calibration.device import CPU, Device
+from ktconvert.calibration.rounding import round_plainly
 from ktconvert.mapping.keymap import MappedPart
 from ktconvert.mapping.recipe import Recipe
 from ktconvert.output.disk import allocate, write_rows
@@ -18,7 +21,6 @@ from ktformats.codecs.tiles import BLOCK, PANEL
 from ktformats.errors import KtError
 from ktformats.pack.layout import part_files, pieces, plain_file
 from ktformats.pack.manifest import ERROR_DIGITS, PartRecord
-from ktformats.parts import TensorSpec
 from ktkernels.codecs.quantize import Quantized, quantize
 
 JOB_WEIGHTS = 1 << 21  # enough that a job's Python, which holds the GIL, takes little of its time
@@ -33,8 +35,14 @@ class PartWriter:
     """Writes the part's `files` into `folder`."""
 
     def __init__(
-        self, mapped: MappedPart, recipe: Recipe, folder: Path, calibrator: Calibrator | None
+        self,
+        mapped: MappedPart,
+        recipe: Recipe,
+        folder: Path,
+        calibrator: Calibrator | None,
+        device: Device = CPU,
     ) -> None:
+        self._device = device
         self._mapped, self._recipe, self._calibrator = mapped, recipe, calibrator
         self._part, self._source, self._folder = mapped.part, mapped.source, folder
         self._encodings, self._calibrated = recipe.encodings(mapped), recipe.calibrated(mapped)
@@ -46,8 +54,7 @@ class PartWriter:
         """Yields the fraction of the work that is done."""
         for name, layout in self.files.items():
             allocate(self._folder / name, layout)
-        experts = max(spec.experts for spec in self._part.tensors.values())
-        plain = 0.1 if self._calibrator and experts else 1
+        plain = 0.1 if self._calibrator else 1
         for done in self._write_roles(self._encodings.keys(), pool):
             yield plain * done
         tried, self._encodings = self._encodings, self._recipe.encodings(self._mapped, self._rotate)
@@ -55,8 +62,11 @@ class PartWriter:
         for _ in self._write_roles({r for r in tried if tried[r] != self._encodings[r]}, pool):
             yield plain
         if self._calibrator:
-            for count, _ in enumerate(self._calibrate(self._calibrator, pool), 1):
-                yield plain + (1 - plain) * count / experts
+            specs = self._part.tensors.values()
+            total = sum(math.prod(spec.shape) * (spec.experts or 1) for spec in specs)
+            for done in accumulate(self._calibrate(self._calibrator, pool)):
+                yield plain + (1 - plain) * done / total
+        yield 1
 
     def _write_roles(self, roles: Set[str], pool: Executor) -> Iterator[float]:
         self._squares |= {role: np.zeros(2) for role in self._encodings if role in roles}
@@ -66,17 +76,20 @@ class PartWriter:
             self._squares[job.spec.role] += squares
             yield count / len(jobs)
 
-    def _calibrate(self, calibrator: Calibrator, pool: Executor) -> Iterator[None]:
+    def _calibrate(self, calibrator: Calibrator, pool: Executor) -> Iterator[int]:
         squares = {}
 
-        def store(spec: TensorSpec, expert: int, result: Quantized) -> None:
-            job = Job(spec, expert, slice(0, spec.shape[0]))
-            squares[expert, spec.role] = self._finite(job, self._place(job, result))
+        def store(job: Job, result: Quantized) -> None:
+            key = job.spec.role, job.expert, job.rows.start
+            squares[key] = self._finite(job, self._place(job, result))
 
         codecs = {role: self._encodings[role].codec for role in self._calibrated}
         yield from calibrator.advance(self._mapped, codecs, store, pool)
-        for (_, role), pair in sorted(squares.items()):
+        for (role, *_), pair in sorted(squares.items()):
             self._squares[role] += pair
+        unreached = codecs.keys() - {role for role, *_ in squares}  # such as an MTP layer's head
+        self._calibrated = [role for role in codecs if role not in unreached]
+        yield from (0 for _ in self._write_roles(unreached, pool))
 
     def record(self) -> PartRecord:
         errors = {
@@ -124,6 +137,9 @@ class PartWriter:
 
     def _quantize(self, job: Job, values: Tensor) -> Squares:
         encoding = self._encodings[job.spec.role]
+        if encoding.format in self._device.searches:
+            with self._device.lane():
+                return self._place(job, round_plainly(values, encoding.codec, self._device))
         nibbles = None if encoding.rotated else self._source.nibbles(*job)
         result = quantize(values.numpy(), encoding.format, encoding.rotated, nibbles)
         on_trial = not (encoding.rotated or encoding.codec.holds)

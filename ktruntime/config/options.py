@@ -20,8 +20,12 @@ DEVICE = Pattern("auto|cpu|cuda[:N]", "auto|cpu|cuda(:[0-9]+)?", "not auto, cpu,
 RANKS = click.IntRange(1, 64)
 DRAFTERS = click.Choice(["auto", "mtp", "ngram", "off"])
 TOKENS = tokens()
-EXPERT_FORMAT = click.Choice(["amxint4", "amxint8"], case_sensitive=False)
-DENSE_FORMAT = click.Choice(["bf16", "int8", "int4"], case_sensitive=False)
+# The codecs that --to and --dense offer. They are named here so that --help imports nothing.
+TRELLISES = "trellis2", "trellis3", "trellis4"
+EXPERT_CODECS = {"amxint4": "int4", "amxint8": "int8"} | {name: name for name in TRELLISES}
+EXPERT_FORMAT = click.Choice(list(EXPERT_CODECS), case_sensitive=False)
+DENSE_FORMAT = click.Choice(["bf16", "int8", "int4", *TRELLISES], case_sensitive=False)
+AMX_FORMAT = click.Choice(["amxint4", "amxint8"], case_sensitive=False)  # KTransformers' methods
 
 
 @dataclass(frozen=True)
@@ -218,7 +222,7 @@ class ModelOptions(ParallelOptions, SpeculationOptions, GpuOptions, CpuOptions, 
     )
     expect_format: str | None = setting(
         None,
-        EXPERT_FORMAT,
+        AMX_FORMAT,
         "Refuse a pack whose experts are in another format.",
         "--kt-method",
     )

@@ -50,3 +50,11 @@ class AutoOrTokens(click.ParamType):
 
 
 BYTES = Size("size", BYTE_UNITS, "24G or 1.5T", None, 1)
+
+
+def as_flag(size: int) -> str:
+    """In three digits, rounded up, as `BYTES` reads it."""
+    step = 10 ** max(0, len(str(size)) - 3)
+    size = -(-size // step) * step
+    power = min(max(1, (len(str(size)) - 1) // 3), 4)
+    return f"{size / 1000**power:g}{' KMGT'[power]}"

@@ -20,6 +20,7 @@ class Codec:
     # reference file, which only estimates one. Real models measure at most half of them.
     error_bound: float
     sketch_bound: float
+    usual_error: float = 0.0  # on Gaussian weights, as rotated ones are
     torch_type: str = "uint8"
     # A quantized codec stores 16 rows by 128 columns in a unit of this many bytes, and can expand
     # `[panels, blocks, unit]` codes into the lines of INT8.

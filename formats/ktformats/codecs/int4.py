@@ -26,4 +26,6 @@ def _expand(codes: "Tensor") -> "Tensor":
     return torch.cat([nibbles & 15, nibbles >> 4], 3).mul_(step).add_(base)
 
 
-INT4 = Codec("int4", 4, error_bound=0.15, sketch_bound=0.30, unit=1152, expand=_expand)
+INT4 = Codec(
+    "int4", 4, error_bound=0.15, sketch_bound=0.30, usual_error=0.074, unit=1152, expand=_expand
+)

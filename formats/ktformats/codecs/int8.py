@@ -2,4 +2,4 @@
 
 from ktformats.codecs.codec import Codec
 
-INT8 = Codec("int8", 8, error_bound=0.05, sketch_bound=0.10, unit=2048)
+INT8 = Codec("int8", 8, error_bound=0.05, sketch_bound=0.10, usual_error=0.008, unit=2048)

@@ -35,8 +35,8 @@ TABLES = {
         (17, 8, 9, 15, 11, 21, 10, 19, 5, 4, 11, 6, 13, 0, 12, 15),
     ),
 }
-# On Gaussian weights: their best RMS in levels, and the relative error that they are left with.
-RMS, ERRORS = {2: 9.05, 3: 8.7, 4: 8.07}, {2: 0.285, 3: 0.144, 4: 0.072}
+RMS = {2: 9.05, 3: 8.7, 4: 8.07}  # in levels, of the Gaussian weights that each suits best
+ERRORS = {2: (0.6, 0.8, 0.285), 3: (0.35, 0.55, 0.144), 4: (0.2, 0.35, 0.072)}  # as in `Codec`
 
 
 def _expand(bits: int, codes: "Tensor") -> "Tensor":
@@ -66,11 +66,10 @@ TRELLISES = tuple(
     Codec(
         f"trellis{bits}",
         bits,
-        error_bound=bound,
-        sketch_bound=sketch_bound,
+        *ERRORS[bits],
         unit=4 * bits * LINE,
         expand=partial(_expand, bits),
         version=4,
     )
-    for bits, bound, sketch_bound in ((2, 0.6, 0.8), (3, 0.35, 0.55), (4, 0.2, 0.35))
+    for bits in TABLES
 )

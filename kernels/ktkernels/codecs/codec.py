@@ -75,9 +75,9 @@ def _no_factor(unit: Ints, index: int) -> Vector:
 class Feedback(NamedTuple):
     """How a codec rounds with error feedback, which makes up for each error in later columns.
 
-    `round_block(columns, rows, carry, codes, panel_bytes, scratch)` replaces `[BLOCK, rows]` values,
-    in units of their row's scale and in `encoding.ORDER`, by what their codes mean. Column j loses
-    `carry[k, j]` times the error of column k.
+    `round_block(columns, rows, carry, codes, panel_bytes, scratch)` replaces `[BLOCK, rows]`
+    values, in units of their row's scale and in `encoding.ORDER`, by what their codes mean. Column
+    j loses `carry[k, j]` times the error of column k.
     """
 
     round_block: Kernel

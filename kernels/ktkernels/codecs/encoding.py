@@ -24,7 +24,7 @@ class EncodeJob(NamedTuple):
 
 @helper
 def in_turn(turn: int) -> int:
-    """The column of a block that error feedback takes in that turn: those of a ring are together."""
+    """The column of a block that error feedback takes in that turn. A ring's are together."""
     return turn // 32 * 32 + turn % 8 * 4 + turn % 32 // 8
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ktformats.codecs.codec import Codec
 from ktformats.codecs.int4 import GROUP as RUN
 from ktformats.codecs.tiles import BLOCK, LINE, PANEL
-from ktformats.codecs.trellis import ERRORS, MIDDLE, RMS, STEPS, TABLES, TRELLISES
+from ktformats.codecs.trellis import MIDDLE, RMS, STEPS, TABLES, TRELLISES
 from ktkernels.codecs import encoding
 from ktkernels.codecs.activations import ROTATION_GAIN
 from ktkernels.codecs.codec import CodecKernels, Feedback
@@ -27,13 +27,13 @@ HEADROOM, OVERLOAD = {2: 1.05, 3: 1.2, 4: 1.3}, 0.75
 WIDER = np.geomspace(1, 8, 16, dtype=np.float32)
 
 
-def _row_scales(bits: int, squares: np.ndarray) -> np.ndarray:
+def _row_scales(codec: Codec, squares: np.ndarray) -> np.ndarray:
     """The row's RMS, or more where a large weight has made one block much louder than the rest."""
     with np.errstate(invalid="ignore", over="ignore"):  # weights that are not finite are reported
         tried = np.sqrt(squares.mean(1, keepdims=True)) * WIDER
-        excess = np.maximum(np.sqrt(squares)[:, None] - HEADROOM[bits] * tried[:, :, None], 0)
-        costs = np.square(ERRORS[bits] * tried) + OVERLOAD * np.square(excess).mean(2)
-    return tried[np.arange(len(tried)), costs.argmin(1)] / RMS[bits]
+        excess = np.maximum(np.sqrt(squares)[:, None] - HEADROOM[codec.bits] * tried[:, :, None], 0)
+        costs = np.square(codec.usual_error * tried) + OVERLOAD * np.square(excess).mean(2)
+    return tried[np.arange(len(tried)), costs.argmin(1)] / RMS[codec.bits]
 
 
 def _kernels(codec: Codec) -> CodecKernels:
@@ -48,13 +48,15 @@ def _kernels(codec: Codec) -> CodecKernels:
 
     @helper
     def column(unit: Ints, k: int) -> Vector:
-        first, result = v.as_bytes(unit) + (k // RUN * bits * LINE + k % 4), v.splat(0)
-        for row in range(PANEL):
-            stream = (first[4 * ((row + 1) % PANEL)] & 255) << 8 * bits
-            for line in range(bits):
-                stream |= (first[LINE * line + 4 * row] & 255) << 8 * line
-            result = v.where(1 << row, 128 + level(stream >> k % RUN // 4 * bits), result)
-        return result
+        lines, (first, shift) = unit + 16 * bits * (k // RUN), divmod(k % RUN // 4 * bits, 8)
+        next_rows, window = v.where(1 << 15, v.splat(0 + lines[0]), v.load(lines + 1)), v.splat(0)
+        for i in range(3):
+            words = v.load(lines + 16 * (first + i)) if first + i < bits else next_rows
+            window |= (words >> 8 * (k % 4) & 255) << 8 * i
+        total = v.splat(128 - MIDDLE)
+        for later in range(3):
+            total += v.gather(tables() + 16 * later, window >> shift + later * bits & 15)
+        return total
 
     @helper
     def put_ring(unit: Bytes, ring: int, states: Ints, values: Floats) -> None:
@@ -137,7 +139,7 @@ def _kernels(codec: Codec) -> CodecKernels:
         column,
         lookup.for_each_set(lambda registers: lookup.kernel(TrellisProduct(codec, registers))),
         feedback=Feedback(Kernel(round_block, codec.name), STEPS),
-        row_scales=partial(_row_scales, bits),
+        row_scales=partial(_row_scales, codec),
         expanders={name: (least, expanders[name]) for name, least in EXPANDS_FROM.items()},
         scratch=12 * BATCH + SCRATCH_BYTES,
     )

@@ -93,7 +93,9 @@ def constants(values: Sequence[int], name: str) -> emit.Operation:
 
     def locate(b: Builder) -> Value:
         array = ir.ArrayType(I32, len(values))(list(values))
-        return b.bitcast(global_constant(b, b.module.get_unique_name(name), array), I32.as_pointer())
+        return b.bitcast(
+            global_constant(b, b.module.get_unique_name(name), array), I32.as_pointer()
+        )
 
     return emit.operation(NUMBA_TYPES[Ints])(locate)
 
@@ -116,6 +118,16 @@ def load(b: Builder, pointer: Value, count: Value = None) -> Value:
         return emit.read(b, pointer, kind)
     mask, source = _lanes_below(b, count), emit.at(b, pointer, 0)
     return emit.call(b, "llvm.masked.load.v16f32.p0", kind, source, I32(1), mask, kind(None))
+
+
+@emit.operation(emit.int_vector)
+def gather(b: Builder, table: Value, indices: Value) -> Value:
+    """From a table of 16 integers. LLVM makes a permutation of it where the CPU has one."""
+    entries, result = emit.read(b, table, INTS), INTS(None)
+    for lane in map(I32, range(LANES)):
+        entry = b.extract_element(entries, b.extract_element(indices, lane))
+        result = b.insert_element(result, entry, lane)
+    return result
 
 
 def _store_first(b: Builder, pointer: Value, value: Value, count: Value) -> None:

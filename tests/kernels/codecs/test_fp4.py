@@ -10,9 +10,9 @@ from ktconvert.sources.gguf.quants import to_nibbles
 from ktformats.codecs import CODECS
 from ktformats.codecs.fp4 import FACTORS
 from ktkernels.codecs.quantize import quantize
-from ktkernels.compiler import emit
-from ktkernels.isa import INSTRUCTION_SETS, fp4
-from products import fp4_operands, multiply
+from ktkernels.isa import INSTRUCTION_SETS, lookup
+from ktkernels.isa.fp4 import Fp4Product
+from products import fp4_operands, multiply, spelled_out_vnni
 
 both = pytest.mark.parametrize("codec", FACTORS)
 
@@ -58,7 +58,7 @@ def test_the_portable_kernel_gives_the_product(codec):
 
 
 def check(kernel, codec):
-    cases = [(panels, 2, tokens) for panels in (1, 6, 8) for tokens in (1, 2, 7, 32, 33, 70)]
+    cases = [(panels, 2, tokens) for panels in (1, 6, 8) for tokens in (1, 2, 7, 64, 65, 140)]
     for seed, case in enumerate([*cases, (4, 144, 3)]):
         for extreme in (False, True):
             inputs = fp4_operands(codec, *case, extreme, seed)
@@ -73,24 +73,4 @@ def test_every_instruction_set_equals_the_portable_kernel(codec, name):
 
 @pytest.mark.longest
 def test_the_vnni_kernel_with_its_two_instructions_spelled_out():
-    """For a CPU without them."""
-    if not INSTRUCTION_SETS["avx512vnni"]():
-        pytest.skip("the other tests already ran the VNNI kernel")
-    runnable("avx2")
-
-    def lookup(b, table, indices):
-        halves = [
-            fp4.AVX2.lookup(b, *(emit.shuffle(b, x, x, range(i, i + 32)) for x in (table, indices)))
-            for i in (0, 32)
-        ]
-        return emit.shuffle(b, *halves, range(64))
-
-    def dot(b, sums, unsigned, signed):
-        wide = emit.lanes_of(emit.I32, 64)
-        products = b.mul(b.zext(unsigned, wide), b.sext(signed, wide))
-        for first in range(4):
-            sums = b.add(sums, emit.shuffle(b, products, products, range(first, 64, 4)))
-        return sums
-
-    spelled = fp4.VNNI._replace(lookup=lookup, dot=dot)
-    check(fp4.kernel(FACTORS["nvfp4"], spelled, "spelled-out"), "nvfp4")
+    check(lookup.kernel(Fp4Product(CODECS["nvfp4"], spelled_out_vnni())), "nvfp4")

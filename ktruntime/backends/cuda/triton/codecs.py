@@ -7,6 +7,12 @@ decoder gets a pointer to a unit of each panel, and returns `[rows, 128]` weight
 import triton
 import triton.language as tl
 
+from ktformats.codecs import fp4, trellis
+
+MXFP4, NVFP4 = (tl.constexpr((form.shift, form.bias)) for form in fp4.FACTORS.values())
+TRELLIS2, TRELLIS3, TRELLIS4 = map(tl.constexpr, trellis.TABLES.values())
+TRELLIS_MIDDLE = tl.constexpr(trellis.MIDDLE)
+
 
 @triton.jit
 def _lines(units: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
@@ -63,13 +69,59 @@ def _fp4(
 
 
 @triton.jit
+def _entry(masks: tl.tuple, TABLE: tl.constexpr, LOW: tl.constexpr, BIT: tl.constexpr) -> tl.tensor:
+    """Looks up four nibbles at once, given as a mask of whole bytes for each of their bits."""
+    if BIT == 0:
+        zero, one = TABLE[LOW] * 0x01010101, TABLE[LOW + 1] * 0x01010101
+    else:
+        zero = _entry(masks, TABLE, LOW, BIT - 1)
+        one = _entry(masks, TABLE, LOW + (1 << BIT), BIT - 1)
+    return masks[BIT] & (zero ^ one) ^ zero
+
+
+@triton.jit
+def _trellis(units: tl.tensor, BITS: tl.constexpr, TABLES: tl.constexpr) -> tl.tensor:
+    """A GPU has no byte shuffle that Triton knows, so a lookup is a tree of bitwise choices."""
+    first = units[:, None, None] + 16 * BITS * tl.arange(0, 4)[None, :, None]
+    row, masks, lines = tl.arange(0, 16)[None, None, :], (), ()
+    for byte in tl.static_range(BITS + 1):
+        words = tl.load(first + 16 * (byte % BITS) + (row + byte // BITS) % 16)
+        for bit in tl.static_range(8):
+            masks += ((words >> bit & 0x01010101) * 255,)
+    for step in tl.static_range(8):
+        total = (128 - TRELLIS_MIDDLE) * 0x01010101
+        for j in tl.static_range(3):
+            total += _entry(masks[BITS * (step + j) : BITS * (step + j) + 4], TABLES[j], 0, 3)
+        lines += (total ^ -0x7F7F7F80,)
+    evens = tl.join(tl.join(lines[0], lines[4]), tl.join(lines[2], lines[6]))
+    odds = tl.join(tl.join(lines[1], lines[5]), tl.join(lines[3], lines[7]))
+    by_step = tl.join(evens, odds).reshape(units.shape[0], 4, 16, 8)
+    return _bytes(by_step.permute(0, 1, 3, 2).reshape(units.shape[0], 32, 16))
+
+
+@triton.jit
 def mxfp4(units: tl.tensor) -> tl.tensor:
-    return _fp4(units, 1, 23, 0)
+    return _fp4(units, 1, MXFP4[0], MXFP4[1])
 
 
 @triton.jit
 def nvfp4(units: tl.tensor) -> tl.tensor:
-    return _fp4(units, 2, 20, 96 << 23)
+    return _fp4(units, 2, NVFP4[0], NVFP4[1])
 
 
-DECODERS = {"int8": int8, "int4": int4, "mxfp4": mxfp4, "nvfp4": nvfp4}
+@triton.jit
+def trellis2(units: tl.tensor) -> tl.tensor:
+    return _trellis(units, 2, TRELLIS2)
+
+
+@triton.jit
+def trellis3(units: tl.tensor) -> tl.tensor:
+    return _trellis(units, 3, TRELLIS3)
+
+
+@triton.jit
+def trellis4(units: tl.tensor) -> tl.tensor:
+    return _trellis(units, 4, TRELLIS4)
+
+
+DECODERS = {f.__name__: f for f in (int8, int4, mxfp4, nvfp4, trellis2, trellis3, trellis4)}

@@ -135,7 +135,7 @@ def collect(target):
         for format in ("int4", "int8"):
             for tokens in (1, 4096, 64):
                 layer(kernels, *widths, tokens, format)
-    for format in ("mxfp4", "nvfp4"):
+    for format in ("mxfp4", "nvfp4", "trellis2", "trellis3", "trellis4"):
         for tokens in (1, 4096, 64):
             layer(kernels, 4096, 1536, Router(128, 8), SWIGLU, tokens, format)
     streams, bias = empty(1, 4 * 7168, dtype=torch.float32), empty(24, dtype=torch.float32)

@@ -26,7 +26,10 @@ def packed(rows, columns, codec):
 
 @pytest.mark.parametrize(
     ("tokens", "codec"),
-    [(1, "int4"), (7, "int8"), (33, "int4"), (130, "int8"), (2, "mxfp4"), (70, "nvfp4")],
+    [
+        *((1, "int4"), (7, "int8"), (33, "int4"), (130, "int8"), (2, "mxfp4"), (70, "nvfp4")),
+        *((70, "trellis2"), (70, "trellis3"), (70, "trellis4")),
+    ],
 )
 def test_a_product_is_exact_however_it_is_split(tokens, codec):
     """11 blocks in 5 runs. The second product needs the counters that the first has left."""

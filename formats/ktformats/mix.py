@@ -1,0 +1,96 @@
+"""Chooses a codec for each matrix, so that together they fit a size and lose least.
+
+A matrix adds about its sensitivity times its squared error to a model's KL divergence. So bytes go,
+step by step, where they remove most of that.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
+from typing import NamedTuple
+
+from ktformats.architecture import Architecture
+from ktformats.codecs import CODECS
+from ktformats.codecs.codec import Codec
+from ktformats.parts import TensorSpec
+
+Key = tuple[str, str]  # a part's name, and a role
+CHOSEN = "expert", "dense", "embedding"  # the storage classes that have a choice
+LADDER = [CODECS[name] for name in ("trellis2", "trellis3", "trellis4", "int8")]
+KEPT_ERROR = 0.03  # of a 4-bit source's levels in INT4, whose steps are coarser than the source's
+# Of a layer's matrix, or of all its experts' together, as measured on Granite. Dense ones that it
+# lacks count as `v`: they are small, and every token passes them.
+BY_ROLE = {"gate": 1.0, "up": 1.0, "down": 1.0, "q": 1.0, "k": 2.0, "o": 2.0}
+OTHER_DENSE = 4.0
+BY_TABLE = {"head": 0.5, "embedding": 0.25}  # for each layer of the model
+DRAFTS = 0.1  # an MTP layer changes no output, only how many drafts are accepted
+
+
+class Option(NamedTuple):
+    size: int
+    loss: float
+    codec: Codec
+
+
+def usual_sensitivities(model: Architecture, specs: Iterable[TensorSpec]) -> dict[Key, float]:
+    def of(spec: TensorSpec) -> float:
+        kind, _, index = spec.part.partition("-")
+        if spec.role in BY_TABLE:
+            return BY_TABLE[spec.role] * len(model.layers)
+        own = BY_ROLE.get(spec.role, OTHER_DENSE)
+        if kind == "layer":  # an early layer's error passes through more of the model
+            return own * (1.5 - int(index) / len(model.layers))
+        return own * DRAFTS if kind == "mtp" else own
+
+    return {(spec.part, spec.role): of(spec) for spec in specs if spec.storage in CHOSEN}
+
+
+def size_in(codec: Codec, spec: TensorSpec) -> int:
+    return codec.size(spec.shape) * (spec.experts or 1)
+
+
+def choose_codecs(
+    specs: Iterable[TensorSpec],
+    sensitivities: Mapping[Key, float],
+    size: int,
+    keeping: Mapping[Key, Codec],
+) -> dict[Key, Codec]:
+    """The smallest mix if none fits. `keeping` has the codecs that keep a source's own levels."""
+    groups = defaultdict[Key, list[TensorSpec]](list)
+    for spec in specs:  # gate and up are one product
+        groups[spec.part, spec.role.replace("gate", "up")].append(spec)
+    ladders = {key: _ladder(own, sensitivities, keeping) for key, own in groups.items()}
+    rungs, room = dict.fromkeys(ladders, 0), size - sum(own[0].size for own in ladders.values())
+    steps = [
+        (_gain(low, high), key, rung, high.size - low.size)
+        for key, own in ladders.items()
+        for rung, low, high in zip(count(), own, own[1:])
+    ]
+    for _, key, rung, cost in sorted(steps, key=lambda step: -step[0]):
+        if rungs[key] == rung and cost <= room:
+            rungs[key], room = rung + 1, room - cost
+    return {(s.part, s.role): ladders[k][rungs[k]].codec for k, own in groups.items() for s in own}
+
+
+def _gain(low: Option, high: Option) -> float:
+    return (low.loss - high.loss) / (high.size - low.size) if high.size > low.size else -math.inf
+
+
+def _ladder(
+    specs: list[TensorSpec], sensitivities: Mapping[Key, float], keeping: Mapping[Key, Codec]
+) -> list[Option]:
+    """From the smallest codec on, each time the one that removes most loss for a byte."""
+    keys = [(spec.part, spec.role) for spec in specs]
+    errors = [(codec, codec.usual_error) for codec in LADDER]
+    if len(kept := {keeping.get(key) for key in keys}) == 1 and (codec := kept.pop()):
+        errors.append((codec, 0 if codec.holds else KEPT_ERROR))
+    weight = sum(sensitivities[key] for key in keys)
+    options = [Option(sum(size_in(c, s) for s in specs), weight * e**2, c) for c, e in errors]
+
+    def climb(low: Option) -> Iterator[Option]:
+        yield low
+        if _gain(low, high := max(options, key=lambda option: _gain(low, option))) > 0:
+            yield from climb(high)
+
+    return list(climb(options[0]))

@@ -1,0 +1,1 @@
+"""The converter's GPU kernels."""

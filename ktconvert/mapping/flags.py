@@ -1,0 +1,36 @@
+"""Builds a recipe from the converter's flags."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ktconvert.calibration import BUILT_IN
+from ktconvert.calibration.text import read_calibration_text
+from ktconvert.mapping.keymap import KeyMap
+from ktconvert.mapping.recipe import Recipe, uniform_recipe
+from ktconvert.mapping.sizing import sized_recipe
+
+CALIBRATED_BELOW = 4  # bits
+
+
+def recipe_from_flags(
+    to: str | None = "amxint4",
+    numa: int = 1,
+    dense: str | None = None,
+    keep_nibbles: bool = True,
+    size: int | None = None,
+    calibrate: Path | bool | None = None,
+) -> Callable[[KeyMap], Recipe]:
+    """`calibrate` is a text, False, or None for the default. A bad text is refused at once."""
+    given = read_calibration_text(calibrate) if isinstance(calibrate, Path) else None
+
+    def build(keymap: KeyMap, text: str | None = given) -> Recipe:
+        recipe = uniform_recipe(to or "amxint4", numa, dense or "int8", keep_nibbles, text)
+        recipe = sized_recipe(keymap, size, recipe, not dense) if size else recipe
+        codecs = (codec for each in keymap.parts for codec in recipe.codecs(each).values())
+        if (calibrate, text) == (None, None) and any(
+            codec.bits < CALIBRATED_BELOW for codec in codecs
+        ):
+            return build(keymap, read_calibration_text(BUILT_IN))
+        return recipe
+
+    return build
