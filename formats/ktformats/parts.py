@@ -29,8 +29,8 @@ NAMES = {
     "mtp_embedding_norm": ("enorm.weight", "nextn.enorm.weight"),
     "mtp_hidden_norm": ("hnorm.weight", "nextn.hnorm.weight"),
     "mtp_merge": ("eh_proj.weight", "nextn.eh_proj.weight"),
-    "mtp_embedding_merge": ("e_proj.weight", "nextn.e_proj.weight"),
-    "mtp_hidden_merge": ("h_proj.weight", "nextn.h_proj.weight"),
+    "mtp_embedding_merge": ("e_proj.weight", "nextn.eh_proj.weight"),
+    "mtp_hidden_merge": ("h_proj.weight", "nextn.eh_proj.weight"),
     "mtp_final_norm": ("shared_head.norm.weight", "nextn.shared_head_norm.weight"),
     "mtp_embedding": ("embed_tokens.weight", "nextn.embed_tokens.weight"),
     "mtp_head": ("shared_head.head.weight", "nextn.shared_head_head.weight"),
@@ -158,7 +158,8 @@ def _part(
         stored = tuple(placed(where) for where in forms if where)
         if stored[0].shape and stored[0].pieces == (1,):  # other forms only have other names
             stored = tuple(replace(stored[0], name=form.name) for form in stored)
-        gguf_name = gguf_prefix + family.gguf_names.get(source, usual[source][1])
+        gguf_name = family.gguf_names.get(source, usual[source][1])
+        gguf_name = gguf_name[1:] if gguf_name.startswith("/") else gguf_prefix + gguf_name
         experts = model.router.experts if storage == "expert" else 0
         return TensorSpec(part_name(kind, index), role, storage, shape, experts, stored, gguf_name)
 

@@ -15,6 +15,7 @@ from ktconvert.mapping.keymap import KeyMap, MappedPart
 from ktconvert.verify.findings import ExpertFinding, Findings
 from ktconvert.verify.reference import SKETCH, Reference, sketch
 from ktconvert.workers import relative_error
+from ktformats.codecs.tiles import BLOCK
 from ktformats.errors import KtError
 from ktformats.pack.layout import dense_file, matrices
 from ktformats.pack.manifest import ERROR_DIGITS
@@ -25,6 +26,7 @@ from ktformats.parts import TensorSpec, row_runs
 ROW_BOUND = 0.5  # for any single row
 WORST_EXPERTS = 10
 NEGLIGIBLE = 1e-18  # a row this small is stored as zeros
+ROUNDOFF = 2.0**-24  # of float32
 WEIGHTS_AT_ONCE = 1 << 19
 ADVICE = "Convert again, or check that this is the pack's source."
 
@@ -37,6 +39,14 @@ class Distance:
     energy: float = 0.0
     worst_row: float = 0.0
     padding_error: float = 0.0  # what the rounding left in columns that the model does not have
+
+
+def record_tolerance(recorded: float, columns: int) -> float:
+    """How far float32 can set a measured error from its record. Equal terms round the same way."""
+    last_digit = 10.0 ** (math.floor(math.log10(max(recorded, 1e-3))) + 1 - ERROR_DIGITS)
+    rotation = BLOCK * ROUNDOFF  # the encoder measures before it is undone, in sums of a block
+    row_sums = recorded * columns * ROUNDOFF / 2  # of squares, whose root halves their error
+    return last_digit / 2 + rotation + row_sums
 
 
 class TensorCheck:
@@ -148,8 +158,8 @@ class TensorCheck:
             recorded = self.pack.records[spec.part].errors.get(spec.role)
             if recorded is None or not self.pack.codec(spec).quantized:
                 continue
-            last_digit = 10.0 ** (math.floor(math.log10(max(recorded, 1e-3))) + 1 - ERROR_DIGITS)
-            if abs((measured := relative_error(*squares)) - recorded) > last_digit:
+            measured = relative_error(*squares)
+            if abs(measured - recorded) > record_tolerance(recorded, spec.shape[-1]):
                 self.found.faults.append(
                     f"{spec.part} {spec.role} is {measured:.3%} from this source, and was "
                     f"{recorded:.3%} from the one it was made from. This may be a fine-tune or "

@@ -98,25 +98,40 @@ GGUF_SETTINGS = {
 }  # fmt: skip
 
 
-def test_a_gguf_file_is_the_same_model_and_takes_the_release_s_mtp_layer(tmp_path):
+def write_gguf(source, parts, path, **settings):
     """The tensors' names are our own table's, so this checks settings, shapes and types."""
-    released, path = open_keymap(tiny_v4.save(tmp_path / "released")), tmp_path / "m.gguf"
-    writer = gguf.GGUFWriter(path, "deepseek4")
-    for key, value in GGUF_SETTINGS.items():
+    writer, tensors = gguf.GGUFWriter(path, "deepseek4"), {}
+    for key, value in (GGUF_SETTINGS | settings).items():
         value = tiny_v4.CONFIG.get(str(value), value)
         writer.add_key_value(f"deepseek4.{key}", value, gguf.GGUFValueType.get_type(value))
     tiny_gguf.add_vocabulary(writer, json.loads(tiny.tokenizer().to_str()), "joyai-llm", tiny.VOCAB)
     writer.add_eos_token_id(0)
-    for spec in (spec for each in released.parts[:-1] for spec in each.part.tensors.values()):
-        matrices = [released.source.read(spec, e) for e in range(spec.experts) or [None]]
+    for spec in (spec for each in parts for spec in each.part.tensors.values()):
+        matrices = [source.read(spec, e) for e in range(spec.experts) or [None]]
         shape = (-1, *spec.shape) if spec.experts else spec.stored[0].shape or spec.shape
         values = torch.stack(matrices).view(shape)
-        writer.add_tensor(
-            spec.gguf_name, (values.int() if spec.stored[0].integers else values).numpy()
-        )
-    tiny_gguf.finish(writer, path)
-    same_weights(tmp_path / "released", path)
-    assert open_keymap(path, tmp_path / "released").architecture == released.architecture
+        name = re.sub(r".*nextn\.hc_head", "output_hc", spec.gguf_name)
+        if spec.role == "mtp_hidden_merge":
+            values = torch.cat([tensors[name], values], 1)
+        tensors[name] = values.int() if spec.stored[0].integers else values
+    for name, values in tensors.items():
+        writer.add_tensor(name, values.numpy())
+    return tiny_gguf.finish(writer, path)[0]
+
+
+def test_a_gguf_file_is_the_same_model_and_takes_either_mtp_layer(tmp_path):
+    released = open_keymap(folder := tiny_v4.save(tmp_path / "released"))
+    path = write_gguf(released.source, released.parts[:-1], tmp_path / "m.gguf")
+    same_weights(folder, path)
+    assert open_keymap(path).architecture.mtp_layers == 0
+    assert open_keymap(path, folder).architecture == released.architecture
+    settings = {"vocab_size": tiny.VOCAB, "block_count": 4, "nextn_predict_layers": 1}
+    mtp = write_gguf(released.source, released.parts[-1:], tmp_path / "mtp.gguf", **settings)
+    got = open_keymap(path, mtp).parts[-1]
+    assert got.part.tensors.keys() == released.parts[-1].part.tensors.keys()
+    for spec in got.part.tensors.values():
+        job = spec, 1 if spec.experts else None
+        assert got.source.read(*job).equal(released.source.read(*job)), spec.label()
 
 
 def test_calibration_routes_as_transformers_does(tmp_path):

@@ -10,7 +10,7 @@ _MODULES = {  # in safetensors, and in GGUF
     "attention": ("attn_hyper_connection", "hc_attn"),
     "ffn": ("mlp_hyper_connection", "hc_ffn"),
     "final": ("model.hyper_connection_mixer", "output_hc"),
-    "mtp_final": ("/mtp.hyper_connection_mixer", "nextn.hc"),
+    "mtp_final": ("/mtp.hyper_connection_mixer", "nextn.hc_head"),
 }
 _TENSORS = {
     "norm": "hc_norm",

@@ -36,15 +36,22 @@ class Ngrams:
     boundary: int  # the token that n-grams do not reach across, and that pads them
 
     names: ClassVar[Names] = {
-        "ngram_table": ("ple.ple_embedding.ngram_embedding.weight", "per_layer_token_embd.weight"),
-        "ngram_scale": ("ple.ple_embedding.ngram_embedding.weight_scale", ""),
-        "ngram_multipliers": ("ple.ple_embedding.layer_multipliers", ""),
-        "ngram_sizes": ("ple.ple_embedding.ngram_heads_vocab_sizes", ""),
-        "ngram_offsets": ("ple.ple_embedding.ngram_heads_offsets", ""),
-        "ngram_key": ("ple.key_proj.weight", ""),
-        "ngram_value": ("ple.value_proj.weight", ""),
-        "ngram_conv": ("ple.conv1d.weight", ""),
-        **{f"ngram_{x}_norm": (f"ple.norm_{x}.weight", "") for x in ("key", "query", "conv")},
+        "ngram_table": ("ple.ple_embedding.ngram_embedding.weight", "/per_layer_token_embd.weight"),
+        "ngram_scale": (
+            "ple.ple_embedding.ngram_embedding.weight_scale",
+            "/per_layer_token_embd.scale",
+        ),
+        # GGUF has these three as settings.
+        "ngram_multipliers": ("ple.ple_embedding.layer_multipliers", "/ple.layer_multipliers"),
+        "ngram_sizes": ("ple.ple_embedding.ngram_heads_vocab_sizes", "/ple.head_vocab_sizes"),
+        "ngram_offsets": ("ple.ple_embedding.ngram_heads_offsets", "/ple.head_offsets"),
+        "ngram_key": ("ple.key_proj.weight", "ple_key.weight"),
+        "ngram_value": ("ple.value_proj.weight", "ple_value.weight"),
+        "ngram_conv": ("ple.conv1d.weight", "ple_conv1d.weight"),
+        **{
+            f"ngram_{x}_norm": (f"ple.norm_{x}.weight", f"ple_norm_{x}.weight")
+            for x in ("key", "query", "conv")
+        },
     }
 
     @property

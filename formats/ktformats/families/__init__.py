@@ -54,7 +54,6 @@ UNSUPPORTED = {
     "Kimi-K3": (NO_ORACLE, "kimi_k3", "kimi-k3", "kimi-k31"),
     "DeepSeek-V4.1": (NO_ORACLE, "deepseek_v41", "deepseek41"),
     "An early GGUF of GLM-5.3-Flash": ("use a newer one, or its safetensors", "glm5next"),
-    "Qwen3.8-Flash-Next from GGUF": ("convert its BF16 or FP8 release instead", "qwen4exp"),
 }
 
 
@@ -87,16 +86,20 @@ def read_architecture(values: dict[str, Any]) -> Architecture:
             f"Supported: {', '.join(sorted(FAMILIES))}."
         )
     model = FAMILIES[model_type].read(Config(values))
-    return replace(model, released_codec="mxfp4") if _in_mxfp4(outer.values | values) else model
+    return replace(model, released_codec=_released_codec(outer.values | values))
 
 
-def _in_mxfp4(values: dict[str, Any]) -> bool:
-    """Whether the experts are, in the words of gpt-oss, compressed-tensors or DeepSeek-V4."""
+def _released_codec(values: dict[str, Any]) -> str:
+    """In the words of gpt-oss, compressed-tensors, ModelOpt, DeepSeek-V4 or our GGUF reader."""
     own = values.get("quantization_config")
-    stored = values | own if isinstance(own, dict) else {}
-    method = str(stored.get("quant_method")).lower()
-    return (
-        method == "mxfp4"
-        or stored.get("format") == "mxfp4-pack-quantized"
-        or (method, stored.get("expert_dtype")) == ("fp8", "fp4")
-    )
+    stored = values | own if isinstance(own, dict) else values
+    keys = "quant_algo", "format", "quant_method", "expert_dtype"
+    words = [str(stored.get(key)).lower().removesuffix("-pack-quantized") for key in keys]
+    # ModelOpt may give each module a format of its own.
+    modules = stored.get("quantized_layers")
+    for name, module in modules.items() if isinstance(modules, dict) else ():
+        if ".experts" in name and isinstance(module, dict):
+            words[0] = str(module.get("quant_algo")).lower().removeprefix("w4a16_")
+            break
+    usual = "mxfp4" if words[-2:] == ["fp8", "fp4"] else ""
+    return next((word for word in words if word in ("mxfp4", "nvfp4")), usual)

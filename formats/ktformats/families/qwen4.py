@@ -131,5 +131,6 @@ FLASH_NEXT = replace(
         "mtp_hidden_merge": "/mtp.fc_hidden.weight",
     },
     layer_names=layer_names,
+    gguf_names={},
 )
 QWEN4 = replace(FLASH_NEXT, title="Qwen4", model_types=("qwen4_moe", "qwen4_moe_text"))

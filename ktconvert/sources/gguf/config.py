@@ -172,11 +172,6 @@ def deepseek4(keys: ModelKeys) -> Values:
     """The MTP layer is in a file of its own, so the config declares one for --mtp-from."""
     if keys.count("expert_gating_func") != SQRT_SOFTPLUS:
         raise keys.error("its router does not score by sqrt(softplus)")
-    if keys.has(".nextn.eh_proj.weight"):
-        raise KtError(
-            f"{keys.name} has DeepSeek-V4's MTP layer, which cannot be read from GGUF. Use a file "
-            "without it, and give --mtp-from the original checkpoint."
-        )
     keys.count("embedding_length_out", 0)  # the streams' width
     size = keys.count("attention.key_length")
     keys.count("attention.value_length", size)
@@ -261,12 +256,13 @@ def minimax_m3(keys: ModelKeys) -> Values:
     keys.assumed |= activation
     first = min(keys.count("leading_dense_block_count", 0), keys.layers)
     rest, dense = keys.layers - first, keys.shapes.get("blk.0.ffn_up.weight")
+    indexed = keys.items("attention.indexer.types", bool) or [False] * first + [True] * rest
     return activation | {
         "dense_intermediate_size": dense[0] if dense else keys.count("feed_forward_length"),
         "shared_intermediate_size": keys.count("expert_feed_forward_length"),
         "n_shared_experts": keys.count("expert_shared_count"),
         "routed_scaling_factor": keys.number("expert_weights_scale"),
-        "layer_types": ["full_attention"] * first + ["indexed_attention"] * rest,
+        "layer_types": ["indexed_attention" if one else "full_attention" for one in indexed],
         "mlp_layer_types": ["dense"] * first + ["sparse"] * rest,
         "index_n_heads": keys.count("attention.indexer.head_count"),
         "index_head_dim": keys.count("attention.indexer.key_length"),
@@ -302,6 +298,47 @@ def qwen_hybrid(keys: ModelKeys) -> Values:
         "linear_value_head_dim": keys.count("ssm.inner_size") // max(heads, 1),
         "shared_expert_intermediate_size": keys.count("expert_shared_feed_forward_length"),
         **keys.or_assume("mtp_num_hidden_layers", "nextn_predict_layers", int, 1),
+    }
+
+
+def qwen4(keys: ModelKeys) -> Values:
+    runs = set(keys.items("attention.compress_ratios", int)) - {0}
+    if len(runs) != 1:
+        raise keys.error("attention.compress_ratios must give all indexed layers one ratio")
+    keys.assumed["output_gate_type"] = "sigmoid"
+    return {
+        "output_gate_type": "sigmoid",
+        "hc_count": keys.count("hyper_connection.count"),
+        "hc_lowrank": keys.count("hyper_connection.low_rank"),
+        "indexer_n_heads": keys.count("attention.indexer.head_count"),
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": keys.count("attention.indexer.key_length"),
+        "indexer_budget": keys.count("attention.indexer.top_k"),
+        "indexer_compress_ratio": runs.pop(),
+    }
+
+
+def ngrams(keys: ModelKeys) -> Values:
+    if not (layers := keys.items("ple.layers", int)):
+        return {"ple_layer_ids": []}
+    if len(layers) > 1:
+        raise keys.error("ple.layers lists several layers, and a file holds one table of n-grams")
+    keys.count("ple.image_token_id", 0)
+    longest, each = keys.count("ple.ngram_size"), keys.count("ple.heads_per_ngram")
+    heads = (longest - 1) * each
+    counts = {"layer_multipliers": longest, "head_vocab_sizes": heads, "head_offsets": heads}
+    for key, count in counts.items():
+        numbers = keys.items(f"ple.{key}", int)
+        if not 0 < len(numbers) == count or min(numbers) < 0:
+            raise keys.error(f"ple.{key} must list {count} numbers, and none below 0")
+    return {
+        "ple_layer_ids": [layers[0] + 1],
+        "ngram_size": longest,
+        "heads_per_ngram": each,
+        "ngram_vocab_size_base": keys.items("ple.head_vocab_sizes", int)[0],
+        "ple_embed_dim": heads * keys.count("embedding_length_per_layer_input"),
+        "ple_conv_kernel_size": keys.count("ple.conv_kernel"),
+        "eos_token_id": [keys.count("ple.eos_token_id")],  # the first one ends an n-gram
     }
 
 
@@ -397,6 +434,9 @@ FAMILIES = {
     "qwen3next": GgufFamily("qwen3_next", "Qwen3Next", (gqa, qwen3, qwen_hybrid)),
     "qwen35moe": GgufFamily(
         "qwen3_5_moe_text", "Qwen3_5Moe", (gqa, qwen3, qwen_hybrid), tiled=True
+    ),
+    "qwen4exp": GgufFamily(
+        "qwen4_exp_text", "Qwen4Exp", (gqa, qwen3, qwen_hybrid, qwen4, ngrams), tiled=True
     ),
 }
 

@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from ktconvert.sources.files import File
-from ktconvert.sources.gguf.quants import readable_type
+from ktconvert.sources.gguf.quants import SIZES, AnyType, readable_type
 from ktformats.errors import KtError, damaged
 from ktformats.limits import LARGEST_LISTING, LARGEST_VOCAB
 from ktformats.tensorfile import LONGEST_NAME
@@ -30,7 +29,7 @@ class StoredTensor:
     file: File
     offset: int  # from the start of the file
     shape: tuple[int, ...]  # in torch's axis order
-    type: GGMLQuantizationType
+    type: AnyType
 
     @property
     def columns(self) -> int:
@@ -39,7 +38,7 @@ class StoredTensor:
 
     @property
     def row_bytes(self) -> int:
-        weights, size = GGML_QUANT_SIZES[self.type]
+        weights, size = SIZES[self.type]
         return self.columns // weights * size
 
     @property
@@ -148,7 +147,7 @@ def _tensors(cursor: Cursor, count: int) -> dict[str, StoredTensor]:
 
 def _data_end(tensors: dict[str, StoredTensor], end: int) -> int:
     for name, tensor in sorted(tensors.items(), key=lambda item: item[1].offset):
-        if not all(tensor.shape) or tensor.columns % GGML_QUANT_SIZES[tensor.type][0]:
+        if not all(tensor.shape) or tensor.columns % SIZES[tensor.type][0]:
             problem = f"{name} cannot be {tensor.type.name} with the shape {list(tensor.shape)}"
             raise damaged(tensor.file, problem)
         if tensor.offset < end:

@@ -14,6 +14,7 @@ from ktformats.parts import TensorSpec
 
 WHOLE = Stored("")
 BY_VALUE_HEAD = {"conv_v", *(f"delta_{name}" for name in ("v", "z", "a", "b", "rate", "bias"))}
+MERGES = "mtp_embedding_merge", "mtp_hidden_merge"  # side by side in one matrix
 
 
 class Place(NamedTuple):
@@ -65,6 +66,9 @@ class Places:
     def columns(self, spec: TensorSpec) -> np.ndarray | slice:
         if self.family.tiled and spec.gguf_name.endswith(".ssm_out.weight"):
             return self._value_heads(spec.shape[1]).stored(np.arange(spec.shape[1]))
+        if spec.role in MERGES:
+            first = MERGES.index(spec.role) * spec.shape[1]
+            return slice(first, first + spec.shape[1])
         return slice(None)
 
     def _value_heads(self, length: int) -> Swap:
@@ -95,6 +99,11 @@ class Places:
         if name.endswith("_exps.bias"):
             experts = self.config["num_local_experts"]
             return Place(name, (experts, rows // experts))
+        if role in MERGES:
+            return Place(name, (rows, 2 * columns[0]))
+        if role == "ngram_conv":
+            channels, _, taps = spec.stored[0].shape
+            return Place(name, (channels, taps))
         if role in ("entry_bias", "index_bias", "router_table"):  # as in the checkpoint
             return Place(name, spec.stored[0].shape)
         if role == "shared_router" and len(self.found.get(name, ())) == 1:
@@ -133,7 +142,22 @@ class Places:
             kv = config["num_key_value_heads"] * config["head_dim"]
             first, piece = {"k": q, "v": q + kv}.get(role, 0), self._query_piece(role)
             yield [Place(renamed("attn_qkv"), (q + 2 * kv, *columns), first, piece)]
-        elif self._gated and re.fullmatch("delta_[qkvzab]", role) and not self.family.tiled:
+        elif role.startswith("mtp_final_mix"):
+            # DeepSeek-V4's MTP layer has a file of its own, where this takes the model's place.
+            if "blk.0.attn_norm.weight" not in self.found:
+                yield [Place(re.sub(".*hc_head", "output_hc", spec.gguf_name), spec.shape)]
+        elif match := re.search(r"(hc_(?:attn|ffn))_(down|inject)\.", spec.gguf_name):
+            down, inject = config["hc_lowrank"], config["hc_count"]
+            first = down * (match[2] == "inject")
+            yield [Place(renamed(f"{match[1]}_down_inject"), (down + inject, *columns), first)]
+        elif self.family.tiled and re.fullmatch("delta_[qkvz]", role):
+            sizes = [*(widths := self._delta_widths()).values(), widths["v"]]
+            first = sum(sizes[: "qkvz".index(role[-1])])
+            yield [Place(renamed("attn_qkv_gate"), (sum(sizes), *columns), first)]
+        elif self.family.tiled and role in ("delta_b", "delta_a"):
+            first = rows * (role == "delta_a")
+            yield [Place(renamed("ssm_beta_alpha"), (2 * rows, *columns), first)]
+        elif self._gated and re.fullmatch("delta_[qkvzab]", role):
             # Qwen3-Next's are fused as in its checkpoint; all of them only in early files.
             widths, groups = self._delta_widths(), config["linear_num_key_heads"]
             pieces = fused("ssm_in", groups, **widths, z=widths["v"])

@@ -11,7 +11,7 @@ from ktconvert.sources.files import local_fingerprint
 from ktconvert.sources.gguf.config import find_family, rebuild_config
 from ktconvert.sources.gguf.header import Header, StoredTensor
 from ktconvert.sources.gguf.metadata import Metadata
-from ktconvert.sources.gguf.places import Places
+from ktconvert.sources.gguf.places import Place, Places
 from ktconvert.sources.gguf.quants import NIBBLE_LAYOUTS, to_floats, to_nibbles
 from ktconvert.sources.gguf.tokenizer import Vocabulary, to_json
 from ktconvert.sources.source import ACTIVATION_SCALE, LICENCE_KEYS, Shapes, Source
@@ -35,7 +35,11 @@ class GgufSource(Source):
         self._is_gemma = family.model_type == "gemma4_text"
         self.config = rebuild_config(metadata, self.found)
         self.vocabulary = Vocabulary(metadata)
-        self.config["eos_token_id"] = self.vocabulary.stop_ids()
+        stops = self.config.get("eos_token_id", []) + self.vocabulary.stop_ids()
+        self.config["eos_token_id"] = list(dict.fromkeys(stops))
+        experts = {t.type.name for n, t in self.tensors.items() if n.endswith("_exps.weight")}
+        if experts in ({"MXFP4"}, {"NVFP4"}):  # for the planner, which sees only the config
+            self.config["expert_dtype"] = experts.pop().lower()
         try:
             self.layers = read_architecture(self.config).layers
         except KtError as error:
@@ -47,7 +51,7 @@ class GgufSource(Source):
         self.places = Places(family, self.config, self.found)
 
     def expected(self, spec: TensorSpec) -> Shapes:
-        return {place.name: place.shape for place in self.places.of(spec)} | self._scale(spec)
+        return {place.name: place.shape for place in self._holders(spec)} | self._scale(spec)
 
     def skip_reason(self, name: str) -> str | None:
         if name.endswith(".input_scale"):
@@ -65,11 +69,13 @@ class GgufSource(Source):
         return None
 
     def stored_type(self, spec: TensorSpec) -> str:
-        return "+".join(sorted({self.tensors[p.name].type.name for p in self.places.of(spec)}))
+        types = "+".join(sorted({self.tensors[p.name].type.name for p in self._holders(spec)}))
+        # Only a table is read without its scale, and so still is of that type.
+        return types if spec.storage == "mapped" else types.replace("F8_E4M3", "FP8") or "F32"
 
     def stored_bytes(self, spec: TensorSpec) -> int:
-        tensors = [self.tensors[place.name] for place in self.places.of(spec)]
-        if len(tensors) > 1:
+        tensors = [self.tensors[place.name] for place in self._holders(spec)]
+        if len(tensors) != 1:
             return sum(tensor.size for tensor in tensors)
         weights = math.prod(spec.shape) * (spec.experts or 1)
         return tensors[0].row_bytes * weights // tensors[0].columns
@@ -82,6 +88,8 @@ class GgufSource(Source):
     def read(self, spec: TensorSpec, expert: int | None = None, rows: slice = ALL_ROWS) -> Tensor:
         if not range(spec.shape[0])[rows]:
             return torch.empty(0, *spec.shape[1:])
+        if not self._holders(spec):
+            return self._setting(spec)[rows]
         if self._is_split(spec):
             return torch.from_numpy(self._concat_kv_b(spec, rows))
         tensor, wanted = self._locate(spec, expert, rows)
@@ -118,10 +126,23 @@ class GgufSource(Source):
             return f"{self.files.revision} {names[0]}"
         return local_fingerprint(map(self.files.fetch, names))
 
+    def _holders(self, spec: TensorSpec) -> list[Place]:
+        """None for a setting, and for a factor that the file leaves out."""
+        stored = spec.stored[0]
+        absent = stored.limbs or (stored.optional and spec.gguf_name not in self.found)
+        return [] if absent else self.places.of(spec)
+
+    def _setting(self, spec: TensorSpec) -> Tensor:
+        if spec.stored[0].optional:
+            return torch.ones(1)
+        keys = self.metadata.under(self.metadata.get("general.architecture", str))
+        numbers = np.array(keys.items(spec.gguf_name, int), np.uint64)
+        return torch.from_numpy(numbers.view(np.uint16).astype(np.float32))
+
     def _scale(self, spec: TensorSpec) -> dict[str, tuple[int, ...]]:
-        """NVFP4 tensors may have one more factor, for each expert."""
-        if self._is_gemma and spec.role in ("router", "down"):  # theirs are roles of their own
-            return {}
+        """NVFP4 and FP8 tensors may have one more factor, for each expert."""
+        if spec.storage == "mapped" or (self._is_gemma and spec.role in ("router", "down")):
+            return {}  # theirs are roles of their own
         name = self.places.of(spec)[0].name.removesuffix(".weight") + ".scale"
         if name not in self.found or self._is_split(spec):
             return {}

@@ -9,6 +9,7 @@ import tiny
 from convert.tools import edit_json, edit_tensors
 from ktconvert.convert import convert
 from ktconvert.verify import streaming
+from ktconvert.verify.tensors import record_tolerance
 from ktformats.pack.reader import Pack
 from ktruntime.backends.cpu import experts
 from ktruntime.text.sample_text import sample_ids
@@ -199,3 +200,21 @@ def test_a_small_file_that_is_not_the_source_s(verify, pair, tmp_path, name, cha
     source = shutil.copytree(pair[2], tmp_path / "source")
     edit_json(source / name, **change)
     assert f"{name} is not as in the source" in verify(*pair[:2], source, status=1)["faults"][0]
+
+
+def test_a_matrix_that_rounds_exactly_passes_and_a_slight_fine_tune_does_not(
+    verify, editable, output, short_text
+):
+    name, source = "model.layers.0.self_attn.o_proj.weight", editable("mixtral")
+    identity = torch.eye(*tiny.read_tensors(source)[name].shape)
+    edit_tensors(source, lambda tensors: tensors.update({name: identity}))
+    convert(source, output, to="amxint8")
+    verify(output, "--against", source, "--text", short_text)
+    edit_tensors(source, lambda tensors: tensors.update({name: identity * 1.0001}))
+    (fault,) = verify(output, "--against", source, status=1)["faults"]
+    assert "layer-000 o is 0.010% from this source" in fault
+
+
+@pytest.mark.parametrize(("error", "noticed"), [(0.008, 0.001), (0.07, 0.003), (0.35, 0.011)])
+def test_a_fine_tune_shows_beside_any_codec_s_error(error, noticed):
+    assert record_tolerance(error, 7168) < np.hypot(error, noticed) - error

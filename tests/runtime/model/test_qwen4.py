@@ -19,7 +19,7 @@ from ktconvert.convert import convert
 from ktconvert.sources.open import open_source
 from ktformats.blocks.ngrams import Delays
 from ktformats.errors import KtError
-from ktformats.families import read_architecture, refuse_unsupported
+from ktformats.families import read_architecture
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
 from ktruntime.backends.cuda.ngrams import GpuDelays
@@ -149,6 +149,18 @@ def test_batches_hits_drafts_and_preemption_change_nothing(tiny_pack):
         answers(engine, asked[:1])
         before = inner(engine).prefilled
         assert answers(engine, asked[3:]) == alone[3:] and inner(engine).prefilled - before < 100
+
+
+@pytest.mark.longest
+def test_its_state_comes_back_from_disk(tiny_pack, tmp_path):
+    asked, found = [replace(requests()[0], max_tokens=8)], []
+    options = {"kv_disk": tmp_path, "kv_tokens": 512, "chunk_size": 96}
+    for _ in range(2):
+        with ktruntime.load(tiny_pack(FAMILY), **options) as engine:
+            found.append((answers(engine, asked), inner(engine).prefilled))
+            while inner(engine).catch_up():
+                pass
+    assert found[1] == (found[0][0], 272 - 256)
 
 
 def resumed(model):
@@ -395,8 +407,3 @@ def test_the_released_config_implies_the_released_weights(shared_models):
 def test_other_variants_are_refused(setting):
     with pytest.raises(KtError, match=next(iter(setting))):
         read_architecture(tiny.config(FAMILY, **setting))
-
-
-def test_gguf_is_refused():
-    with pytest.raises(KtError, match="BF16 or FP8 release"):
-        refuse_unsupported("qwen4exp")

@@ -69,11 +69,15 @@ def test_a_full_context_runs_in_the_memory_announced(tiny_pack, monkeypatch, fam
         ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}, "mxfp4"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "int4"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
+        ({"quantized_layers": {"mlp.experts": {"quant_algo": "W4A16_NVFP4"}}}, "nvfp4"),
+        ({"quantized_layers": {"mlp.shared_experts": {"quant_algo": "NVFP4"}}}, "int4"),
         ({"quant_method": "fp8"}, "int4"),
         (None, "int4"),
     ],
 )
-def test_experts_released_in_mxfp4_are_planned_so(shared_models, tmp_path, quantization, format):
+def test_experts_released_in_fp4_are_planned_so(shared_models, tmp_path, quantization, format):
     config = json.loads((shared_models / "gpt-oss-20b/config.json").read_text())
     (path := tmp_path / "config.json").write_text(
         json.dumps(config | {"quantization_config": quantization})

@@ -46,6 +46,7 @@ MODELS = {
     "Qwen3-Coder-Next": ("Qwen3-Coder", None, None, None),
     "Qwen3.5-35B-A3B": ("Qwen3-Coder", True, True, False),
     "Qwen3.6-35B-A3B": ("Qwen3-Coder", True, True, False),
+    "Qwen3.8-27B": ("Qwen3-Coder", True, True, False),  # stands for Flash-Next's
     "granite-3.1-1b-a400m-instruct": ("Granite", None, None, None),
 }
 TOOLS = [Function(name=name, description="<é>", parameters=PARAMETERS).tool() for name in "fg"]

@@ -45,7 +45,9 @@ def cached_share(model, run, more, **options):
     return same / len(after)
 
 
-@models("Qwen3.5-35B-A3B", "Qwen3.6-35B-A3B", "Qwen3-Coder-Next", "DeepSeek-V4-Flash")
+@models(
+    "Qwen3.5-35B-A3B", "Qwen3.6-35B-A3B", "Qwen3.8-27B", "Qwen3-Coder-Next", "DeepSeek-V4-Flash"
+)
 def test_an_answer_that_is_sent_back_gives_the_tokens_that_the_model_wrote(model, name):
     arguments = {"s": "a\n  b", "n": 42, "items": [1.5, 2]}
     thought = {"Qwen3-Coder-Next": "", "DeepSeek-V4-Flash": "Why.</think>"}
@@ -59,7 +61,7 @@ def test_an_answer_that_is_sent_back_gives_the_tokens_that_the_model_wrote(model
     assert following.text.startswith(prompt.text + written)
 
 
-@models("GLM-4.7", "GLM-5", "GLM-5.1", "GLM-5.2", "Qwen3.6-35B-A3B")
+@models("GLM-4.7", "GLM-5", "GLM-5.1", "GLM-5.2", "Qwen3.6-35B-A3B", "Qwen3.8-27B")
 def test_a_new_question_finds_the_last_run_cached(model):
     more = [turn("assistant", "Done."), turn("user", "More.")]
     run = agent_run(reasoning_content="Why.")

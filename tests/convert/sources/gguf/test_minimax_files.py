@@ -40,7 +40,7 @@ SETTINGS = {
 }
 
 
-def write(folder, path, indexer=True):
+def write(folder, path, indexer=True, types=()):
     writer, names = (
         gguf.GGUFWriter(path, "minimax-m3"),
         gguf.TensorNameMap(gguf.MODEL_ARCH.GLM4_MOE, 3),
@@ -49,6 +49,7 @@ def write(folder, path, indexer=True):
         getattr(writer, f"add_{name}")(value)
     for name, value in {"block_size": 64, "local_blocks": 1}.items():
         writer.add_uint32(f"minimax-m3.attention.indexer.{name}", value)
+    writer.add_array("minimax-m3.attention.indexer.types", types)
     tiny_gguf.add_vocabulary(
         writer, json.loads(tiny.tokenizer().to_str()), "minimax-m2", tiny.VOCAB
     )
@@ -78,6 +79,11 @@ def folder(checkpoint):
 def test_every_tensor_and_the_architecture_survive(folder, tmp_path, caplog):
     assert not differing(folder, write(folder, tmp_path / "m.gguf"))
     assert "not known" not in caplog.text
+
+
+def test_newer_files_list_the_indexed_layers(checkpoint, tmp_path):
+    folder = checkpoint(FAMILY, **OPTIONS | {"layer_types": tiny.config(FAMILY)["layer_types"]})[0]
+    assert not differing(folder, write(folder, tmp_path / "m.gguf", types=[True, False, True]))
 
 
 def test_a_file_without_the_indexer_is_refused(folder, tmp_path, refused):

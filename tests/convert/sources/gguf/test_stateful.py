@@ -9,6 +9,7 @@ import tiny
 import tiny_gguf
 from convert.tools import distance
 from ktconvert.mapping.keymap import open_keymap
+from ktruntime.planning.source import read_footprint
 
 # llama.cpp has one size for a linear head's keys and values, and a fixed limit in gpt-oss.
 LINEAR = {"linear_key_head_dim": 64, "num_hidden_layers": 2, "full_attention_interval": 2}
@@ -106,3 +107,26 @@ def test_nvfp4_has_one_more_scale_for_each_expert(pair):
     spec = keymap.parts[1].part.tensors["up"]
     assert keymap.source.stored_type(spec) == "NVFP4"
     assert np.array_equal(keymap.source.read(spec, 5), gguf.dequantize(codes[5], kind) * scales[5])
+
+
+def test_fp8_has_a_scale_too(pair):
+    stem, generator = "blk.0.ffn_up_exps", torch.Generator().manual_seed(0)
+    codes = torch.randn(8, 64, 256, generator=generator).to(torch.float8_e4m3fn)
+    scales = np.linspace(1e-4, 8e-4, 8, dtype=np.float32)
+
+    def quantize(writer, tensors):
+        del tensors[f"{stem}.weight"]
+        writer.add_tensor(f"{stem}.weight", codes.view(torch.int8).numpy(), raw_dtype=43)
+        tensors[f"{stem}.scale"] = scales
+
+    keymap = open_keymap(pair(QWEN35, edit=quantize)[1])
+    spec = keymap.parts[1].part.tensors["up"]
+    assert keymap.source.stored_type(spec) == "FP8"
+    assert keymap.source.read(spec, 5).equal(codes[5].float() * float(scales[5]))
+
+
+@pytest.mark.parametrize(("stored", "planned"), [("MXFP4", "mxfp4"), ("Q4_0", "int4")])
+def test_experts_are_planned_in_the_codec_that_they_get(pair, tmp_path, stored, planned):
+    path = pair("gpt_oss", types=lambda name: stored if "_exps" in name else "F32")[1]
+    (tmp_path / "config.json").write_bytes(open_keymap(path).source.small_files()["config.json"])
+    assert read_footprint(str(tmp_path / "config.json"), None, None).formats("expert") == [planned]
