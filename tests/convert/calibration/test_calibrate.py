@@ -36,7 +36,15 @@ def windows(source, text):
 
 
 @pytest.mark.parametrize(
-    "family", ["granitemoe", "deepseek_v3", "glm_moe_dsa_shared", *tiny.STATEFUL[1:], "gemma4_text"]
+    "family",
+    [
+        "granitemoe",
+        "deepseek_v3",
+        "glm_moe_dsa_shared",
+        *tiny.STATEFUL[1:],
+        "gemma4_text",
+        "minimax_m3_vl_text",
+    ],
 )
 def test_routing_counts_are_those_of_transformers(family, checkpoint, text, output):
     source, model = checkpoint(family)

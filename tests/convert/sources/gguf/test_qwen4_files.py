@@ -87,7 +87,8 @@ def write(folder, path, *edits, **settings):
     }
     for key, value in (SETTINGS | hashes | settings).items():
         wide = gguf.GGUFValueType.UINT64 if key in hashes else None
-        writer.add_key_value(f"qwen4exp.{key}", value, gguf.GGUFValueType.get_type(value), wide)
+        if value is not None:
+            writer.add_key_value(f"qwen4exp.{key}", value, gguf.GGUFValueType.get_type(value), wide)
     tiny_gguf.add_vocabulary(writer, json.loads(tiny.tokenizer().to_str()), "qwen35", tiny.VOCAB)
     writer.add_eos_token_id(END_OF_TURN)
     table = torch.cat([stored[f"{TABLE}shard_{index}.weight"] for index in range(12)])
@@ -133,7 +134,7 @@ def test_a_file_of_only_the_mtp_layer_says_nothing_of_n_grams(folder, big_tmp_pa
         for name in [name for name in tensors if not name.startswith((MTP, "token", "output."))]:
             del tensors[name]
 
-    path = write(folder, big_tmp_path / "mtp.gguf", only_mtp, **{"ple.layers": []})
+    path = write(folder, big_tmp_path / "mtp.gguf", only_mtp, **{"ple.layers": None})
     assert open_keymap(folder, path).parts[-1].source.origin.name == str(path)
 
 
