@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +11,9 @@ from torch import Tensor
 from ktformats.blocks.block_sparse import BlockSparse
 from ktformats.blocks.compressed import Compressed
 from ktformats.blocks.gqa import Gqa
-from ktformats.blocks.mla import Mla
+from ktformats.blocks.mla import Indexer, Mla
 from ktformats.blocks.pooled import PooledMla
+from ktformats.blocks.rope import Rope
 from ktformats.blocks.run_sparse import RunSparse
 from ktformats.blocks.state import PAGE, Recurrent
 from ktformats.parts import Part
@@ -33,49 +36,71 @@ CAPACITY = Capacity(PAGE * len(PAGES), len(PAGES), TOKENS, slots=len(PAGES))
 PROMPT = 66  # tokens that count as a prompt. A GPU attends to the others as to decoded ones.
 CHOSEN, WINDOW, RATIO = 16, 20, 4
 EPS = 1e-6
+POSITIONS = torch.arange(TOKENS)
 
 Step = Callable[[Batch], Tensor]
+Prefix = Callable[[int], Tensor]  # runs so many of the tokens
+Batches = Callable[[int], Batch]  # likewise
 
 
 def noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def attention(part: Part, sparse: bool, ops: Backend) -> Callable[[int], Tensor]:
-    """A function of how many tokens to run."""
+def attention(part: Part, sparse: bool, ops: Backend) -> Prefix:
+    """With `sparse`, the layer's indexer takes part."""
     assert part.layer
-    spec = part.layer.mixer
-    if isinstance(spec, Compressed):
-        return compressed(spec, sparse, ops)
-    assert isinstance(spec, Gqa | Mla)
-    blocks = None
-    if isinstance(spec, BlockSparse):
-        if sparse:
-            return _block_indexer(ops, spec)
-        spec, own = replace(spec, block=PAGE, top_blocks=1), torch.arange(TOKENS).int() // PAGE
-        blocks = ops.upload(own[:, None, None].repeat(1, spec.kv_heads, 1))
-    choose = None
-    if sparse and isinstance(spec, RunSparse):
-        spec = replace(spec, run=RATIO, top_runs=CHOSEN // RATIO)
-        choose = _run_indexer(ops, spec)
-    attend = _latent(ops, spec, part) if isinstance(spec, Mla) else _grouped(ops, spec, part)
-    select = _indexer(ops, spec) if sparse and isinstance(spec, Mla) else choose
-    where = torch.arange(TOKENS).int(), torch.zeros(TOKENS).int(), torch.tensor(PAGES).int()
-    positions, tables, pages = map(ops.upload, where)
+    return PROBES[type(part.layer.mixer)](part.layer.mixer, part, sparse, ops)
+
+
+def _batches(ops: Backend, rope: Rope, turns: Tensor, positions: Tensor = POSITIONS) -> Batches:
+    """Of one sequence. `turns` are the positions as rope sees them."""
+    where = positions.int(), torch.zeros(TOKENS).int(), torch.tensor(PAGES).int()
+    own, tables, pages = map(ops.upload, where)
+    radians = turns[:, None] * rope_frequencies(rope)
+    angles = ops.upload(torch.cat([radians.cos(), radians.sin()], 1))
+    return lambda n: Batch(own[:n], tables[:n], pages, (), {rope: angles[:n]})
+
+
+def _prompt(ops: Backend, rope: Rope, attend: Step, select: Step | None = None) -> Prefix:
     # Equal turns cancel, which keeps the indexer's scores apart.
-    turns = (torch.full((TOKENS,), 3) if sparse else where[0])[:, None] * rope_frequencies(
-        spec.rope
-    )
-    angles = ops.upload(torch.cat([turns.cos(), turns.sin()], 1))
+    batches = _batches(ops, rope, torch.full((TOKENS,), 3) if select else POSITIONS)
 
     def run(n: int) -> Tensor:
-        prompt = [Run(0, min(n, PROMPT), 0)]
-        batch = Batch(positions[:n], tables[:n], pages, prompt, {spec.rope: angles[:n]})
+        batch = replace(batches(n), runs=[Run(0, min(n, PROMPT), 0)])
         batch.selection = select(batch) if select else None
-        batch.blocks = None if blocks is None else Blocks(blocks[:n], PAGE)
         return attend(batch)
 
     return run
+
+
+def _gqa(spec: Gqa, part: Part, sparse: bool, ops: Backend) -> Prefix:
+    return _prompt(ops, spec.rope, _grouped(ops, spec, part))
+
+
+def _block_sparse(spec: BlockSparse, part: Part, sparse: bool, ops: Backend) -> Prefix:
+    if sparse:
+        return _block_indexer(ops, spec)
+    own = ops.upload((POSITIONS.int() // PAGE)[:, None, None].repeat(1, spec.kv_heads, 1))
+    attend = _grouped(ops, replace(spec, block=PAGE, top_blocks=1), part)
+
+    def in_own_block(batch: Batch) -> Tensor:
+        return attend(replace(batch, blocks=Blocks(own[: len(batch.positions)], PAGE)))
+
+    return _prompt(ops, spec.rope, in_own_block)
+
+
+def _run_sparse(spec: RunSparse, part: Part, sparse: bool, ops: Backend) -> Prefix:
+    if not sparse:
+        return _gqa(spec, part, sparse, ops)
+    spec = replace(spec, run=RATIO, top_runs=CHOSEN // RATIO)
+    return _prompt(ops, spec.rope, _grouped(ops, spec, part), _run_indexer(ops, spec))
+
+
+def _mla(
+    indexer: Callable[[Backend, Any], Step], spec: Mla, part: Part, sparse: bool, ops: Backend
+) -> Prefix:
+    return _prompt(ops, spec.rope, _latent(ops, spec, part), indexer(ops, spec) if sparse else None)
 
 
 def delta_weights(shape: Recurrent, ops: Backend) -> DeltaWeights:
@@ -84,8 +109,7 @@ def delta_weights(shape: Recurrent, ops: Backend) -> DeltaWeights:
     return DeltaWeights(*map(ops.upload, vectors))
 
 
-def recurrence(shape: Recurrent, ops: Backend) -> Callable[[int], Tensor]:
-    """The same for a Gated DeltaNet layer."""
+def recurrence(shape: Recurrent, ops: Backend) -> Prefix:
     weights, whole = delta_weights(shape, ops), Batch.of_sequence(TOKENS)
     positions, slots, pages = map(ops.upload, (whole.positions, whole.tables, whole.pages))
     x, scan = _rows(ops, noise(TOKENS, shape.width)), ops.recurrence(shape)
@@ -97,19 +121,16 @@ def recurrence(shape: Recurrent, ops: Backend) -> Callable[[int], Tensor]:
     return run
 
 
-def compressed(spec: Compressed, sparse: bool, ops: Backend) -> Callable[[int], Tensor]:
-    """The same for compressed attention, with runs and a window so short that they all matter."""
+def _compressed(spec: Compressed, part: Part, sparse: bool, ops: Backend) -> Prefix:
+    """With runs and a window so short that they all matter."""
     indexer = replace(spec.indexer, top_k=CHOSEN // 2) if sparse and spec.indexer else None
     spec = replace(spec, window=WINDOW, ratio=RATIO if spec.ratio else 0, indexer=indexer)
     cache, frequencies, upload = ops.compressed(spec, EPS), rope_frequencies(spec.rope), ops.upload
-    where = torch.arange(TOKENS).int(), torch.zeros(TOKENS).int(), torch.tensor(PAGES).int()
-    (positions, tables, pages), turns = map(ops.upload, where), where[0][:, None] * frequencies
-    angles = ops.upload(torch.cat([turns.cos(), turns.sin()], 1))
+    batches = _batches(ops, spec.rope, POSITIONS)
     inputs = [noise(TOKENS, 2, each.width) for each in spec.compressors]
     norms = [1 + noise(each.dim) / 5 for each in spec.compressors]
     if indexer:  # each run's key has its own share of the first channel, which all queries want
-        shares = (noise(runs := TOKENS // RATIO + 1).argsort()[where[0] // RATIO] + 1) / (runs + 1)
-        keys = torch.zeros(TOKENS, 2, 2, indexer.dim)
+        shares, keys = _run_shares(), torch.zeros(TOKENS, 2, 2, indexer.dim)
         keys[:, 0, 1, 0], keys[:, 0, 1, 1], keys[:, 1, 0] = shares, (1 - shares**2).sqrt(), -30
         inputs[1], wanted = keys, torch.zeros(TOKENS, indexer.heads, indexer.dim)
         wanted[..., 0] = 1
@@ -123,7 +144,7 @@ def compressed(spec: Compressed, sparse: bool, ops: Backend) -> Callable[[int], 
     kv = _rows(ops, noise(TOKENS, spec.head_dim))
 
     def run(n: int) -> Tensor:
-        batch = Batch(positions[:n], tables[:n], pages, (), {spec.rope: angles[:n]})
+        batch = batches(n)
         batch.slots = batch.tables
         for which, (x, pooling) in enumerate(zip(pooled, poolings)):
             cache.compress(which, x(batch).unflatten(1, (2, -1)), pooling, batch)
@@ -133,6 +154,11 @@ def compressed(spec: Compressed, sparse: bool, ops: Backend) -> Callable[[int], 
         return cache.attend(q(batch).unflatten(1, (spec.heads, -1)), kv(batch), sinks, batch)
 
     return run
+
+
+def _run_shares() -> Tensor:
+    """Between 0 and 1, and equal only for the tokens of one run."""
+    return (noise(runs := TOKENS // RATIO + 1).argsort()[POSITIONS // RATIO] + 1) / (runs + 1)
 
 
 def _rows(ops: Backend, x: Tensor) -> Callable[[Batch], Tensor]:
@@ -165,8 +191,7 @@ def _grouped(ops: Backend, spec: Gqa, part: Part) -> Step:
 def _run_indexer(ops: Backend, spec: RunSparse) -> Step:
     """Without rope. Each run's key has its own share of the direction that all queries want."""
     along, across = torch.linalg.qr(noise(spec.index_dim, 2)).Q.T
-    ranks = noise(runs := TOKENS // RATIO + 1).argsort()[torch.arange(TOKENS) // RATIO, None]
-    shares = (ranks + 1) / (runs + 1)
+    shares = _run_shares()[:, None]
     k = _rows(ops, shares * along + (1 - shares**2).sqrt() * across)
     q = _rows(ops, along.repeat(TOKENS, spec.index_heads, 1))
     norm = Norm(ops.upload(torch.ones_like(along)), EPS)
@@ -179,19 +204,17 @@ def _run_indexer(ops: Backend, spec: RunSparse) -> Step:
     return select
 
 
-def _block_indexer(ops: Backend, spec: BlockSparse) -> Callable[[int], Tensor]:
+def _block_indexer(ops: Backend, spec: BlockSparse) -> Prefix:
     """The lists of tokens that are spread over four blocks. The first or the second suits each."""
-    spec, spread = replace(spec, block=PAGE, top_blocks=2, local_blocks=1), 3 * torch.arange(TOKENS)
-    where = spread.int(), torch.zeros(TOKENS).int(), torch.tensor(PAGES).int()
-    positions, tables, pages = map(ops.upload, where)
-    angles = ops.upload(torch.eye(2)[0].repeat_interleave(spec.rope.dim // 2).repeat(TOKENS, 1))
+    spec, spread = replace(spec, block=PAGE, top_blocks=2, local_blocks=1), 3 * POSITIONS
+    batches = _batches(ops, spec.rope, torch.zeros(TOKENS), spread)
     along, turns = noise(spec.index_dim), spread[:, None] + torch.arange(spec.kv_heads)
     q = _rows(ops, (1 - 2 * (turns % 2))[..., None] * along)
     k = _rows(ops, torch.tensor([1, -1, 0, 0])[spread // PAGE, None] * along)
     norm, cache = Norm(ops.upload(torch.ones_like(along)), EPS), ops.cache(spec.state()[1])
 
     def run(n: int) -> Tensor:
-        batch = Batch(positions[:n], tables[:n], pages, (), {spec.rope: angles[:n]})
+        batch = batches(n)
         queries, keys = (Projection(x(batch), None, norm) for x in (q, k))
         return ops.select_blocks(cache, queries, keys, spec, batch)
 
@@ -210,22 +233,22 @@ def _latent(ops: Backend, spec: Mla, part: Part) -> Step:
     return lambda batch: ops.attend_latent(cache, q(batch), kv(batch), norm, kv_b, spec, batch)
 
 
-def _indexer(ops: Backend, spec: Mla) -> Step:
+def _index_inputs(ops: Backend, indexer: Indexer, ratio: int = 1) -> tuple[Step, Step, Tensor]:
     """Scores lie over 1% of the largest apart, so that no rounding can change the choice."""
-    assert spec.indexer
-    heads, dim = spec.indexer.heads, spec.indexer.dim
+    heads, dim = indexer.heads, indexer.dim
     # Two directions that the norm leaves alone: at right angles to the mean, and to each other.
     along, across = torch.linalg.qr(torch.cat([torch.ones(dim, 1), noise(dim, 2)], 1)).Q.T[1:]
-    cosines = (noise(TOKENS).argsort()[:, None] + 1) / (TOKENS + 1)
-    if isinstance(spec, PooledMla):
-        cosines = cosines[torch.arange(TOKENS) // spec.ratio]
+    cosines = (noise(TOKENS).argsort()[POSITIONS // ratio, None] + 1) / (TOKENS + 1)
     # Every other head looks away, and would turn the order round but for the ReLU.
     away = (torch.arange(heads) % 2).expand(TOKENS, -1)
     q = _rows(ops, (1 - 2 * away[..., None]) * along)
     k = _rows(ops, cosines * along + (1 - cosines**2).sqrt() * across)
-    weights = ops.upload(1 + 2.0 * away)
-    if isinstance(spec, PooledMla):
-        return _pooled_indexer(ops, spec, q, k, weights)
+    return q, k, ops.upload(1 + 2.0 * away)
+
+
+def _indexer(ops: Backend, spec: Mla) -> Step:
+    assert spec.indexer
+    (q, k, weights), dim = _index_inputs(ops, spec.indexer), spec.indexer.dim
     cache = ops.cache(spec.state()[1])
     norm = Norm(ops.upload(torch.ones(dim)), EPS, ops.upload(torch.zeros(dim)))
     spec = replace(spec, indexer=replace(spec.indexer, top_k=CHOSEN))
@@ -237,10 +260,11 @@ def _indexer(ops: Backend, spec: Mla) -> Step:
     return select
 
 
-def _pooled_indexer(ops: Backend, spec: PooledMla, q: Step, k: Step, weights: Tensor) -> Step:
+def _pooled_indexer(ops: Backend, spec: PooledMla) -> Step:
     """A run's tokens have one key, so the gates change no score."""
     assert spec.indexer
     heads, dim, runs = spec.indexer.heads, spec.indexer.dim, max(1, CHOSEN // spec.ratio)
+    q, k, weights = _index_inputs(ops, spec.indexer, spec.ratio)
     cache = ops.pooled_keys(replace(spec, indexer=replace(spec.indexer, top_k=runs)))
     gates = _rows(ops, noise(TOKENS, dim))
     pooling = Pooling(ops.upload(noise(spec.ratio * dim)))
@@ -251,3 +275,13 @@ def _pooled_indexer(ops: Backend, spec: PooledMla, q: Step, k: Step, weights: Te
         return cache.select(queries, weights[: len(queries)], batch)
 
     return select
+
+
+PROBES: dict[type, Callable[[Any, Part, bool, Backend], Prefix]] = {
+    Gqa: _gqa,
+    BlockSparse: _block_sparse,
+    RunSparse: _run_sparse,
+    Mla: partial(_mla, _indexer),
+    PooledMla: partial(_mla, _pooled_indexer),
+    Compressed: _compressed,
+}

@@ -1,8 +1,14 @@
 """How attention bounds its memory on the GPU, and what it then takes. It imports no torch."""
 
+from collections.abc import Callable
+from typing import Any
+
 from ktformats.blocks.block import Mixer
+from ktformats.blocks.block_sparse import BlockSparse
 from ktformats.blocks.compressed import FLOATS_AT_ONCE, Compressed
+from ktformats.blocks.gqa import Gqa
 from ktformats.blocks.mla import Mla
+from ktformats.blocks.pooled import PooledMla
 from ktformats.blocks.run_sparse import RunSparse
 from ktformats.blocks.state import PAGE, pages_for
 
@@ -47,26 +53,33 @@ def _compressed_bytes(mixer: Compressed, tokens: int, context: int) -> int:
     return tokens * (inputs + 4 * queries) + 16 * max(FLOATS_AT_ONCE, one_token)
 
 
-def attention_bytes(mixer: Mixer, tokens: int, context: int) -> int:
-    """A chunk's peak, with its queries, keys and values, its result and its selection."""
-    if recurrent := mixer.recurrent:
-        return 12 * tokens * recurrent.width + 2 * recurrent.size
-    if isinstance(mixer, Compressed):
-        return _compressed_bytes(mixer, tokens, context)
-    if isinstance(mixer, RunSparse):  # plain torch holds a few copies of what it gathers
-        inputs = 8 * (mixer.heads + mixer.kv_heads) * mixer.head_dim + 8 * selection_bytes(mixer)
-        one_token = (mixer.index_heads + mixer.index_dim) * context // mixer.run
-        return tokens * inputs + 20 * max(FLOATS_AT_ONCE, one_token)
-    state, heads, few = mixer.state()[0], mixer.heads, min(tokens, SPLIT_TOKENS)
-    splits = max(few, min(tokens, SPLIT_WAVES) * MOST_SPLITS)
-    partials, query = splits * heads * (2 * state.value_dim + 4), heads * (2 * state.key_dim + 4)
-    if not isinstance(mixer, Mla):
-        # A block indexer's scores. Its queries and lists are smaller than a selection of positions.
-        blocks = 4 * few * state.heads * (pages_for(context) + PAGE) * bool(mixer.selected)
-        angles = 4 * state.key_dim
-        inputs = 4 * (heads + state.heads) * state.key_dim + angles + selection_bytes(mixer)
-        return tokens * (inputs + query) + max(partials, blocks)
-    inputs = 2 * (heads * (mixer.nope_dim + mixer.rope.dim) + state.key_dim)
+def _run_sparse_bytes(mixer: RunSparse, tokens: int, context: int) -> int:
+    """Likewise."""
+    inputs = 8 * (mixer.heads + mixer.kv_heads) * mixer.head_dim + 8 * selection_bytes(mixer)
+    one_token = (mixer.index_heads + mixer.index_dim) * context // mixer.run
+    return tokens * inputs + 20 * max(FLOATS_AT_ONCE, one_token)
+
+
+def _query_and_partials(mixer: Mixer, tokens: int) -> tuple[int, int]:
+    """The bytes of one token's prepared queries, and of all the results of split contexts."""
+    state, heads = mixer.state()[0], mixer.heads
+    splits = max(min(tokens, SPLIT_TOKENS), min(tokens, SPLIT_WAVES) * MOST_SPLITS)
+    return heads * (2 * state.key_dim + 4), splits * heads * (2 * state.value_dim + 4)
+
+
+def _grouped_bytes(mixer: Gqa, tokens: int, context: int) -> int:
+    (query, partials), few = _query_and_partials(mixer, tokens), min(tokens, SPLIT_TOKENS)
+    # A block indexer's scores. Its queries and lists are smaller than a selection of positions.
+    blocks = 4 * few * mixer.kv_heads * (pages_for(context) + PAGE) * bool(mixer.selected)
+    angles = 4 * mixer.head_dim
+    inputs = 4 * (mixer.heads + mixer.kv_heads) * mixer.head_dim + angles + selection_bytes(mixer)
+    return tokens * (inputs + query) + max(partials, blocks)
+
+
+def _latent_bytes(mixer: Mla, tokens: int, context: int, least_work: int = 0) -> int:
+    (query, partials), few = _query_and_partials(mixer, tokens), min(tokens, SPLIT_TOKENS)
+    heads = mixer.heads
+    inputs = 2 * (heads * (mixer.nope_dim + mixer.rope.dim) + mixer.kv_rank + mixer.rope.dim)
     # A shorter sequence in the chunk may expand more heads at once, but no more bytes.
     expanded = min(EXPANDED_BYTES, context * _expanded_bytes(mixer, heads))
     carried = min(CARRIED_BYTES, 4 * tokens * heads * mixer.value_dim) + 8 * tokens * heads
@@ -76,8 +89,30 @@ def attention_bytes(mixer: Mixer, tokens: int, context: int) -> int:
         scores = 4 * min(tokens, scored_tokens(context)) * PAGE * pages_for(context)
         index_query = indexer.heads * (2 * indexer.dim + 4)
         work = max(work, tokens * (index_query + selection_bytes(mixer)) + scores)
-        if len(mixer.state()) > 2:  # plain torch pools the keys, and scores them
-            one_token = context * (indexer.heads + indexer.dim)
-            gathered = 16 * max(FLOATS_AT_ONCE, one_token // mixer.state()[1].ratio)
-            work = max(work, 8 * tokens * selection_bytes(mixer) + gathered)
-    return tokens * inputs + work
+    return tokens * inputs + max(work, least_work)
+
+
+def _pooled_bytes(mixer: PooledMla, tokens: int, context: int) -> int:
+    """Plain torch pools the keys, and scores them."""
+    if not mixer.indexer or mixer.reuses_selection:
+        return _latent_bytes(mixer, tokens, context)
+    one_token = context * (mixer.indexer.heads + mixer.indexer.dim) // mixer.ratio
+    scoring = 8 * tokens * selection_bytes(mixer) + 16 * max(FLOATS_AT_ONCE, one_token)
+    return _latent_bytes(mixer, tokens, context, scoring)
+
+
+PEAKS: dict[type, Callable[[Any, int, int], int]] = {
+    Gqa: _grouped_bytes,
+    BlockSparse: _grouped_bytes,
+    RunSparse: _run_sparse_bytes,
+    Mla: _latent_bytes,
+    PooledMla: _pooled_bytes,
+    Compressed: _compressed_bytes,
+}
+
+
+def attention_bytes(mixer: Mixer, tokens: int, context: int) -> int:
+    """A chunk's peak, with its queries, keys and values, its result and its selection."""
+    if recurrent := mixer.recurrent:
+        return 12 * tokens * recurrent.width + 2 * recurrent.size
+    return PEAKS[type(mixer)](mixer, tokens, context)
