@@ -1,7 +1,18 @@
-"""Lists of positions in plain torch, on any device. No shape depends on data."""
+"""Lists of positions and of rows in plain torch, on any device. No shape depends on data."""
 
 import torch
 from torch import Tensor
+
+from ktformats.blocks.compressed import FLOATS_AT_ONCE
+
+
+def pieces(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def bounded_pieces(tokens: int, floats: int, start: int = 0) -> list[slice]:
+    """For work that takes so many floats a token."""
+    return pieces(start, start + tokens, max(1, FLOATS_AT_ONCE // floats))
 
 
 def counting(count: int, like: Tensor) -> Tensor:

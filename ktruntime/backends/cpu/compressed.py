@@ -15,6 +15,18 @@ from ktruntime.backends.cpu.memory import padded, partial_records
 from ktruntime.model.backend import Batch, Pooling
 
 
+def best_entries(cache: CpuCache, q: Tensor, weights: Tensor, top_k: int, batch: Batch) -> Tensor:
+    """By the sum over heads of weight * relu(q . key). One vector of weights may serve all."""
+    recorder, ratio = cache.recorder, cache.shape.ratio
+    most, tokens = max(1, cache.context // ratio), kernels.GROUP * recorder.thread_pool.threads
+    ranks = recorder.buffer(tokens, most + -most % 16, dtype=torch.int32)
+    selection = recorder.buffer(len(q), min(top_k, most), dtype=torch.int32)
+    where = cache.matmul, cache.keys, ratio.bit_length() - 1, cache.where(batch)
+    scratch = kernels.selecting_scratch(padded(q.shape[2]), q.shape[1])
+    recorder.stage(kernels.select_entries, *where, q, weights, ranks, selection, scratch=scratch)
+    return selection
+
+
 class CpuEntries:
     def __init__(
         self, spec: Compressed | PooledMla, eps: float, caches: Sequence[CpuCache]
@@ -22,7 +34,6 @@ class CpuEntries:
         """`caches` are the last of the layer's `state()`."""
         self.spec, self.eps, self.caches, self.recorder = spec, eps, caches, caches[0].recorder
         self.shift, self.pairs = spec.ratio.bit_length() - 1, spec.rope.dim // 2
-        self.most_entries = max(1, caches[0].context // spec.ratio) if spec.ratio else 0
 
     def _turned(self, x: Tensor, batch: Batch) -> Tensor:
         if not self.pairs:
@@ -39,27 +50,16 @@ class CpuEntries:
 
     def select(self, q: Tensor, weights: Tensor, batch: Batch) -> Tensor:
         assert self.spec.indexer
-        recorder, cache, most = self.recorder, self.caches[-2], self.most_entries
-        tokens = kernels.GROUP * recorder.thread_pool.threads
-        ranks = recorder.buffer(tokens, most + -most % 16, dtype=torch.int32)
-        selection = recorder.buffer(len(q), min(self.spec.indexer.top_k, most), dtype=torch.int32)
-        where = cache.matmul, cache.keys, self.shift, cache.where(batch)
-        arguments = self._turned(q, batch), weights, ranks, selection
-        scratch = kernels.selecting_scratch(padded(q.shape[2]), q.shape[1])
-        recorder.stage(kernels.select_entries, *where, *arguments, scratch=scratch)
-        return selection
+        queries, top_k = self._turned(q, batch), self.spec.indexer.top_k
+        return best_entries(self.caches[-2], queries, weights, top_k, batch)
 
 
 class CpuCompressed(CpuEntries):
     spec: Compressed
 
     def attend(self, q: Tensor, kv: Tensor, sinks: Tensor, batch: Batch) -> Tensor:
-        recorder, spec, recent, (rows, heads, dim) = (
-            self.recorder,
-            self.spec,
-            self.caches[0],
-            q.shape,
-        )
+        recorder, spec, recent = self.recorder, self.spec, self.caches[0]
+        rows, heads, dim = q.shape
         recent.write(recent.keys, self._turned(kv[:, None], batch), batch.in_slots())
         entries = self.caches[1 if spec.ratio else 0].keys
         sources = recent.keys, batch.slots, spec.window, entries, self.shift

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ktformats.blocks.run_sparse import RunSparse
-from ktkernels.ops.attention.compressed import GROUP, select_entries, selecting_scratch
 from ktkernels.ops.attention.entries import spread_runs
 from ktkernels.ops.attention.runs import average_runs
 from ktruntime.backends.cpu.cache import CpuCache
+from ktruntime.backends.cpu.compressed import best_entries
 from ktruntime.backends.cpu.memory import padded
 from ktruntime.model.backend import Batch, Norm
 
@@ -26,24 +26,13 @@ class CpuRunIndexer:
         self.weights = torch.ones(self.spec.index_heads)
 
     def select(self, q: Tensor, k: Tensor, batch: Batch) -> Tensor:
-        spec, runs, recorder, where = (
-            self.spec,
-            self.runs,
-            self.runs.recorder,
-            self.runs.where(batch),
-        )
-        shift, width = spec.run.bit_length() - 1, padded(spec.index_dim)
+        spec, runs, (weight, eps, _) = self.spec, self.runs, self.norm
         self.tokens.write(self.tokens.keys, k, batch)
+        where = self.tokens.keys, runs.keys, runs.where(batch), spec.run.bit_length() - 1
         rope = self.frequencies, spec.rope.dim // 2, spec.rope.amplitude
-        pooling = self.tokens.keys, runs.keys, where, shift, self.norm.weight, *rope, self.norm.eps
-        recorder.stage(average_runs, *pooling, scratch=8 * width)
-
-        most, wave = max(1, runs.context // spec.run), GROUP * recorder.thread_pool.threads
-        ranks = recorder.buffer(wave, most + -most % 16, dtype=torch.int32)
-        chosen = recorder.buffer(len(q), min(spec.top_runs, most), dtype=torch.int32)
-        arguments = runs.matmul, runs.keys, shift, where, q, self.weights, ranks, chosen
-        recorder.stage(select_entries, *arguments, scratch=selecting_scratch(width, q.shape[1]))
-        return chosen
+        scratch = 8 * padded(spec.index_dim)
+        runs.recorder.stage(average_runs, *where, weight, *rope, eps, scratch=scratch)
+        return best_entries(runs, q, self.weights, spec.top_runs, batch)
 
     def selection(self, runs: Tensor, batch: Batch) -> Tensor:
         recorder, length = self.runs.recorder, min(self.spec.selected, self.runs.context)

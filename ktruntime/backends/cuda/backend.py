@@ -56,6 +56,7 @@ from ktruntime.model.backend import (
 )
 from ktruntime.model.compressed import PlainCompressed
 from ktruntime.model.pooled import PlainPooled
+from ktruntime.model.runs import Span
 from ktruntime.model.step import PageCopy, StateMemory
 
 
@@ -165,20 +166,18 @@ class GpuBackend(Backend):
         (self._slotted if shape.window else self.paged).extend(paged_tensors(cache))
         return cache
 
-    def compressed(self, spec: Compressed, eps: float) -> CompressedCache:
+    def _stores(self, states: Sequence[Paged]) -> tuple[list[GpuStore], Span]:
         self.reads_span, gpu = True, self.gpu
-        stores = [GpuStore(self.cache(state)) for state in spec.state()]
-        return PlainCompressed(spec, eps, stores, lambda batch: gpu.span)
+        return [GpuStore(self.cache(state)) for state in states], lambda batch: gpu.span
+
+    def compressed(self, spec: Compressed, eps: float) -> CompressedCache:
+        return PlainCompressed(spec, eps, *self._stores(spec.state()))
 
     def pooled_keys(self, spec: PooledMla) -> EntryCache:
-        self.reads_span, gpu = True, self.gpu
-        stores = [GpuStore(self.cache(state)) for state in spec.state()[1:]]
-        return PlainPooled(spec, 0.0, stores, lambda batch: gpu.span)
+        return PlainPooled(spec, 0.0, *self._stores(spec.state()[1:]))
 
     def run_indexer(self, spec: RunSparse, norm: Norm, frequencies: Tensor) -> RunIndexer:
-        self.reads_span = True
-        runs, tokens = (GpuStore(self.cache(state)) for state in spec.state()[1:])
-        return GpuRunIndexer(self, self.gpu, spec, norm, frequencies, runs, tokens)
+        return GpuRunIndexer(self, spec, norm, frequencies, *self._stores(spec.state()[1:]))
 
     def delays(self, shape: Delays) -> InSequence:
         self._slotted.append(self.device.zeros((self.slots + 1, shape.rows, shape.width)))

@@ -14,14 +14,12 @@ from ktformats.blocks.block_sparse import BlockSparse
 from ktformats.blocks.mla import Mla
 from ktformats.blocks.state import PAGE, Paged
 from ktruntime.backends.cuda.context import GpuContext
-from ktruntime.backends.cuda.plain_attention import pieces
 from ktruntime.backends.rotated_cache import RotatedCache
 from ktruntime.model.backend import Absorbed, Batch, Blocks, Cache, best_blocks
-from ktruntime.model.indices import counting
+from ktruntime.model.indices import bounded_pieces, counting
 
 LARGEST_HALF = torch.finfo(torch.float16).max
 LEAST_PEAK = 1e-20  # that sets an 8-bit entry's scale. Kernels sum the scales' inverses.
-FLOATS_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def _slots(pages: Tensor, tables: Tensor, positions: Tensor) -> Tensor:
 
 def _contexts(batch: Batch, wanted: Tensor, width: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Some tokens, the slots of the positions that they want, and which of those they may see."""
-    for rows in pieces(0, len(wanted), max(1, FLOATS_AT_ONCE // (wanted.shape[1] * width))):
+    for rows in bounded_pieces(len(wanted), wanted.shape[1] * width):
         own, tables = batch.positions[rows, None], batch.tables[rows, None]
         yield rows, _slots(batch.pages, tables, wanted[rows].minimum(own)), wanted[rows] <= own
 

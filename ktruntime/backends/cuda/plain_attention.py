@@ -9,12 +9,9 @@ from ktformats.blocks.block_sparse import BlockSparse
 from ktformats.blocks.gqa import Gqa
 from ktformats.blocks.mla import Mla
 from ktruntime.model.backend import Absorbed, Backend, Batch, Cache, Norm, Projection
+from ktruntime.model.indices import pieces
 
 PLAIN_TOKENS = 128  # that go together. Their absorbed queries are large in float32.
-
-
-def pieces(start: int, stop: int, size: int) -> list[slice]:
-    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 def _in_pieces(batch: Batch, compute: Callable[[slice, Batch], Tensor]) -> Tensor:

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from ktformats.blocks.state import CARRY_FIELDS, LONGEST_DRAFT, PAGE
 from ktruntime.backends.cuda.operands import States
-from ktruntime.backends.cuda.plain_attention import pieces
 from ktruntime.backends.reference.recurrence import delta_inputs, delta_rule
 from ktruntime.model.backend import Batch, DeltaWeights
-from ktruntime.model.indices import counting
+from ktruntime.model.indices import counting, pieces
 
 PIECE = PAGE - LONGEST_DRAFT  # so that with the drafts before it, it passes one page's end at most
 

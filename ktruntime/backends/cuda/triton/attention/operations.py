@@ -12,10 +12,11 @@ from ktformats.blocks.mla import Mla
 from ktformats.blocks.state import PAGE, pages_for
 from ktruntime.backends.cuda.attention_memory import SPLIT_TOKENS, expansion, scored_tokens
 from ktruntime.backends.cuda.cache import GpuCache, HeadProduct, unrotated
-from ktruntime.backends.cuda.plain_attention import PlainAttention, pieces
+from ktruntime.backends.cuda.plain_attention import PlainAttention
 from ktruntime.backends.cuda.triton.attention.launches import Carried, Launches
 from ktruntime.backends.cuda.triton.launcher import Launcher
 from ktruntime.model.backend import Absorbed, Backend, Batch, Cache, Norm, Projection, Run
+from ktruntime.model.indices import pieces
 
 FEW_TOKENS = 64  # of a sequence. As blocks of queries, they would leave most of the GPU idle.
 
