@@ -1,30 +1,15 @@
-"""The grammar of arguments that are nested elements.
+"""The grammar of arguments that are nested elements."""
 
-llguidance compiles schemas only to JSON. So the shapes are spelled out here, and an element whose
-schema demands more holds JSON, which the parser reads just as well.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-from ktruntime.text.quoted_grammar import ARRAY_WORDS, NOTES, OBJECT_WORDS
-from ktruntime.text.schemas import ITEM, Schema, Tool, as_json
+from ktruntime.text.argument_grammar import ARRAY_WORDS, OBJECT_WORDS, ArgumentGrammar
+from ktruntime.text.schemas import ITEM, Schema, as_json
 
 NULL = {"type": "null"}
 
 
-@dataclass
-class ElementArguments:
-    """Each method returns an expression. The functions are those of a `Grammar`."""
-
-    namespace: str
-    tool: Tool
-    literal: Callable[[str], str]
-    text_until: Callable[[str], str]
-    rule: Callable[[str], str]
-    json: Callable[[Schema, bool], str]
-    _done: dict[int, tuple[Schema, str]] = field(default_factory=dict)  # kept, so ids stay unique
+class ElementArguments(ArgumentGrammar):
+    """The marker is the tags' namespace. A value runs up to and includes the closing tag's."""
 
     def members(self, properties: dict[str, Any], required: set[str]) -> str:
         return " ".join(
@@ -34,53 +19,43 @@ class ElementArguments:
 
     def any_element(self, key: str) -> str:
         """`key` is a pattern. That the two names agree is left to the parser."""
-        text = self.text_until(self.namespace)
-        return self.rule(f'{self.literal(self.namespace)} "<" {key} ">" {text} "</" {key} ">"')
+        text = self.text_until(self.marker)
+        return self.rule(f'{self.literal(self.marker)} "<" {key} ">" {text} "</" {key} ">"')
 
     def _element(self, name: str, schema: Any) -> str:
         opening, closing = self._tag(f"<{name}>"), self._tag(f"</{name}>")
-        content = self._content(schema if isinstance(schema, dict) else {})
-        return self.rule(f"{self.literal(self.namespace)} {opening} {content} {closing}")
+        content = self.value(schema if isinstance(schema, dict) else {})
+        return self.rule(f"{self.literal(self.marker)} {opening} {content} {closing}")
 
     def _tag(self, tag: str) -> str:
         """A vocabulary may have it as a special token."""
         return f"({' | '.join(dict.fromkeys((as_json(tag), self.literal(tag))))})"
 
-    def _content(self, schema: Schema) -> str:
-        """Up to and including the closing tag's namespace."""
-        if id(schema) not in self._done:
-            self._done[id(schema)] = schema, ""
-            self._done[id(schema)] = schema, self._shape(schema) or self._as_json(schema)
-        return self._done[id(schema)][1] or self._as_json(schema)  # inside itself, it has no name
-
     def _ended(self, expression: str) -> str:
-        return self.rule(f"{expression} {self.literal(self.namespace)}")
+        return self.rule(f"{expression} {self.literal(self.marker)}")
 
     def _as_json(self, schema: Schema) -> str:
-        return self._ended(self.json(self.tool.embedding(schema), self.tool.strict))
+        return self._ended(super()._as_json(schema))
 
-    def _shape(self, schema: Schema) -> str | None:
-        words, kind, texts = schema.keys() - NOTES, schema.get("type"), schema.get("enum")
-        if words == {"$ref"} and (target := self.tool.target(schema)):
-            return self._content(target)
-        if (other := _beside_null(schema, words)) is not None:
-            null = self._ended('"null"')
-            return self.rule(f"{self._content(other)} | {null}")
-        if words == {"type"} and kind == "string":
-            return self.rule(self.text_until(self.namespace))
-        if words - {"type"} == {"enum"} and kind in (None, "string") and _are_words(texts):
-            return self._ended(f"({' | '.join(map(as_json, schema['enum']))})")
-        if kind == "array" and words <= ARRAY_WORDS and isinstance(schema.get("items"), dict):
-            least, most = schema.get("minItems", 0), schema.get("maxItems")
-            if type(least) is int and least >= 0 and most is None:
-                return self._ended(f"{self._element(ITEM, schema['items'])}{{{least},}}")
-            if type(least) is type(most) is int and 0 <= least <= most and most:
-                return self._ended(f"{self._element(ITEM, schema['items'])}{{{least},{most}}}")
-        properties, required = schema.get("properties"), schema.get("required", [])
-        if kind == "object" and words <= OBJECT_WORDS and isinstance(properties, dict):
-            listed = isinstance(required, list) and all(key in list(properties) for key in required)
-            return self._ended(self.members(properties, set(required))) if listed else None
-        return None
+    def _union(self, schema: Schema, words: set[str]) -> str | None:
+        if (other := _beside_null(schema, words)) is None:
+            return None
+        null = self._ended('"null"')
+        return self.rule(f"{self.value(other)} | {null}")
+
+    def _string(self) -> str:
+        return self.rule(self.text_until(self.marker))
+
+    def _enum(self, texts: list[str]) -> str | None:
+        if not all(one and '"' not in one for one in texts):  # the parser would take quotes off
+            return None
+        return self._ended(f"({' | '.join(map(as_json, texts))})")
+
+    def _array(self, items: Schema, least: int, most: int | None) -> str:
+        return self._ended(f"{self._element(ITEM, items)}{{{least},{most or ''}}}")
+
+    def _object(self, properties: dict[str, Any], required: set[str]) -> str:
+        return self._ended(self.members(properties, required))
 
 
 def _beside_null(schema: Schema, words: set[str]) -> Schema | None:
@@ -93,9 +68,3 @@ def _beside_null(schema: Schema, words: set[str]) -> Schema | None:
     if plain and isinstance(kinds, list) and len(kinds) == 2 and "null" in kinds:
         return schema | {"type": kinds[1 - kinds.index("null")]}
     return None
-
-
-def _are_words(texts: object) -> bool:
-    """The parser would take the quotes off one that has them."""
-    listed = texts if isinstance(texts, list) else []
-    return bool(listed) and all(isinstance(one, str) and one and '"' not in one for one in listed)

@@ -176,7 +176,7 @@ class Grammar:
             schema = tool.parameters or {"additionalProperties": False}
             if dialect.quote:
                 root = {"type": "object"} | (tool.root or schema)
-                arguments = QuotedArguments(dialect, tool, *writers).value(root)
+                arguments = QuotedArguments(dialect.quote, tool, *writers).value(root)
             else:
                 arguments = self.json({"type": "object"} | schema, tool.strict)
         else:
