@@ -23,12 +23,11 @@ from ktruntime.model.backend import Batch, InSequence, Wait
 from ktruntime.model.layers.block_sparse import BlockSparseAttention
 from ktruntime.model.layers.compressed import CompressedAttention
 from ktruntime.model.layers.connection import Connector, PlainConnector, Residual
-from ktruntime.model.layers.delta import GatedDeltaNet
+from ktruntime.model.layers.delta import GatedDeltaNet, KimiDeltaAttention
 from ktruntime.model.layers.dense import Mlp
 from ktruntime.model.layers.gated_streams import GatedConnector
 from ktruntime.model.layers.gqa import GroupedQueryAttention
 from ktruntime.model.layers.hyper import HyperConnector, MeanConnector
-from ktruntime.model.layers.kda import KimiDeltaAttention
 from ktruntime.model.layers.mla import latent_attention
 from ktruntime.model.layers.moe import SparseMoe
 from ktruntime.model.layers.ngrams import NgramEmbedding
