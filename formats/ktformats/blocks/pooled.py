@@ -6,14 +6,16 @@ from typing import ClassVar
 from ktformats.blocks.block import Names, Tensors, Work, scored_pairs
 from ktformats.blocks.compressed import Compressor
 from ktformats.blocks.mla import Mla
-from ktformats.blocks.state import Paged
+from ktformats.blocks.state import PAGE, Paged
+
+LONGEST_RUN = PAGE // 2
 
 
 @dataclass(frozen=True)
 class PooledMla(Mla):
     """The indexer's `top_k` counts runs. A token also sees the run that is still open."""
 
-    ratio: int = 1  # tokens to a run, a power of two
+    ratio: int = 1  # tokens to a run, a power of two up to LONGEST_RUN
 
     names: ClassVar[Names] = {
         **Mla.names,

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktformats.blocks.state import PAGE
 from ktruntime.backends.cuda.cache import unrotated
 from ktruntime.backends.cuda.device import CudaDevice
 from ktruntime.backends.cuda.settings import STAGING_BYTES
@@ -25,12 +24,12 @@ class HostPages:
     """Allocates on the GPU only when it is made, so that no copy can run out of memory halfway."""
 
     def __init__(
-        self, device: CudaDevice, tensors: Sequence[Tensor], host_pages: int, pages: int = 0
+        self, device: CudaDevice, tensors: Sequence[Tensor], host_pages: int, pages: int
     ) -> None:
-        """Each tensor holds so many `pages` of the GPU's cache, or has `PAGE` rows for each."""
+        """Each tensor holds so many `pages` of the GPU's cache."""
         self._device = device
         # A page to a row. Wide elements make fewer, and so quicker, indexed copies.
-        self._paged = [t.view(pages or len(t) // PAGE, -1).view(torch.int64) for t in tensors]
+        self._paged = [t.view(pages, -1).view(torch.int64) for t in tensors]
         widths = [paged.shape[1] for paged in self._paged]
         self._batch = batch = max(1, min(host_pages, STAGING_BYTES // (8 * sum(widths))))
         # The system provides this memory when it is first written.

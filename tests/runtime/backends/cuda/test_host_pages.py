@@ -45,7 +45,7 @@ def test_batches_give_what_single_copies_would(monkeypatch, batch, careful):
     held, on_host, right = list(range(PAGES)), {}, []
     with closing(CudaDevice(REAL_GPU) if REAL_GPU else Simulated()) as device, device.active():
         tensors = [device.upload(each.flatten(0, 1)) for each in first]
-        pages = HostPages(device, tensors, PAGES)
+        pages = HostPages(device, tensors, PAGES, PAGES)
         for copies in random_copies(batch):
             with monkeypatch.context() as patch:
                 patch.setattr(device, "empty", None)  # which could run out of memory

@@ -6,6 +6,7 @@ Each split leaves its own result, and the logarithm of its weights' sum. Another
 import triton
 import triton.language as tl
 
+from ktformats.blocks import pooled
 from ktruntime.backends.cuda import attention_memory
 from ktruntime.backends.cuda.triton.attention.common import (
     NO_SCORE,
@@ -20,6 +21,7 @@ from ktruntime.backends.cuda.triton.attention.common import (
 )
 
 MOST_SPLITS = tl.constexpr(attention_memory.MOST_SPLITS)
+MOST_PADDING = tl.constexpr(pooled.LONGEST_RUN)
 RUN = tl.constexpr(64)  # a split takes a multiple of so many positions
 
 
@@ -74,7 +76,7 @@ def attend_split(
         length = tl.minimum(length, (selected - 1) * BLOCK + (length - 1) % BLOCK + 1)
     elif selection is not None:
         # A list of whole runs ends in less than a run of padding. A test in the loop would spill.
-        tail = selected - 32 + tl.arange(0, 32)
+        tail = selected - MOST_PADDING + tl.arange(0, MOST_PADDING)
         padding = tl.load(selection + token * selected + tail, tail >= 0, 0) >= length
         length = tl.minimum(length, selected - tl.sum(padding.to(tl.int32)))
     oldest = 0
