@@ -12,15 +12,13 @@ from ktruntime.backends.cuda.attention_memory import PEAKS
 from ktruntime.model.layers.layer import MODULES
 from paths import ROOT
 
-HOMES = [
-    path
-    for name in ("blocks", "codecs")
-    for path in (ROOT / "formats/ktformats" / name).glob("*.py")
-]
-# Classes, and the codecs' constants, with the file of each.
-DEFINED = r"(?m)^class (\w+)|^(\w+) = \w*Codec\("
-OWNERS = {"".join(name): path for path in HOMES for name in re.findall(DEFINED, path.read_text())}
+FORMATS = ROOT / "formats/ktformats"
 QUANTIZED = {name for name, codec in CODECS.items() if codec.quantized}
+OWNERS = {  # of the classes, and of the codecs' constants
+    name: path
+    for path in (*FORMATS.glob("blocks/*.py"), *FORMATS.glob("codecs/*.py"))
+    for name in re.findall(r"(?m)^class (\w+)", path.read_text())
+} | dict.fromkeys(map(str.upper, QUANTIZED), FORMATS / "codecs/__init__.py")
 
 
 def name_of(node):
