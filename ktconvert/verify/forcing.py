@@ -4,7 +4,6 @@ from torch import Tensor
 
 from ktformats.blocks.block_sparse import BlockSparse
 from ktformats.blocks.mla import Mla
-from ktformats.blocks.moe import Router
 from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.model.backend import (
     Backend,
@@ -14,6 +13,7 @@ from ktruntime.model.backend import (
     Projection,
     Routing,
     RunIndexer,
+    Scores,
 )
 
 
@@ -24,8 +24,8 @@ class Forceable(Backend):
     blocks: Tensor  # likewise
     teacher: "Forceable | None" = None
 
-    def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
-        self.routing = super().route(logits, router, bias)
+    def route(self, scores: Scores) -> Routing:
+        self.routing = super().route(scores)
         return (self.teacher and self.teacher.routing) or self.routing
 
     def select_blocks(

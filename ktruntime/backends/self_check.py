@@ -17,7 +17,7 @@ from ktformats.parts import Part, TensorSpec
 from ktruntime.backends.attention_probes import TOKENS, attention, noise, recurrence
 from ktruntime.backends.projections import Projections
 from ktruntime.backends.reference.backend import ReferenceBackend
-from ktruntime.model.backend import Backend, Routing
+from ktruntime.model.backend import Backend, Routing, Scores
 
 MOST_TOKENS = 140  # experts can be checked at this many, with the tokens repeated: two tiles
 # Relative error of the worst token. Rounding activations to 8 bits causes under a third of these.
@@ -119,7 +119,7 @@ def fused_probes(part: Part) -> Iterator[Probe]:
 
     def routes(ops: Backend) -> Run:
         given, bias = ops.upload(logits), ops.upload(logits[0] / 4) if router.bias else None
-        return lambda n: torch.mul(*ops.route(given[:n], router, bias))
+        return lambda n: torch.mul(*ops.route(Scores(given[:n], router, bias)))
 
     yield Probe("the norm before the router", DENSE_BOUND, scores)
     yield Probe("routing", 0.001, routes)

@@ -136,6 +136,15 @@ class Projection(NamedTuple):
     norm: Norm | None = None  # over each head or over all, as the weight's length says
 
 
+class Scores(NamedTuple):
+    """What a routing is made from."""
+
+    logits: Tensor
+    router: Router
+    bias: Tensor | None = None
+    chosen: Tensor | None = None  # the tokens' rows of the router's table, as floats
+
+
 class Routing(NamedTuple):
     ids: Tensor  # [tokens, top_k]; -1 stands for no expert and costs nothing
     topk_weights: Tensor
@@ -428,17 +437,10 @@ class Backend(ABC):
         return x.unflatten(1, (-1, dim))
 
     def moe(
-        self,
-        experts: Experts,
-        x: Tensor,
-        logits: Tensor,
-        router: Router,
-        bias: Tensor | None,
-        deferred: int,
-        shared: FeedForward | None,
+        self, experts: Experts, x: Tensor, scores: Scores, deferred: int, shared: FeedForward | None
     ) -> tuple[Wait, Wait | None]:
         """Routes, and starts the experts. The second sum is of each token's `deferred` lightest."""
-        now, later = self.route(logits, router, bias), None
+        now, later = self.route(scores), None
         if deferred:
             now, later = self.split_lightest(now, deferred)
         routed, late = experts.submit(x, now), experts.submit(x, later) if later else None
@@ -539,9 +541,8 @@ class Backend(ABC):
         a, b = (x[..., 0:dim:2], x[..., 1:dim:2]) if interleaved else x[..., :dim].chunk(2, -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin, x[..., dim:]], -1)
 
-    def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
-        """For a router with a table, `bias` is instead the tokens' rows of that."""
-        return route(logits, router, bias)
+    def route(self, scores: Scores) -> Routing:
+        return route(*scores)
 
     def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
         """Each token's experts without its `count` lightest, and then only those."""
@@ -572,19 +573,19 @@ def swiglu(gate: Tensor, up: Tensor, activation: Activation = SWIGLU) -> Tensor:
     )
 
 
-def route(logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
+def route(logits: Tensor, router: Router, bias: Tensor | None, chosen: Tensor | None) -> Routing:
     if router.scoring == "sqrtsoftplus":
         scores = functional.softplus(logits).sqrt()
     else:
         scores = logits.sigmoid() if router.scoring == "sigmoid" else logits.softmax(-1)
-    ranks = scores if bias is None or router.table else scores + bias
+    ranks = scores if bias is None else scores + bias
     if router.top_groups < router.groups:
         grouped = ranks.unflatten(1, (router.groups, -1))
         worth = grouped.topk(2).values.sum(-1)
         losers = worth.topk(router.groups - router.top_groups, largest=False).indices
         penalty = torch.zeros_like(worth).scatter(1, losers, -torch.inf)
         ranks = (grouped + penalty[..., None]).flatten(1)
-    ids = bias.long() if router.table and bias is not None else ranks.topk(router.top_k).indices
+    ids = ranks.topk(router.top_k).indices if chosen is None else chosen.long()
     weights = scores.gather(1, ids)
     if router.normalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)

@@ -13,7 +13,6 @@ from ktformats.blocks.compressed import Compressed
 from ktformats.blocks.dense import SWIGLU, Activation
 from ktformats.blocks.hyper import HyperConnection
 from ktformats.blocks.mla import Mla
-from ktformats.blocks.moe import Router
 from ktformats.blocks.ngrams import Delays, Ngrams
 from ktformats.blocks.pooled import PooledMla
 from ktformats.blocks.run_sparse import RunSparse
@@ -50,6 +49,7 @@ from ktruntime.model.backend import (
     Recurrence,
     Routing,
     RunIndexer,
+    Scores,
 )
 from ktruntime.model.inputs import Capacity
 from ktruntime.model.step import StateMemory
@@ -268,7 +268,8 @@ class CpuBackend(Backend):
         pairs = angles.shape[1] // 2
         return self.recorder.apply(rowwise.rope, x.shape, x, angles, pairs, interleaved)
 
-    def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
+    def route(self, scores: Scores) -> Routing:
+        logits, router, bias, chosen = scores
         recorder, shape = self.recorder, (len(logits), router.top_k)
         routing = Routing(recorder.buffer(*shape, dtype=torch.int32), recorder.buffer(*shape))
         scoring = router.scoring == "sigmoid", bias, router.normalize, router.scale
@@ -276,8 +277,7 @@ class CpuBackend(Backend):
         scratch = 12 * (router.experts + 16)
         out = *routing, router.top_k
         if router.scoring == "sqrtsoftplus":
-            given = bias if router.table else None
-            recorder.row_wise(route_by_roots, logits, settings, given, out, scratch=scratch)
+            recorder.row_wise(route_by_roots, logits, settings, chosen, out, scratch=scratch)
         else:
             recorder.row_wise(route, logits, settings, out, scratch=scratch)
         return routing

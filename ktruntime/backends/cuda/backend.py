@@ -11,7 +11,6 @@ from torch import Tensor
 from ktformats.blocks.compressed import Compressed
 from ktformats.blocks.dense import SWIGLU, Activation
 from ktformats.blocks.mla import Mla
-from ktformats.blocks.moe import Router
 from ktformats.blocks.ngrams import Delays, Ngrams
 from ktformats.blocks.pooled import PooledMla
 from ktformats.blocks.run_sparse import RunSparse
@@ -32,7 +31,7 @@ from ktruntime.backends.cuda.matrices import (
     quantized_matrices,
 )
 from ktruntime.backends.cuda.ngrams import GpuDelays, GpuNgrams
-from ktruntime.backends.cuda.operands import Scores, States
+from ktruntime.backends.cuda.operands import States
 from ktruntime.backends.cuda.runs import GpuRunIndexer
 from ktruntime.backends.cuda.streaming import Ring
 from ktruntime.backends.loader import PackReader
@@ -52,6 +51,7 @@ from ktruntime.model.backend import (
     Recurrence,
     Routing,
     RunIndexer,
+    Scores,
     Wait,
 )
 from ktruntime.model.compressed import PlainCompressed
@@ -282,21 +282,14 @@ class GpuBackend(Backend):
     def gate(self, x: Tensor, logits: Tensor) -> Tensor:
         return self.gpu.kernels.gate(x, logits, False)
 
-    def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
-        return self.gpu.kernels.route(Scores(logits, router, bias))
+    def route(self, scores: Scores) -> Routing:
+        return self.gpu.kernels.route(scores)
 
     def moe(
-        self,
-        experts: Experts,
-        x: Tensor,
-        logits: Tensor,
-        router: Router,
-        bias: Tensor | None,
-        deferred: int,
-        shared: FeedForward | None,
+        self, experts: Experts, x: Tensor, scores: Scores, deferred: int, shared: FeedForward | None
     ) -> tuple[Wait, Wait | None]:
         submit = cast(HybridExperts, experts).submit
         if not deferred:
-            return submit(x, Scores(logits, router, bias), shared), None
-        now, later = self.split_lightest(self.route(logits, router, bias), deferred)
+            return submit(x, scores, shared), None
+        now, later = self.split_lightest(self.route(scores), deferred)
         return submit(x, now, shared), submit(x, later, deferred=True)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.host import HostExperts
-from ktruntime.backends.cuda.operands import Placement, Scores
+from ktruntime.backends.cuda.operands import Placement
 from ktruntime.backends.loader import PackReader
-from ktruntime.model.backend import FeedForward, Routing, Wait
+from ktruntime.model.backend import FeedForward, Routing, Scores, Wait
 
 Stream = Callable[["HybridExperts", Tensor, Routing, Tensor | None, bool], Wait]
 

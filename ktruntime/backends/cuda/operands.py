@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ktformats.blocks.dense import SWIGLU, Activation
-from ktformats.blocks.moe import Router
 from ktformats.blocks.state import Recurrent
 from ktformats.codecs.codec import Codec
 from ktformats.errors import KtError
@@ -84,14 +83,6 @@ class States(NamedTuple):
     shape: Recurrent
     matrices: Tensor  # [slots, heads, key_dim, value_dim]
     inputs: Tensor  # [slots, history, width]
-
-
-class Scores(NamedTuple):
-    """What a routing is made from."""
-
-    logits: Tensor
-    router: Router
-    bias: Tensor | None
 
 
 class Placement(NamedTuple):

@@ -15,7 +15,6 @@ from ktruntime.backends.cuda.operands import (
     Packed,
     Placement,
     Quantized,
-    Scores,
     SortedPairs,
     States,
     Terms,
@@ -23,7 +22,7 @@ from ktruntime.backends.cuda.operands import (
 from ktruntime.backends.cuda.plain_attention import PlainAttention
 from ktruntime.backends.cuda.plain_delta import scan
 from ktruntime.model import hyper
-from ktruntime.model.backend import Batch, DeltaWeights, Routing, route, swiglu
+from ktruntime.model.backend import Batch, DeltaWeights, Routing, Scores, route, swiglu
 from ktruntime.model.indices import counting
 
 FLOATS_AT_ONCE = 1 << 24

@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from ktformats.blocks.moe import Moe
-from ktruntime.model.backend import Backend, Batch, FeedForward, Matrices, Wait
+from ktruntime.model.backend import Backend, Batch, FeedForward, Matrices, Scores, Wait
 from ktruntime.model.layers.dense import Mlp
 from ktruntime.model.layers.weights import PartWeights
 
@@ -25,12 +25,12 @@ class SparseMoe:
         (logits,) = self.router(x)
         if self.logit_bias is not None:
             logits = self.ops.add(logits, self.logit_bias)
-        router, bias = self.spec.router, self.bias
+        router, chosen = self.spec.router, None
         if self.table is not None:
             assert batch.ids is not None
-            bias = self.ops.take(self.table.view(-1, router.top_k), batch.ids, 1.0)
-        scores = logits, router, bias
-        wait, batch.deferred = self.ops.moe(self.experts, x, *scores, self.deferred, self.shared)
+            chosen = self.ops.take(self.table.view(-1, router.top_k), batch.ids, 1.0)
+        scores = Scores(logits, router, self.bias, chosen)
+        wait, batch.deferred = self.ops.moe(self.experts, x, scores, self.deferred, self.shared)
         return wait
 
 

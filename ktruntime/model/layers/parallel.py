@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ktformats.blocks.connection import Site
 from ktformats.blocks.parallel import ParallelMoe, PostNorms
-from ktruntime.model.backend import Batch, Wait
+from ktruntime.model.backend import Batch, Scores, Wait
 from ktruntime.model.layers.connection import Connector, PlainConnector, Residual
 from ktruntime.model.layers.dense import Mlp
 from ktruntime.model.layers.weights import PartWeights
@@ -26,7 +26,7 @@ class ParallelBranches:
         def normed(role: str) -> Tensor:
             return ops.norm(stream, self.norms[role], self.eps)
 
-        routing = ops.route(self.router(normed("router"))[0], self.spec.router, None)
+        routing = ops.route(Scores(self.router(normed("router"))[0], self.spec.router))
         # The scales stay out of the matrices, where MXFP4 could not hold them.
         routed = self.experts.submit(normed("routed"), ops.scale_routes(routing, self.scales))
         dense = self.dense(normed("dense"), batch)

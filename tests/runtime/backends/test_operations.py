@@ -25,7 +25,7 @@ from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.host import Host
 from ktruntime.backends.loader import PackReader
 from ktruntime.backends.reference.backend import ReferenceBackend
-from ktruntime.model.backend import Backend, Batch, DeltaWeights, Routing
+from ktruntime.model.backend import Backend, Batch, DeltaWeights, Routing, Scores
 from ktruntime.model.inputs import Capacity
 from ktruntime.model.layers.layer import Layer
 from ktruntime.model.layers.weights import PartWeights
@@ -81,14 +81,14 @@ def row_wise(compute, width, ops, pack, slip):
 def routing(router, ops, pack, slip):
     logits = ops.upload(randn(50, router.experts) * (2 + slip / 10))
     bias = ops.upload(randn(router.experts) / 4) if router.bias else None
-    yield 50, lambda: ops.route(logits, router, bias).ids
-    yield 50, lambda: ops.split_lightest(ops.route(logits, router, bias), 1)[0].ids
-    yield 50, lambda: ops.route(logits, router, bias).topk_weights
+    yield 50, lambda: ops.route(Scores(logits, router, bias)).ids
+    yield 50, lambda: ops.split_lightest(ops.route(Scores(logits, router, bias)), 1)[0].ids
+    yield 50, lambda: ops.route(Scores(logits, router, bias)).topk_weights
 
 
 def scaled_routes(ops, pack, slip):
     logits, scales = ops.upload(randn(50, 8)), ops.upload(randn(8).roll(slip))
-    yield 50, lambda: ops.scale_routes(ops.route(logits, Router(8, 2), None), scales).topk_weights
+    yield 50, lambda: ops.scale_routes(ops.route(Scores(logits, Router(8, 2))), scales).topk_weights
 
 
 def embedding(ops, pack, slip):
@@ -377,7 +377,7 @@ def cpu(thread_pool):
 def test_routes_stay_in_range_on_nan(cpu, router):
     logits, bias = randn(50, router.experts), randn(router.experts) if router.bias else None
     logits[::2] = torch.nan
-    ids = cpu.record(lambda _: cpu.route(logits, router, bias).ids, 50)(50)
+    ids = cpu.record(lambda _: cpu.route(Scores(logits, router, bias)).ids, 50)(50)
     assert ((ids >= 0) & (ids < router.experts)).all()
 
 

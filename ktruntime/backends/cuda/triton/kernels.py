@@ -18,7 +18,6 @@ from ktruntime.backends.cuda.operands import (
     Packed,
     Placement,
     Quantized,
-    Scores,
     SortedPairs,
     States,
     Terms,
@@ -30,7 +29,7 @@ from ktruntime.backends.cuda.triton.attention.operations import TritonAttention,
 from ktruntime.backends.cuda.triton.codecs import DECODERS
 from ktruntime.backends.cuda.triton.launcher import Launcher
 from ktruntime.backends.cuda.triton.tiles import FEW, MANY, SOME
-from ktruntime.model.backend import Batch, DeltaWeights, Routing
+from ktruntime.model.backend import Batch, DeltaWeights, Routing, Scores
 
 COUNTERS = 1 << 16  # one for each block of 128 outputs of a split product
 PATIENCE = 1 << 27  # polls of the mailbox. Each crosses the bus, so this is minutes.
@@ -263,7 +262,7 @@ class TritonKernels(PlainKernels):
         if isinstance(choice, Scores) and choice.router.scoring == "sqrtsoftplus":
             choice = super().route(choice)
         if isinstance(choice, Scores):
-            logits, router, bias = choice
+            logits, router, bias, _ = choice
             shape = len(logits), router.top_k
             choice = Routing(logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape))
             given |= dict(

@@ -22,9 +22,10 @@ from ktformats.blocks.moe import Router
 from ktformats.codecs.tiles import BLOCK, blocks
 from ktformats.pack.manifest import Encoding
 from ktruntime.backends.cuda.lanes import Lane, Task
-from ktruntime.backends.cuda.operands import Bank, PackedShape, Placement, Scores, SortedPairs
+from ktruntime.backends.cuda.operands import Bank, PackedShape, Placement, SortedPairs
 from ktruntime.backends.cuda.triton.kernels import TritonKernels
 from ktruntime.backends.cuda.triton.launcher import Launcher
+from ktruntime.model.backend import Scores
 from runtime.backends.cuda import attention_launches
 from runtime.backends.cuda.simulated import Immediate
 

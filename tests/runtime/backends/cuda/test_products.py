@@ -7,8 +7,8 @@ from ktformats.blocks.moe import Router
 from ktformats.errors import KtError
 from ktformats.pack.manifest import Encoding
 from ktkernels.codecs.quantize import quantize
-from ktruntime.backends.cuda.operands import Packed, PackedShape, Scores
-from ktruntime.model.backend import Routing
+from ktruntime.backends.cuda.operands import Packed, PackedShape
+from ktruntime.model.backend import Routing, Scores
 from runtime.backends.cuda.hybrid import hybrid, plain_kernels, triton_device, triton_kernels
 
 
