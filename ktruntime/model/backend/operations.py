@@ -6,9 +6,6 @@ kernels for.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,212 +20,27 @@ from ktformats.blocks.mla import Mla
 from ktformats.blocks.moe import Router
 from ktformats.blocks.ngrams import Delays, Ngrams
 from ktformats.blocks.pooled import PooledMla
-from ktformats.blocks.rope import Rope
 from ktformats.blocks.run_sparse import RunSparse
-from ktformats.blocks.state import Paged, Recurrent, pages_for
+from ktformats.blocks.state import Paged, Recurrent
 from ktformats.codecs.tiles import BLOCK
 from ktformats.parts import Part, TensorSpec
 from ktruntime.model import hyper
-from ktruntime.model.step import NOWHERE, PageCopy, StateMemory
-
-Matrices = Callable[[Tensor], list[Tensor]]  # one input, and an output for each matrix
-HeadMatrices = Callable[[Tensor], Tensor]  # [tokens, heads, width], with a matrix for each head
-Absorbed = tuple[HeadMatrices, HeadMatrices]  # kv_b: queries to latents, and latents to values
-Lookup = Callable[[Tensor, float], Tensor]  # rows by index, times a scale
-Wait = Callable[[], Tensor]
-FeedForward = Callable[[Tensor], Wait]
-InSequence = Callable[[Tensor, "Batch"], Tensor]
-
-
-class Run(NamedTuple):
-    """Adjacent tokens of one sequence."""
-
-    row: int  # of the first
-    tokens: int
-    start: int  # the first's position
-
-
-def runs_of(positions: Tensor, tables: Tensor) -> list[Run]:
-    edges = [0, *(tables.diff().nonzero()[:, 0] + 1).tolist(), len(tables)]
-    return [Run(row, end - row, int(positions[row])) for row, end in pairwise(edges)]
-
-
-class Blocks(NamedTuple):
-    """What each key head attends to. A list rises to the token's own block; the rest is padding."""
-
-    ids: Tensor  # [tokens, key heads, blocks]
-    size: int
-
-
-@dataclass
-class Batch:
-    """Where a step's tokens sit. A token's page is `pages[tables[token] + position // PAGE]`."""
-
-    positions: Tensor
-    tables: Tensor  # equal for the tokens of one sequence, which are adjacent
-    pages: Tensor
-    runs: Sequence[Run] = ()  # in order, as far as the host knows them
-    # What layers leave for later ones:
-    angles: dict[Rope, Tensor] = field(default_factory=dict)
-    selection: Tensor | None = None  # the latest indexer's choice, in the back end's own form
-    deferred: Wait | None = None  # the experts that the layer before has deferred
-    slots: Tensor | None = None  # like `tables`, for the list of slots; the carry stands before it
-    ids: Tensor | None = None  # of the tokens, for layers that look something up by them
-    blocks: Blocks | None = None  # only in the batch of a layer that has chosen them
-
-    @classmethod
-    def of_sequence(
-        cls, tokens: int, selection: Tensor | None = None, ids: Tensor | None = None
-    ) -> "Batch":
-        """A whole sequence in one step, on the host. It leaves no recurrent state."""
-        positions, carry = torch.arange(tokens).int(), [NOWHERE, NOWHERE, 0, 0, tokens]
-        pages = torch.tensor([*carry, *range(pages_for(tokens))]).int()
-        tables = torch.full_like(positions, len(carry))
-        return cls(
-            positions,
-            tables,
-            pages,
-            selection=selection,
-            slots=tables,
-            ids=None if ids is None else ids.int(),
-        )
-
-    @classmethod
-    def uploaded(
-        cls,
-        positions: Tensor,
-        tables: Tensor,
-        pages: Tensor,
-        upload: Callable[[Tensor], Tensor],
-        slots: Tensor | None = None,
-        ids: Tensor | None = None,
-    ) -> "Batch":
-        """With its runs. `pages` are on the device already, since chunks share them."""
-        slots, runs = None if slots is None else upload(slots), runs_of(positions, tables)
-        ids = None if ids is None else upload(ids)
-        return cls(upload(positions), upload(tables), pages, runs, slots=slots, ids=ids)
-
-    def in_slots(self) -> "Batch":
-        """As a layer with a window sees it."""
-        assert self.slots is not None
-        return replace(self, tables=self.slots)
-
-    def rows(self, rows: slice) -> "Batch":
-        """What attention reads of some tokens."""
-        angles = {rope: each[rows] for rope, each in self.angles.items()}
-        selection = None if self.selection is None else self.selection[rows]
-        blocks = self.blocks and Blocks(self.blocks.ids[rows], self.blocks.size)
-        where = self.positions[rows], self.tables[rows], self.pages
-        return Batch(*where, (), angles, selection, blocks=blocks)
-
-
-class Norm(NamedTuple):
-    weight: Tensor
-    eps: float
-    bias: Tensor | None = None
-
-
-class Projection(NamedTuple):
-    """A product's output, with what is still to be applied to it."""
-
-    x: Tensor  # [tokens, heads * dim]
-    bias: Tensor | None = None
-    norm: Norm | None = None  # over each head or over all, as the weight's length says
-
-
-class Scores(NamedTuple):
-    """What a routing is made from."""
-
-    logits: Tensor
-    router: Router
-    bias: Tensor | None = None
-    chosen: Tensor | None = None  # the tokens' rows of the router's table, as floats
-
-
-class Routing(NamedTuple):
-    ids: Tensor  # [tokens, top_k]; -1 stands for no expert and costs nothing
-    topk_weights: Tensor
-
-
-class Experts(Protocol):
-    def submit(self, x: Tensor, routing: Routing) -> Wait:
-        """Starts the routed experts, wherever they are. The result arrives on x's device."""
-        ...
-
-
-class Cache(Protocol):
-    """All methods first store the step's keys, and then read everything from the cache."""
-
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor | None,
-        scale: float,
-        batch: Batch,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        """Takes `[tokens, heads, dim]`, and returns `[tokens, heads, value_dim]`."""
-        ...
-
-    def select(self, q: Tensor, k: Tensor, weights: Tensor, top_k: int, batch: Batch) -> Tensor:
-        """Each token's best positions by the sum over heads of weight * relu(q . k)."""
-        ...
-
-    def select_blocks(self, q: Tensor, k: Tensor, spec: BlockSparse, batch: Batch) -> Tensor:
-        """The ids of `Blocks`, by each block's largest q . k."""
-        ...
-
-
-class RunIndexer(Protocol):
-    def select(self, q: Tensor, k: Tensor, batch: Batch) -> Tensor:
-        """Keeps the raw keys. Lists each token's best whole runs, by the sum of relu(q . key)."""
-        ...
-
-    def selection(self, runs: Tensor, batch: Batch) -> Tensor:
-        """Those and the token's incomplete run, as the batch's selection."""
-        ...
-
-
-class DeltaWeights(NamedTuple):
-    conv_q: Tensor  # these three are `[channels, taps]`, flattened
-    conv_k: Tensor
-    conv_v: Tensor
-    rate: Tensor  # a head decays by exp(rate * softplus(a + bias))
-    bias: Tensor  # with a floor, a channel decays by exp(floor * sigmoid(-rate * (a + bias)))
-
-
-class Recurrence(Protocol):
-    def __call__(self, x: Tensor, weights: DeltaWeights, batch: Batch) -> Tensor:
-        """The convolution and the delta rule, on `[q | k | v | a | b]`, by value head."""
-        ...
-
-
-class Pooling(NamedTuple):
-    """A compressor's weights, and its rope."""
-
-    bias: Tensor
-    norm: Tensor | None = None
-    frequencies: Tensor | None = None
-    amplitude: float = 1.0
-
-
-class EntryCache(Protocol):
-    """The state of a layer's compressors. Each method applies rope by itself."""
-
-    def compress(self, which: int, x: Tensor, weights: Pooling, batch: Batch) -> None:
-        """Keeps a compressor's `[tokens, 2, width]`, and makes an entry of each run that ends."""
-        ...
-
-    def select(self, q: Tensor, weights: Tensor, batch: Batch) -> Tensor:
-        """Each token's best entries, by the sum over heads of weight * relu(q . key)."""
-        ...
-
-
-class CompressedCache(EntryCache, Protocol):
-    def attend(self, q: Tensor, kv: Tensor, sinks: Tensor, batch: Batch) -> Tensor:
-        """Keeps `kv`, norms each query, and attends. The result is turned back by its position."""
-        ...
+from ktruntime.model.backend.batch import Batch, Wait
+from ktruntime.model.backend.operands import Norm, Projection, Routing, Scores
+from ktruntime.model.backend.protocols import (
+    Absorbed,
+    Cache,
+    CompressedCache,
+    EntryCache,
+    Experts,
+    FeedForward,
+    InSequence,
+    Lookup,
+    Matrices,
+    Recurrence,
+    RunIndexer,
+)
+from ktruntime.model.step import PageCopy, StateMemory
 
 
 class Backend(ABC):
