@@ -38,7 +38,8 @@ def operands(node):
 
 
 def class_tests(source, path=None):
-    for node in ast.walk(ast.parse(source)):
+    tests = ast.Call | ast.MatchClass | ast.MatchValue | ast.Compare
+    for node in (node for node in ast.walk(ast.parse(source)) if isinstance(node, tests)):
         against = operands(node)
         texts = {one.value for one in against if isinstance(one, ast.Constant)}
         by_name = texts & QUANTIZED and "codec" in ast.unparse(node)
@@ -49,7 +50,8 @@ def class_tests(source, path=None):
 def test_no_block_or_codec_is_tested_for_outside_its_own_file():
     packages = "ktconvert", "ktruntime", "kernels", "formats"
     paths = [path for package in packages for path in (ROOT / package).rglob("*.py")]
-    assert [place for path in paths for place in class_tests(path.read_text(), path)] == []
+    users = [path for path in paths if re.search("blocks|codec", path.read_text())]
+    assert [place for path in users for place in class_tests(path.read_text(), path)] == []
 
 
 @pytest.mark.parametrize(
