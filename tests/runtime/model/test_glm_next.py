@@ -180,10 +180,10 @@ def test_ranks_on_the_kernels_match_transformers(pack, expected):
 def test_the_gpu_matches_transformers(pack, expected):
     """Streamed, in chunks and in graphs, after the self-check."""
     options = {"gpu_prefill_threshold": 200, "gpu_prefill_tokens": 320, "check": True}
-    with hybrid(pack, 2, capacity=Capacity(448, 7, 64, slots=2), **options) as model:
-        got = run(model, IDS[:390], [320, 60, 3, 1])
+    with hybrid(pack, 2, capacity=Capacity(448, 7, 80, slots=2), **options) as model:
+        got = run(model, IDS[:396], [320, 66, 3, 1])  # 66 are too many for a graph
         assert model.main.graphs.captured
-    assert max(distance(got[:380], expected[:380]), distance(got[380:], expected[380:390])) < BOUND
+    assert max(distance(got[:386], expected[:386]), distance(got[386:], expected[386:396])) < BOUND
 
 
 @pytest.mark.longest
