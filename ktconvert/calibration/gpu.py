@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from ktconvert.calibration.device import CPU, Device
-from ktconvert.calibration.rounding import covariances, factor, round_with_feedback
+from ktconvert.calibration.rounding import covariances, factor, rotated, round_with_feedback
 from ktformats.codecs import CODECS
 from ktformats.codecs.codec import Codec
 from ktformats.codecs.trellis import TRELLISES
 from ktformats.errors import KtError
+from ktkernels.codecs.encoding import ORDER
 
 MOST_LANES, LANE_BYTES = 12, 2 << 30  # a lane holds one large expert, with its covariances
-PROBE_TOLERANCE = 0.1  # the two searches break ties differently, and feedback goes on from there
+PROBE_TOLERANCE = 1.2  # the two searches break ties differently, and feedback goes on from there
 
 Lane = Callable[[], AbstractContextManager[object]]
 
@@ -72,13 +73,17 @@ def _in_stream(stream: torch.cuda.Stream) -> Iterator[None]:
 def check_against_cpu(gpu: Device, codec: Codec) -> None:
     """Also compiles the search, before several threads would."""
     weights, inputs = torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0))
-    errors = []
-    for device in (gpu, CPU):
+    inputs = inputs.cumsum(1)  # so that they move together
+
+    def miss(device: Device) -> Tensor:
         with device.lane():
-            factors = [factor(each, 128) for each in covariances(device.put(inputs.cumsum(1)))]
+            factors = [factor(each, 128) for each in covariances(device.put(inputs))]
             result = round_with_feedback(weights, factors, codec, device)
-        errors += [result.error, codec.decode(torch.from_numpy(result.codes)).square().sum()]
-    if not all(abs(own / cpu - 1) < PROBE_TOLERANCE for own, cpu in zip(errors, errors[2:])):
+        values = codec.decode(torch.from_numpy(result.codes))[:, ORDER]
+        errors = values * torch.from_numpy(result.scales)[:, None] - rotated(weights)
+        return (rotated(inputs) @ errors.T).norm()
+
+    if not miss(gpu) < PROBE_TOLERANCE * miss(CPU):
         raise KtError(f"it rounds to {codec.name} differently than the CPU")
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from torch import Tensor
+from torch.nn.functional import pad
 from tqdm import tqdm
 
 from ktconvert.mapping.copies import tied_head_fault, without_copies
@@ -22,6 +24,7 @@ from ktformats.pack.manifest import ERROR_DIGITS
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
 from ktformats.parts import TensorSpec, row_runs
+from ktkernels.codecs import CODEC_KERNELS
 
 ROW_BOUND = 0.5  # for any single row
 WORST_EXPERTS = 10
@@ -40,6 +43,12 @@ class Distance:
     energy: float = 0.0
     worst_row: float = 0.0
     padding_error: float = 0.0  # what the rounding left in columns that the model does not have
+
+
+def _as_loudest(rows: Tensor) -> Tensor:
+    """Their norms if every block were like their loudest, which a trellis code's scale follows."""
+    blocks = pad(rows, (0, -rows.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    return blocks.norm(dim=2).amax(1) * blocks.shape[1] ** 0.5
 
 
 def record_tolerance(recorded: float, columns: int) -> float:
@@ -134,6 +143,8 @@ class TensorCheck:
             sizes = expected.norm(dim=-1)
             total.error += float(errors.double().square().sum())
             total.energy += float(sizes.double().square().sum())
+            if codec.quantized and CODEC_KERNELS[codec.name].row_scales:
+                sizes = sizes.maximum(2 * codec.usual_error / ROW_BOUND * _as_loudest(expected))
             total.worst_row = max(total.worst_row, float((errors / (sizes + NEGLIGIBLE)).max()))
         return total, np.append(sketched, total.energy**0.5).astype(np.float32)
 

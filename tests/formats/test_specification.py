@@ -1,6 +1,7 @@
 """A second reader, written from docs/pack-format.md alone on top of the safetensors library."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,11 @@ from ktformats.pack.weights import PackWeights
 SOURCE_NAMES = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 
 
+def documented_tables(format):
+    page = (Path(__file__).parents[2] / "docs/pack-format.md").read_text()
+    return np.array([row.split() for row in re.findall(rf"^{format} T\d: (.*)", page, re.M)], int)
+
+
 def decode(codes, scales, encoding):
     row, column = np.ogrid[: 16 * codes.shape[0], : 128 * codes.shape[1]]
     r, c = row % 16, column % 128
@@ -25,6 +31,15 @@ def decode(codes, scales, encoding):
 
     if encoding["format"] == "int8":
         value = byte_at(64 * (c // 4) + 4 * r + c % 4)
+    elif encoding["format"].startswith("trellis"):
+        bits, value = int(encoding["format"][-1]), 96
+        for j, table in enumerate(documented_tables(encoding["format"])):
+            nibble = 0
+            for i in range(4):
+                n = (bits * (8 * r + c % 32 // 4 + j) + i) % (128 * bits)
+                byte = byte_at(64 * (c // 32 * bits + n // 8 % bits) + 4 * (n // 8 // bits) + c % 4)
+                nibble += (byte >> n % 8 & 1) << i
+            value += table[nibble]
     elif encoding["format"].endswith("fp4"):
         g, parts = c // 32, 2 if encoding["format"] == "nvfp4" else 1
         pair = byte_at(64 * parts + 64 * (4 * g + c % 16 // 4) + 4 * r + c % 4)
@@ -93,13 +108,22 @@ def test_the_documented_reading_gives_the_weights(checkpoint, tiny_pack, to, num
         torch.testing.assert_close(ours, values, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize(("role", "format"), [("up", "nvfp4"), ("down", "mxfp4")])
-def test_the_documented_reading_of_fp4(role, format):
-    pack = Pack(Path(__file__).with_name("version-2") / "pack")
+@pytest.mark.parametrize(
+    ("version", "role", "expert", "format"),
+    [
+        *((2, "up", 1, "nvfp4"), (2, "down", 1, "mxfp4")),
+        *((4, "q", None, "trellis2"), (4, "up", 1, "trellis3"), (4, "down", 1, "trellis4")),
+    ],
+)
+def test_the_documented_reading_of_later_codecs(version, role, expert, format):
+    pack = Pack(Path(__file__).with_name(f"version-{version}") / "pack")
     spec = pack.parts["layer-000"].tensors[role]
-    values = read_matrix(pack.folder, "layer-000", role, 1, spec.shape)
+    values = read_matrix(pack.folder, "layer-000", role, expert, spec.shape)
     assert pack.codec(spec).name == format and values.std() > 0.01
-    torch.testing.assert_close(PackWeights(pack).read(spec, 1), values, rtol=1e-6, atol=0)
+    rotation = 1e-6 * pack.encoding(spec).rotated  # which is computed in float32
+    torch.testing.assert_close(
+        PackWeights(pack).read(spec, expert), values, rtol=1e-6, atol=rotation
+    )
 
 
 @pytest.mark.parametrize("family", ["kimi_k2", "granitemoe"])  # the second is tied

@@ -8,9 +8,8 @@ from ktformats.blocks.dense import Activation, Dense
 from ktformats.blocks.hyper import MeanOfStreams
 from ktformats.blocks.kda import LOWEST_FLOOR, Kda
 from ktformats.blocks.mla import Indexer
-from ktformats.blocks.pooled import PooledMla
+from ktformats.blocks.pooled import LONGEST_RUN, PooledMla
 from ktformats.blocks.rope import Rope
-from ktformats.blocks.state import PAGE
 from ktformats.families.common import (
     read_hyper_connection,
     read_shared_expert_decoder,
@@ -55,7 +54,7 @@ def _indexed(config: Config) -> PooledMla:
     keys = "num_attention_heads", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"
     heads, q_rank, kv_rank, key, value = map(config.count, keys)
     require_width(heads * max(key, value), "num_attention_heads * a head's size")
-    ratio = config.count("index_kpool", most=PAGE // 2)
+    ratio = config.count("index_kpool", most=LONGEST_RUN)
     require(ratio.bit_count() == 1, f"index_kpool must be a power of two, not {ratio}")
     top_k = config.count("index_topk", most=LONGEST_CONTEXT)
     require(top_k % ratio == 0, "index_topk must be a multiple of index_kpool")

@@ -24,15 +24,20 @@ BATCH = 16 * RING  # the weights of one search
 EXPANDS_FROM = {"amx": 1, "avx512vnni": 17, "neoni8mm": 9, "neon": 17}
 # Measured: a block whose RMS is more than so many times the scale's loses most of the excess.
 HEADROOM, OVERLOAD = {2: 1.05, 3: 1.2, 4: 1.3}, 0.75
-WIDER = np.geomspace(1, 8, 16, dtype=np.float32)
+WIDER = np.geomspace(1, 12, 24, dtype=np.float32)
 
 
 def _row_scales(codec: Codec, squares: np.ndarray) -> np.ndarray:
-    """The row's RMS, or more where a large weight has made one block much louder than the rest."""
+    """The row's RMS, or more where a large weight has made one block much louder than the rest.
+
+    Such weights tend to meet large inputs, so a loud block's error counts for more.
+    """
     with np.errstate(invalid="ignore", over="ignore"):  # weights that are not finite are reported
-        tried = np.sqrt(squares.mean(1, keepdims=True)) * WIDER
-        excess = np.maximum(np.sqrt(squares)[:, None] - HEADROOM[codec.bits] * tried[:, :, None], 0)
-        costs = np.square(codec.usual_error * tried) + OVERLOAD * np.square(excess).mean(2)
+        mean = squares.mean(1, keepdims=True)
+        tried, importance = np.sqrt(mean) * WIDER, np.maximum(1, squares / (mean + 1e-37))
+        excess = np.sqrt(squares)[:, None] - HEADROOM[codec.bits] * tried[:, :, None]
+        overload = (np.square(np.maximum(excess, 0)) * importance[:, None]).mean(2)
+        costs = np.square(codec.usual_error * tried) + OVERLOAD * overload
     return tried[np.arange(len(tried)), costs.argmin(1)] / RMS[codec.bits]
 
 

@@ -1,20 +1,29 @@
 """Rounding with error feedback, judged on inputs that it has not seen."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
-import codes
 from ktconvert.calibration import rounding
-from ktconvert.calibration.rounding import covariances, factor, rotated, round_with_feedback
+from ktconvert.calibration.device import CPU
+from ktconvert.calibration.gpu import Gpu, check_against_cpu, choose_device
+from ktconvert.calibration.rounding import covariances, factor, round_plainly, round_with_feedback
 from ktformats.codecs.int4 import INT4
+from ktformats.codecs.tiles import hadamard
+from ktformats.codecs.trellis import TRELLISES
+from ktformats.errors import KtError
+from ktkernels.codecs.encoding import ORDER
 from ktkernels.codecs.quantize import quantize
+from runtime.backends.cuda.hybrid import REAL_GPU
 
 ROWS, COLUMNS = 100, 600  # neither is a whole number of blocks
 
 
 def decoded(result):
-    values = torch.from_numpy(codes.decoded(result.codes) * result.scales[:, None])
-    return rotated(values)[:ROWS, :COLUMNS]
+    (codec,) = (c for c in (INT4, *TRELLISES) if c.unit == result.codes.shape[-1])
+    values = codec.decode(torch.from_numpy(result.codes)) * torch.tensor(result.scales)[:, None]
+    return (values.view(-1, 128) @ torch.tensor(hadamard())).view_as(values)[:ROWS, :COLUMNS]
 
 
 def inputs(count, topic, seed):
@@ -23,9 +32,9 @@ def inputs(count, topic, seed):
     return noise[:, :24] @ basis + noise[:, 24:]
 
 
-def calibrated(weights, seen):
+def calibrated(weights, seen, codec=INT4):
     factors = [factor(each, len(seen)) for each in covariances(seen)]
-    return round_with_feedback(weights, factors, INT4)
+    return round_with_feedback(weights, factors, codec)
 
 
 @pytest.fixture
@@ -35,17 +44,19 @@ def weights():
     return values
 
 
-@pytest.mark.parametrize("span", [2048, 384])
-def test_outputs_improve_only_for_inputs_like_the_text(weights, span, monkeypatch):
+@pytest.mark.parametrize(
+    "span, codec", [(2048, INT4), (384, INT4), *((2048, c) for c in TRELLISES)]
+)
+def test_outputs_improve_only_for_inputs_like_the_text(weights, span, codec, monkeypatch):
     monkeypatch.setattr(rounding, "SPAN", span)
     unseen = inputs(500, topic=1, seed=1)
 
     def miss(result):
         return float((unseen @ (decoded(result) - weights).T).square().sum())
 
-    plain = miss(quantize(weights.numpy(), "int4", True))
-    assert miss(calibrated(weights, inputs(400, topic=1, seed=2))) < 0.5 * plain
-    assert plain < miss(calibrated(weights, inputs(400, topic=2, seed=2))) < 1.6 * plain
+    plain = miss(quantize(weights.numpy(), codec.name, True))
+    assert miss(calibrated(weights, inputs(400, topic=1, seed=2), codec)) < 0.5 * plain
+    assert plain < miss(calibrated(weights, inputs(400, topic=2, seed=2), codec)) < 1.6 * plain
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 8])
@@ -57,3 +68,48 @@ def test_few_tokens_cost_little_against_plain_rounding(weights, tokens):
     assert result.energy == pytest.approx(plain.energy, rel=1e-4)
     assert float((decoded(result) - weights).square().sum()) < 1.05 * plain.error
     assert not decoded(result)[3].any()
+
+
+def test_rounding_all_blocks_side_by_side_equals_the_encoder(weights):
+    """A GPU's way. A difference in the last bit of a weight may change its ring's path."""
+    got = round_plainly(weights, TRELLISES[0], CPU)
+    expected = quantize(weights.numpy(), "trellis2", True)
+    assert (got.codes[:6] == expected.codes[:6]).mean() > 0.9
+    assert got.error == pytest.approx(expected.error, rel=0.01)
+
+
+@pytest.mark.longest
+def test_the_search_in_triton_finds_paths_as_close_as_the_cpus():
+    pytest.importorskip("runtime.backends.cuda.interpreter")
+    gpu, codec = Gpu(torch.device(REAL_GPU or "cpu"), [nullcontext]), TRELLISES[1]
+    random = torch.Generator().manual_seed(0)
+    exact = torch.randn(128, 16, generator=random) * 8.7
+    carry = 0.03 * torch.randn(128, 128, generator=random)
+
+    def rounded(device):
+        aims = device.put(exact.clone())
+        unit = device.round_block(codec, aims, device.put(carry)).cpu()
+        assert torch.equal(codec.decode(unit[None]).T[ORDER], aims.cpu())
+        later = torch.arange(128)[:, None] // 8 < torch.arange(128) // 8
+        errors = torch.linalg.solve((torch.eye(128) + carry * later).T, aims.cpu() - exact)
+        return float(errors.std())
+
+    assert rounded(gpu) == pytest.approx(rounded(CPU), rel=0.04)
+    assert rounded(CPU) / 8.7 < 0.155
+
+
+def test_a_gpu_that_rounds_wrongly_is_noticed():
+    class Wrong(Gpu):
+        def round_block(self, codec, aims, carry):
+            return super().round_block(codec, aims, carry.T)
+
+    check_against_cpu(Gpu(torch.device("cpu"), [nullcontext]), INT4)
+    with pytest.raises(KtError, match="differently than the CPU"):
+        check_against_cpu(Wrong(torch.device("cpu"), [nullcontext]), INT4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_only_asking_for_one_is_an_error():
+    assert choose_device("auto", {"trellis2"}) is CPU
+    with pytest.raises(KtError, match=r"torch sees none\. Give --device cpu"):
+        choose_device("cuda", {"trellis2"})

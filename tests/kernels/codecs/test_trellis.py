@@ -59,7 +59,7 @@ def test_a_very_large_weight_survives(bits):
     weights[3, 500] = 300
     _, values = restored(weights, bits)
     errors = np.linalg.norm(values - weights, axis=1) / np.linalg.norm(weights, axis=1)
-    assert errors[3] < {2: 0.7, 3: 0.55, 4: 0.37}[bits]  # with the row's RMS as its scale, over 0.7
+    assert 230 < values[3, 500] < 310  # with the row's RMS as its scale, about a fifth is left
     assert np.delete(errors, 3).max() < 1.3 * 2**-bits
 
 

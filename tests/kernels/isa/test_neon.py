@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,14 @@ import pytest
 from ktkernels.compiler import native
 from ktkernels.isa import INSTRUCTION_SETS, choose_kernels
 from ktkernels.ops import floatmul
-from products import fp4_operands, multiply, operands
+from products import fp4_operands, multiply, operands, trellis_operands
 
 HERE, TOOLS, IMAGE = Path(__file__).parent, "aarch64-linux-gnu-", 0x10000000
 KERNELS = {
     "neon": "ktkernels.isa.neon:multiply",
     "neoni8mm": "ktkernels.isa.neon:multiply_i8mm",
     "nvfp4": "ktkernels.codecs.fp4:NVFP4_KERNELS",
+    "trellis3": "ktkernels.codecs.trellis:TRELLIS3_KERNELS",
     "floats": "ktkernels.ops.floatmul:multiply_floats",
 }
 GRAVITON2 = "neoverse-n1"  # which has no smmla
@@ -80,10 +82,11 @@ def test_neon_equals_the_portable_kernel(programs, name, cpu, bits):
     assert not np.array_equal(got, multiply("portable", *inputs))
 
 
-def test_fp4_on_neon_equals_the_portable_kernel(programs):
-    for seed, case in enumerate([(4, 2, 1, False), (6, 3, 35, False), (3, 2, 5, True)]):
-        inputs = fp4_operands("nvfp4", *case, seed)
-        got = multiply(emulated(programs["nvfp4"], GRAVITON2), *inputs)
+@pytest.mark.parametrize("make", [partial(fp4_operands, "nvfp4"), partial(trellis_operands, 3)])
+def test_lookups_on_neon_equal_the_portable_kernel(programs, make):
+    for seed, case in enumerate([(4, 2, 1, False), (6, 3, 67, False), (3, 2, 5, True)]):
+        inputs = make(*case, seed)
+        got = multiply(emulated(programs[inputs[-1]], GRAVITON2), *inputs)
         assert np.array_equal(got, multiply("portable", *inputs)), case
 
 

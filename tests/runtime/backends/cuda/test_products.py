@@ -26,10 +26,7 @@ def packed(rows, columns, codec):
 
 @pytest.mark.parametrize(
     ("tokens", "codec"),
-    [
-        *((1, "int4"), (7, "int8"), (33, "int4"), (130, "int8"), (2, "mxfp4"), (70, "nvfp4")),
-        *((70, "trellis2"), (70, "trellis3"), (70, "trellis4")),
-    ],
+    [(1, "int4"), (7, "int8"), (33, "int4"), (130, "int8"), (2, "mxfp4"), (70, "nvfp4")],
 )
 def test_a_product_is_exact_however_it_is_split(tokens, codec):
     """11 blocks in 5 runs. The second product needs the counters that the first has left."""
@@ -39,6 +36,16 @@ def test_a_product_is_exact_however_it_is_split(tokens, codec):
     got = [kernels.linear(each, matrix, torch.float32) for each in (first, second)]
     expected = plain.linear(second, matrix, torch.float32)
     assert (got[1] - expected).norm() < 1e-5 * expected.norm() < (got[0] - expected).norm()
+
+
+@pytest.mark.parametrize("codec", ["trellis2", "trellis3", "trellis4"])
+def test_a_trellis_code_is_decoded_exactly(codec):
+    kernels, plain, matrix = triton_kernels(), plain_kernels(), packed(128, 256, codec)
+    x = plain.quantize(triton_device().upload(randn(70, 256)), True)
+    got, expected = (each.linear(x, matrix, torch.float32) for each in (kernels, plain))
+    matrix.codes[0, 3, 1, 200] ^= 16
+    changed = plain.linear(x, matrix, torch.float32)
+    assert (got - expected).norm() < 1e-5 * expected.norm() < (got - changed).norm()
 
 
 def test_routes_stay_in_range_and_distinct_on_nan():
