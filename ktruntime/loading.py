@@ -37,7 +37,7 @@ from ktruntime.planning.numa import bytes_by_node
 from ktruntime.planning.parallelism import choose_tensor_size, stage_starts
 from ktruntime.planning.plan import InsufficientMemoryError, Plan, probe_rank
 from ktruntime.planning.planner import plan_ranks
-from ktruntime.planning.report import decisions
+from ktruntime.planning.report import MAPPED, decisions
 from ktruntime.planning.yarn import extended_pack
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ def _load(
         return ModelRunner(ReferenceBackend(HeldWeights(pack)), *shape)
 
     for label, text in decisions(plan):
-        log.info("%s: %s", label, text)
+        log.log(logging.WARNING if label == MAPPED else logging.INFO, "%s: %s", label, text)
     kernels = checked_kernels(pack, plan.pools, options.kv_bits)
     log.info("Kernels: %s, which passed their self-check.", kernels.name)
     weights = plan.host.dense + plan.host.experts
@@ -168,6 +168,7 @@ def _load(
     reader = PackReader(pack, check=True, keep_cached=not large)
     if large and plan.partition.size > 1:
         reader = SharedReader(pack, barrier=partial(comm.all_max, 0))
+    reader.mapped = plan.mapped.experts if plan.mapped else {}
     thread_pool = ThreadPool(plan.pools)
     try:
         if gpu := plan.gpu:

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import closing
 from typing import NamedTuple
@@ -52,6 +52,7 @@ class PackReader:
 
     def __init__(self, pack: Pack, check: bool, keep_cached: bool = True) -> None:
         self.pack, self.check, self.keep_cached = pack, check, keep_cached
+        self.mapped: Mapping[str, Collection[int]] = {}  # by part: experts that stay in its files
         self._requests: dict[str, dict[str, list[Request]]] = defaultdict(lambda: defaultdict(list))
 
     def request(
@@ -68,6 +69,11 @@ class PackReader:
         entry = self.pack.entries(part, file)[name]
         rows = range(entry.shape[0]) if rows is None else rows
         self._requests[file][name].append(Request(entry, sink, multiple, rows, columns))
+
+    def request_check(self, files: Iterable[str]) -> None:
+        """Has them checked, even if nothing is taken from them."""
+        for file in files:
+            self._requests.setdefault(file, defaultdict(list))
 
     def request_plain(self, spec: TensorSpec, sink: Sink, multiple: int = 1) -> None:
         """What is held of an unquantized tensor."""

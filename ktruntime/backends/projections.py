@@ -1,12 +1,15 @@
 """The three matrices of a layer's experts, and how a run of their blocks is read from a pack."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from ktformats.blocks.dense import PROJECTIONS, SWIGLU, Activation, Dense
 from ktformats.blocks.moe import Moe
 from ktformats.codecs.tiles import BLOCK, PANEL, blocks
 from ktformats.pack.layout import Piece, pieces
+from ktformats.pack.reader import Pack
 from ktformats.parts import Part, TensorSpec
 from ktruntime.backends.loader import PackReader, Sink, copy_rows
 
@@ -18,6 +21,16 @@ class Slice(NamedTuple):
     up_scales: Any  # [2, rows]
     down_codes: Any  # [panels, bytes]
     down_scales: Any
+
+
+class Transfer(NamedTuple):
+    """A stored tensor's `columns` fill the target, from its row `origin` on."""
+
+    file: str
+    name: str
+    target: Any
+    origin: int = 0  # negative if it begins within the target
+    columns: slice = slice(None)  # in bytes
 
 
 class Projections(NamedTuple):
@@ -56,6 +69,21 @@ class Projections(NamedTuple):
     def most_held_blocks(self) -> int:
         return self.down.most_held_blocks if self.down.experts else len(self.held_blocks(0))
 
+    def size(self, pack: Pack, count: int) -> int:
+        """The bytes of a slice of so many blocks."""
+        shape = count * BLOCK, self.down.shape[0]
+        return 2 * pack.codec(self.up).size(shape) + pack.codec(self.down).size(shape[::-1])
+
+    def allocate(self, pack: Pack, array: Callable[..., np.ndarray], count: int) -> Slice:
+        """For so many blocks. `array` is an arena's, or its like."""
+        hidden, panels = blocks(self.down.shape[0]), BLOCK // PANEL
+        return Slice(
+            array((2, count * panels, hidden, pack.codec(self.up).unit)),
+            array((2, count * BLOCK), np.float32),
+            array((hidden * panels, count * pack.codec(self.down).unit)),
+            array((hidden * BLOCK,), np.float32),
+        )
+
     def request(
         self,
         reader: PackReader,
@@ -65,23 +93,25 @@ class Projections(NamedTuple):
         copy: Callable[..., Sink] = copy_rows,
     ) -> None:
         """`copy` is `copy_rows`, or its like for the kind of target."""
+        for file, name, *where in self.transfers(reader.pack, expert, run, target):
+            reader.request(self.down.part, file, name, copy(*where))
 
+    def transfers(self, pack: Pack, expert: int, run: range, target: Slice) -> Iterator[Transfer]:
         def stored(spec: TensorSpec) -> list[Piece]:
-            return pieces(spec, expert if spec.experts else None, reader.pack.manifest.shards)
+            return pieces(spec, expert if spec.experts else None, pack.manifest.shards)
 
-        part, unit = self.down.part, reader.pack.codec(self.down).unit
+        unit = pack.codec(self.down).unit
         for half, spec in enumerate((self.gate, self.up)):
             for piece in stored(spec):
                 if piece.rows.start < run.stop and run.start < piece.rows.stop:
                     skip = BLOCK * (run.start - piece.rows.start)
-                    codes, scales = target.up_codes[half], target.up_scales[half]
-                    reader.request(part, piece.file, piece.codes, copy(codes, skip // PANEL))
-                    reader.request(part, piece.file, piece.scales, copy(scales, skip))
+                    yield Transfer(piece.file, piece.codes, target.up_codes[half], skip // PANEL)
+                    yield Transfer(piece.file, piece.scales, target.up_scales[half], skip)
         for piece in stored(self.down):
             low, high = max(run.start, piece.columns.start), min(run.stop, piece.columns.stop)
             if low < high:
                 codes = target.down_codes[:, (low - run.start) * unit : (high - run.start) * unit]
                 source = slice(*((end - piece.columns.start) * unit for end in (low, high)))
-                reader.request(part, piece.file, piece.codes, copy(codes, 0, source))
+                yield Transfer(piece.file, piece.codes, codes, 0, source)
                 if low == run.start:
-                    reader.request(part, piece.file, piece.scales, copy(target.down_scales))
+                    yield Transfer(piece.file, piece.scales, target.down_scales)

@@ -47,6 +47,7 @@ class Hardware:
     bandwidth: dict[int, float] = field(default_factory=dict)  # by node, where it is known
     core_products: float | None = None  # operations per second of one core, if they are stated
     core_attention: float | None = None
+    disk: float | None = None  # bytes per second from the pack's disk, if that is stated
 
 
 def host_id() -> str:

@@ -45,6 +45,7 @@ class Description(Record):
     cpu_quota: Rate | None = None
     core_product_gops: Rate | None = None
     core_attention_gops: Rate | None = None
+    disk_gb_s: Rate | None = None
 
 
 def _times(rate: float | None, unit: int) -> float | None:
@@ -87,6 +88,7 @@ def parse_hardware(values: dict[str, Any], name: object) -> Hardware:
         {i: node.bandwidth_gb_s * GB for i, node in records.items() if node.bandwidth_gb_s},
         _times(described.core_product_gops, GB),
         _times(described.core_attention_gops, GB),
+        _times(described.disk_gb_s, GB),
     )
 
 

@@ -13,6 +13,7 @@ from ktruntime.backends.cpu.memory import page_bytes
 from ktruntime.backends.cuda.settings import STREAMED_CHUNK
 from ktruntime.config.options import ModelOptions
 from ktruntime.planning.gpu_memory import gpu_entry_bytes
+from ktruntime.planning.mapping import disk_seconds
 from ktruntime.planning.plan import Plan, by_stage
 from ktruntime.planning.rates import BUS, Hosts, Rates, gpu_rates
 
@@ -61,6 +62,7 @@ class Stage(NamedTuple):
         if not all(plan.gpu and plan.gpu.step_tokens for plan in self.plans):
             return chunks
         streamed = max(self._streamed(plan, start, tokens) for plan in self.plans)
+        streamed += disk_seconds(self.plans, tokens)
         if (threshold := self.options.gpu_prefill_threshold) == "auto":
             return min(chunks, streamed)
         return streamed if tokens >= int(threshold) else chunks
@@ -80,7 +82,7 @@ class Stage(NamedTuple):
             on_cpu += _products(host, moved, held.dense_products, share * tokens)
             before = max(before, self._dense(plan, rates, start, tokens, 1 - share))
             beside = max(beside, resident * self._experts(plan, rates, tokens))
-        return before + max(beside, on_cpu)
+        return before + max(beside, on_cpu + disk_seconds(self.plans, tokens))
 
     def _streamed(self, plan: Plan, start: int, tokens: int) -> float:
         held, gpu = plan.footprint, plan.gpu

@@ -33,6 +33,7 @@ class Footprint:
     encodings: Mapping[tuple[str, str], Encoding]  # by part and role
     partition: Partition = field(default_factory=Partition)
     files: tuple[str, ...] = ()  # the pack's; none if only a config is known
+    routing: Mapping[str, Sequence[int]] = field(default_factory=dict)  # recorded counts, by part
 
     @classmethod
     def _of_parts(
@@ -45,7 +46,8 @@ class Footprint:
     @classmethod
     def of_pack(cls, pack: Pack) -> "Footprint":
         whole = cls._of_parts(pack.architecture, list(pack.parts.values()), pack.encoding)
-        return replace(whole, files=tuple(pack.manifest.files))
+        routing = {name: each.routing for name, each in pack.records.items() if each.routing}
+        return replace(whole, files=tuple(pack.manifest.files), routing=routing)
 
     @classmethod
     def of_config(cls, model: Architecture, experts: str, dense: str) -> "Footprint":
@@ -169,7 +171,13 @@ class Footprint:
         return sum(islice(self.mlps.values(), count))
 
     def host_weights(self, with_gpu: bool) -> int:
-        return self.embedding + self.experts() + (0 if with_gpu else self.dense)
+        return self.embedding + self.experts() + (self.expert_biases if with_gpu else self.dense)
+
+    @cached_property
+    def expert_biases(self) -> int:
+        """They count as dense, but the CPU's experts need them whole beside a GPU too."""
+        roles = {f"{role}_bias" for role in PROJECTIONS}
+        return sum(self._bytes(spec) for spec in _specs(self.parts) if spec.role in roles)
 
     def experts(self, pools: int = 1) -> int:
         """Each pool that has a piece of an expert has all the scales of `down`."""
@@ -207,13 +215,19 @@ class Footprint:
         return [(w, n, n * sum(self._slice_sizes(BLOCK * w))) for w, n in widths.items() if w]
 
     def _slice_sizes(self, width: int) -> list[int]:
+        return list(self.slice_sizes(width).values())
+
+    def slice_sizes(self, width: int) -> dict[str, int]:
+        """Of so many rows of an expert, by part."""
         up = width, self.model.hidden
         shapes = dict(zip(PROJECTIONS, (up, up, up[::-1])))
-        return [
-            sum(self.encodings[part.name, role].codec.size(shapes[role]) for role in shapes)
+        return {
+            part.name: sum(
+                self.encodings[part.name, role].codec.size(shapes[role]) for role in shapes
+            )
             for part in self.parts
             if "down" in part.tensors
-        ]
+        }
 
 
 def slice_width(model: Architecture, size: int) -> int:

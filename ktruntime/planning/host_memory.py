@@ -29,6 +29,7 @@ from ktruntime.planning.plan import (
     Budget,
     GpuPlan,
     Limits,
+    Mapped,
     Plan,
     RankSpec,
     kv_page_bounds,
@@ -40,7 +41,12 @@ EVICTED_CACHES = 4  # RAM keeps up to this many times what the GPU's cache holds
 
 
 def plan_host(
-    footprint: Footprint, rank: RankSpec, gpu: GpuPlan | None, limits: Limits, notes: list[str]
+    footprint: Footprint,
+    rank: RankSpec,
+    gpu: GpuPlan | None,
+    limits: Limits,
+    notes: list[str],
+    mapped: Mapped | None = None,
 ) -> tuple[list[Pool], Budget, tuple[int, int]]:
     """Also returns the pages and the slots. The caller checks that the budget fits."""
     hardware, options, topology = rank.hardware, rank.options, rank.hardware.topology
@@ -52,16 +58,23 @@ def plan_host(
         buffers = host_buffer_bytes(footprint, rank, pools, threads, gpu)
         host = Budget(hardware.available, 0, 0, buffers)
         if options.backend != "reference":  # which holds no weights
-            dense = footprint.mlp_bytes(gpu.cpu_mlps) if gpu else footprint.dense
+            dense = footprint.dense
+            if gpu:
+                dense = footprint.mlp_bytes(gpu.cpu_mlps) + footprint.expert_biases
             absent = gpu.experts * footprint.smallest_expert if gpu and gpu.exclusive else 0
             experts = footprint.experts(pools) - absent
             host = replace(host, dense=footprint.embedding + dense, experts=experts)
+        if mapped:
+            host = replace(
+                host, experts=host.experts - mapped.size, buffers=buffers + mapped.staging
+            )
         if rank.gpu:
             return host
         room = int(min(host.spare, limit - host.total))
         slots = slot_count(footprint.model, options, slot, options.chunk_size, room, False)
         host = replace(host, state=slot * (limits.slots or slots))
-        spare = min(host.spare * CACHE_FRACTION, limit - host.total)
+        unused = host.spare - mapped.cache if mapped else host.spare * CACHE_FRACTION
+        spare = min(unused, limit - host.total)
         pages = max(least, min(most, limits.pages or most, wanted_pages, int(spare) // page))
         return replace(host, cache=page * pages)
 
@@ -95,6 +108,8 @@ def with_host_pages(plans: list[Plan], options: ModelOptions) -> list[Plan]:
 
     def fitting(plan: Plan, size: int) -> int:
         host = plan.host
+        if plan.mapped:  # all that is left is for the file cache
+            return 0
         spare = min(host.spare, _node_limit(plan.hardware, plan.pools) - host.total)
         if not asked:
             spare = min(spare, CACHE_FRACTION * host.spare, host.spare - RAM_HEADROOM * host.free)

@@ -1,7 +1,7 @@
 """The planner's input for one rank, `RankSpec`, and its output, `Plan`."""
 
 import sys
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from operator import add
 
 from ktformats.architecture import Architecture
@@ -32,6 +32,7 @@ class RankSpec:
     options: ModelOptions
     stored: frozenset[str] | None = None  # the pack's parts on its disk; None for all
     local_rank: int = 0
+    may_map: bool = False  # experts, if RAM is short
 
     @property
     def gpu_index(self) -> int | None:
@@ -69,6 +70,10 @@ def max_context(model: Architecture, options: ModelOptions, pages: int) -> int:
 def wanted_context(model: Architecture, options: ModelOptions) -> int:
     """The context for which a GPU gives up some speed."""
     return options.context or min(model.context, options.kv_tokens or AMPLE_TOKENS)
+
+
+def usable_context(model: Architecture, options: ModelOptions) -> int:
+    return min(USABLE_TOKENS, wanted_context(model, options))
 
 
 def kv_page_bounds(model: Architecture, options: ModelOptions, on_gpu: bool) -> tuple[int, int]:
@@ -130,6 +135,25 @@ class GpuPlan:
 
 
 @dataclass(frozen=True)
+class Mapped:
+    """The routed experts that stay on disk. Sizes are in bytes, of one rank's slices."""
+
+    experts: dict[str, list[int]]  # by part
+    size: int
+    staging: int  # the buffer through which they pass
+    cache: int  # RAM that is left to the file cache
+    per_token: int  # that a decoded token is expected to read
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.experts.values()))
+
+    @property
+    def freed(self) -> int:
+        return self.size - self.staging - self.cache
+
+
+@dataclass(frozen=True)
 class Allocation:
     """The resources of one rank."""
 
@@ -143,6 +167,7 @@ class Allocation:
     host_pages: int  # in RAM, for pages that the GPU's cache evicts; the same on all ranks
     slots: int
     notes: list[str]  # explain choices that may surprise
+    mapped: Mapped | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """Plans all ranks: their partitions and memory, and whether MTP and GPU prefill fit."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
+from ktformats.blocks.state import pages_for
 from ktformats.errors import KtError
 from ktformats.partition import Partition
 from ktkernels.threads import topology
@@ -15,17 +17,21 @@ from ktruntime.planning.advice import Adviser
 from ktruntime.planning.checks import checked_stages, naming_rank
 from ktruntime.planning.footprint import Footprint, file_patterns
 from ktruntime.planning.gpu_memory import plan_gpu
-from ktruntime.planning.host_memory import plan_host, with_host_pages
+from ktruntime.planning.host_memory import host_page_bytes, plan_host, with_host_pages
+from ktruntime.planning.mapping import MAPPED_PAGES, MOST_IN_WORDS, choose_mapped
 from ktruntime.planning.numa import divide_host, index_groups, pools_by_node, unbound
 from ktruntime.planning.parallelism import choose_tensor_size, divide_layers
 from ktruntime.planning.plan import (
     RAM_HEADROOM,
     InsufficientMemoryError,
     Limits,
+    Mapped,
     Plan,
     RankSpec,
+    kv_page_bounds,
     max_context,
     probe_rank,
+    usable_context,
     wanted_context,
 )
 from ktruntime.planning.slots import check_slot_options
@@ -33,6 +39,7 @@ from ktruntime.planning.slots import check_slot_options
 log = logging.getLogger(__name__)
 
 MTP_NOTE = "The MTP layer drafts tokens, and counts as a layer; --speculate ngram leaves it out."
+MAPPED_MTP_NOTE = "The MTP layer would push experts to the disk, so only prompt lookup drafts."
 NO_PREFILL_NOTE = (
     "There is no room for GPU prefill, so the CPU's experts also run for long prompts."
 )
@@ -41,7 +48,10 @@ NO_PREFILL_NOTE = (
 def plan_hosts(
     footprint: Footprint, hosts: list[Hardware], options: ModelOptions, advise: bool = True
 ) -> list[Plan]:
-    """Starts no rank. Takes a host for each stage, one for all, or none for this machine."""
+    """Starts no rank. Takes a host for each stage, one for all, or none for this machine.
+
+    Without `advise` it is a trial of what fits in memory, and maps no experts.
+    """
     stages = options.pipeline_parallel_size
     if len(hosts) not in (0, 1, stages):
         raise KtError(
@@ -63,11 +73,13 @@ def plan_ranks(footprint: Footprint, ranks: list[RankSpec]) -> list[Plan]:
     adviser = Adviser(footprint, ranks, _try_streaming)
     with captured_warnings() as captured:
         try:
-            plans = _try_streaming(footprint, ranks)
+            plans = _try_mapping(footprint, ranks)
         except InsufficientMemoryError as error:
             raise InsufficientMemoryError(f"{error} {adviser.remedies()}".strip()) from None
         warnings = dict.fromkeys(captured)  # each once, and none from the adviser's trials
         plans = noted(plans, adviser.notes(plans))
+        if any(plan.mapped for plan in plans) and (remedies := adviser.remedies()):
+            plans = noted(plans, [f"Mapping can be avoided. {remedies}"])
     for message in warnings:
         log.warning("%s", message)
     return plans
@@ -90,6 +102,15 @@ def captured_warnings() -> Iterator[list[str]]:
 
 def noted(plans: list[Plan], notes: list[str]) -> list[Plan]:
     return [replace(plan, notes=plan.notes + notes) for plan in plans]
+
+
+def _try_mapping(footprint: Footprint, ranks: list[RankSpec]) -> list[Plan]:
+    """Leaves experts on disk only if nothing else makes room for a usable context."""
+    with suppress(InsufficientMemoryError):
+        plans = _try_streaming(footprint, ranks)
+        if plans[0].context >= usable_context(footprint.model, ranks[0].options):
+            return plans
+    return _try_streaming(footprint, [replace(rank, may_map=True) for rank in ranks])
 
 
 def _try_streaming(footprint: Footprint, ranks: list[RankSpec]) -> list[Plan]:
@@ -130,12 +151,14 @@ def _try_mtp(footprint: Footprint, ranks: list[RankSpec]) -> list[Plan]:
     if speculate != "auto" or not footprint.mtp or not footprint.files:
         return plain
     try:
-        drafting = with_mtp()
+        drafting = plain if any(plan.mapped for plan in plain) else with_mtp()
     except KtError as error:
         absent = any(rank.lacks([footprint.mtp]) for rank in stages[0])
         why = "is not on disk" if absent else "does not fit"
         log.warning("The MTP layer %s, so only prompt lookup drafts. With it: %s", why, error)
         return plain
+    if any(plan.mapped for plan in drafting):
+        return noted(plain[:1], [MAPPED_MTP_NOTE]) + plain[1:]
     wanted = wanted_context(footprint.model, ranks[0].options)
     if plain[0].gpu and drafting[0].context < min(wanted, plain[0].context):
         note = (
@@ -222,28 +245,65 @@ def _table_note(footprint: Footprint) -> Iterator[str]:
 def _plan_rank(footprint: Footprint, rank: RankSpec, limits: Limits, notes: list[str]) -> Plan:
     """The GPU's experts stay in RAM too, so that others can take their slots, if there is room."""
 
-    def attempt(missing_ram: int | None) -> Plan:
+    def attempt(
+        missing_ram: int | None, mapped: Mapped | None = None, limits: Limits = limits
+    ) -> Plan:
         gpu, on_gpu, own = None, None, [*notes, *_table_note(footprint)]
         if rank.gpu:
             gpu, on_gpu = plan_gpu(footprint, rank, limits, own, missing_ram)
-        pools, host, on_host = plan_host(footprint, rank, gpu, limits, own)
+        pools, host, on_host = plan_host(footprint, rank, gpu, limits, own, mapped)
         pages, slots = on_gpu or on_host
         context = max_context(footprint.model, rank.options, pages)
-        return Plan(
-            rank.host_id, rank.hardware, pools, host, gpu, context, pages, 0, slots, own, footprint
-        )
+        resources = rank.host_id, rank.hardware, pools, host, gpu, context, pages, 0, slots
+        return Plan(*resources, own, footprint, mapped=mapped)
 
     plan, why = attempt(None), ""
+    missing = -plan.host.spare - (footprint.mlp_bytes(plan.gpu.cpu_mlps) if plan.gpu else 0)
     if plan.gpu and plan.host.spare < RAM_HEADROOM * plan.host.free:
-        lean = attempt(-plan.host.spare - footprint.mlp_bytes(plan.gpu.cpu_mlps))
+        lean = attempt(missing)
         frees_ram = lean.gpu and lean.gpu.exclusive and not _shortages(lean)
         if frees_ram and rank.options.dynamic_experts:
             why = " --dynamic-experts needs the GPU's experts in RAM too."
         elif frees_ram or plan.host.spare < 0:
             plan = lean
+    cramped = not plan.gpu and plan.context < usable_context(footprint.model, rank.options)
+    if rank.may_map and (plan.host.spare < 0 or cramped) and rank.options.backend != "reference":
+        # On a GPU, the context may come before its experts or after them, or MLPs may leave it.
+        layouts = [0, missing, None] if rank.gpu and not rank.options.dynamic_experts else [None]
+        tried = [_with_mapped(partial(attempt, each), rank, limits) for each in layouts]
+        if fitting := [p for p, lacking in tried if not lacking and not _shortages(p)]:
+            return max(fitting, key=lambda each: min(each.pages, MAPPED_PAGES))
+        if lacking := min(lacking for _, lacking in tried):
+            why += (
+                f" Mapping {MOST_IN_WORDS} of the experts from disk, which is the limit, "
+                f"is not enough ({gigabytes(lacking)} too little)."
+            )
     if shortages := _shortages(plan):
         raise InsufficientMemoryError(shortages + why)
     return plan
+
+
+def _with_mapped(
+    attempt: Callable[[Mapped | None, Limits], Plan], rank: RankSpec, limits: Limits
+) -> tuple[Plan, int]:
+    """The plan with experts on disk, and the bytes that it still lacks for a usable context."""
+    plan = attempt(None, limits)
+    model, options = plan.footprint.model, rank.options
+    needed = wanted = -plan.host.spare
+    if not plan.gpu:
+        page = host_page_bytes(plan.footprint, options.kv_bits)
+        asked, _ = kv_page_bounds(model, options, False)
+        pages = min(MAPPED_PAGES, pages_for(wanted_context(model, options)))
+        pages = limits.pages or max(asked, pages)
+        least = min(pages, max(asked, pages_for(usable_context(model, options))))
+        needed, wanted = (needed + page * (count - plan.pages) for count in (least, pages))
+        limits = replace(limits, pages=pages, slots=plan.slots)
+    if wanted <= 0:
+        return plan, 0
+    mapped = choose_mapped(plan, wanted)
+    if mapped.freed < max(needed, 1):
+        return plan, max(0, needed - max(0, mapped.freed))
+    return attempt(mapped, limits), 0
 
 
 def _shortages(plan: Plan) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ktformats.codecs import CODECS
 from ktruntime.hardware.machine import GB, TERA, Gpu, read_hardware
+from ktruntime.planning.mapping import DISK
 from ktruntime.planning.plan import Plan
 from ktruntime.planning.speed import measure_bandwidth, stated_bandwidth
 
@@ -74,4 +75,6 @@ def assumptions(plans: list[Plan], hosts: Hosts) -> list[str]:
     assumed = [text for rates in devices for text in rates.assumed]
     if any(gpu.step_tokens and not gpu.info.bus for gpu in gpus):
         assumed.append(f"a bus of {BUS // GB} GB/s")
+    if any(plan.mapped and not plan.hardware.disk for plan in plans):
+        assumed.append(f"a disk of {DISK // GB} GB/s")
     return list(dict.fromkeys(assumed))

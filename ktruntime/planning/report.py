@@ -15,12 +15,14 @@ from ktruntime.hardware.machine import GB, gigabytes
 from ktruntime.model.slots import SlotKind
 from ktruntime.planning.depth import at_context
 from ktruntime.planning.footprint import Footprint, file_patterns
+from ktruntime.planning.mapping import disk_rate, disk_seconds
 from ktruntime.planning.numa import bytes_by_node, pools_by_node
 from ktruntime.planning.plan import Budget, GpuPlan, Plan, by_stage
 from ktruntime.planning.rates import Hosts, assumptions
 from ktruntime.planning.speed import reads_per_token, tokens_per_second
 
 Lines = list[tuple[str, str]]
+MAPPED = "Mapped"
 
 
 def decisions(plan: Plan) -> Lines:
@@ -33,6 +35,7 @@ def decisions(plan: Plan) -> Lines:
         lines.append((gpu.device, f"{gpu.info.name}, {_usage([gpu.budget])}"))
         lines.append(("GPU experts", f"{gpu.experts:,} of {plan.footprint.expert_count:,}"))
         lines.append(("GPU buffers", _buffers(gpu)))
+    lines += _mapped([plan])
     holds = [("Layers", _layers(plan))] if plan.partition.stages > 1 else []
     return [*holds, *lines, _context(plan), *_state(plan), *(("Note", note) for note in plan.notes)]
 
@@ -66,6 +69,10 @@ def as_json(plans: list[Plan], hosts: Hosts, options: ModelOptions) -> dict[str,
     return _resources([plan for plan in plans if plan.host_id == leader.host_id]) | {
         "gpu_experts": sum(plan.gpu.experts for plan in firsts if plan.gpu),
         "cpu_mlps": sum(plan.gpu.cpu_mlps for plan in firsts if plan.gpu),
+        "mapped_experts": sum(map(_mapped_count, by_stage(plans))),
+        "mapped_bytes": sum(plan.mapped.size for plan in plans if plan.mapped),
+        "mapped_bytes_per_token": sum(plan.mapped.per_token for plan in plans if plan.mapped),
+        "estimated_disk_s_per_token": disk_seconds(plans),
         "gpu_prefill_tokens": min(plan.gpu.step_tokens if plan.gpu else 0 for plan in plans),
         "context": leader.context,
         "kv_tokens": leader.pages * PAGE,
@@ -149,13 +156,39 @@ def _stages(plans: list[Plan]) -> Lines:
             lines.append(("GPUs", _usage(gpu.budget for gpu in gpus)))
             lines.append(("GPU experts", f"{gpus[0].experts:,} of {held.expert_count:,}"))
             lines.append(("GPU buffers", _buffers(gpus[0])))
-        lines += map(_rank, stage)
+        lines += [*_mapped(stage), *map(_rank, stage)]
     return [
         *lines,
         _context(plans[0]),
         *_state(plans[0]),
         *(("Note", note) for note in _notes(plans)),
     ]
+
+
+def _mapped_count(stage: list[Plan]) -> int:
+    return max(plan.mapped.count if plan.mapped else 0 for plan in stage)
+
+
+def _mapped(plans: list[Plan]) -> Lines:
+    """Of a stage, or of one of its ranks."""
+    if not (own := [plan.mapped for plan in plans if plan.mapped]):
+        return []
+    held, rate = plans[0].footprint, disk_rate(plans[0])
+    size, cache, read = map(sum, zip(*((each.size, each.cache, each.per_token) for each in own)))
+    which = "the least used in calibration"
+    if not held.routing:
+        which = "evenly over the layers, for want of routing counts"
+    origin = "" if plans[0].hardware.disk else "an assumed "
+    others = " Other ranks add their own." if len(plans) < held.partition.size else ""
+    text = (
+        f"RAM is short, so {_mapped_count(plans):,} of {held.expert_count:,} experts "
+        f"({gigabytes(size)}) stay on disk: {which}. A token is expected to read "
+        f"{gigabytes(read)} of them, {read / sum(reads_per_token(plans)):.1%} of its reads. "
+        f"With {gigabytes(cache)} left for the file cache and {origin}{rate / GB:g} GB/s from the "
+        f"disk, that adds {1000 * disk_seconds(plans):,.1f} ms to each token, and up to "
+        f"{size / rate:,.1f} s to each step of a prompt.{others}"
+    )
+    return [(MAPPED, text)]
 
 
 def _rank(plan: Plan) -> tuple[str, str]:
@@ -239,6 +272,12 @@ def _estimate(plans: list[Plan], bandwidths: list[float | None]) -> str:
         unmoved = [replace(p, gpu=p.gpu and replace(p.gpu, cpu_mlps=0)) for p in plans]
         cost = (
             f" With all MLPs on the GPU it would be {tokens_per_second(unmoved, bandwidths):,.1f}."
+        )
+    if any(plan.mapped for plan in plans):
+        loaded = [replace(plan, mapped=None) for plan in plans]
+        cost += (
+            " That includes the disk; with all experts in RAM it would be "
+            f"{tokens_per_second(loaded, bandwidths):,.1f}."
         )
     return (
         f"up to {speed:,.1f} tokens/s for one short sequence, if only memory bandwidth "

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ktkernels.threads.topology import Pool
 from ktruntime.hardware.machine import Hardware
+from ktruntime.planning.mapping import disk_seconds
 from ktruntime.planning.numa import node_room, pools_by_node
 from ktruntime.planning.plan import Plan, by_stage
 
@@ -32,7 +33,7 @@ def reads_per_token(plans: Sequence[Plan]) -> Reads:
 
 def tokens_per_second(plans: list[Plan], bandwidths: Sequence[float | None]) -> float | None:
     """Given each stage's host bandwidth. For one sequence, the stages run one after the other."""
-    seconds = 0.0
+    seconds = disk_seconds(plans)
     for stage, host in zip(by_stage(plans), bandwidths):
         rates = [plan.gpu.info.bandwidth or 0 for plan in stage if plan.gpu]
         if not host or not all(rates):

@@ -1,5 +1,6 @@
 """Atomic memory access, native calls and the few system calls that workers make."""
 
+import mmap
 import platform
 from typing import Any
 
@@ -55,6 +56,12 @@ def yield_cpu(b: Builder) -> None:
 @procedure
 def futex(b: Builder, word: Value, action: Value, value: Value) -> None:
     emit.call(b, "syscall", I64, I64(FUTEX), word, action, value, I64(0))
+
+
+@procedure
+def will_need(b: Builder, address: Value, size: Value) -> None:
+    """Starts to read a mapped file's pages from the disk."""
+    emit.call(b, "madvise", emit.I32, address, size, emit.I32(mmap.MADV_WILLNEED))
 
 
 @procedure

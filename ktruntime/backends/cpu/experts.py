@@ -5,19 +5,17 @@ from collections.abc import Iterable
 import numpy as np
 from torch import Tensor
 
-from ktformats.codecs.tiles import BLOCK, LINE, PANEL, blocks, deal
+from ktformats.codecs.tiles import BLOCK, LINE, blocks, deal
 from ktformats.parts import Part
 from ktkernels.codecs import CODEC_KERNELS
 from ktkernels.ops import moe, rowwise
-from ktkernels.threads.memory import Arena
 from ktkernels.threads.program import PerPool
+from ktruntime.backends.cpu.mapped_experts import MappedExperts
 from ktruntime.backends.cpu.matrices import plain_array, quantize_input
 from ktruntime.backends.cpu.recorder import Recorder
 from ktruntime.backends.loader import PackReader
 from ktruntime.backends.projections import Projections, Slice
 from ktruntime.model.backend import Routing, Wait
-
-BLOCK_PANELS = BLOCK // PANEL
 
 
 class CpuExperts:
@@ -46,24 +44,21 @@ class CpuExperts:
         ]
         self.biases = tuple(biases) or (None,) * 3
         self._memory: list[Slice] = []
+        maps = not prefix and part.name in reader.mapped
+        self.mapped = MappedExperts(recorder, reader, specs) if maps else None
         for expert in range(self.count) if held is None else held:
             own = specs.held_blocks(expert)
             runs = (own[run.start : run.stop] for run in deal(len(own), len(arenas), expert))
-            for arena, table, run in zip(arenas, self.tables, runs):
-                if run:
-                    self._memory.append(arrays := self._allocate(arena, len(run)))
+            for pool, run in enumerate(runs):
+                if not run:
+                    continue
+                if self.mapped and expert in self.mapped.ids:
+                    arrays = self.mapped.place(pool, expert, run)
+                else:
+                    arrays = specs.allocate(reader.pack, arenas[pool].array, len(run))
                     specs.request(reader, expert, run, arrays)
-                    table[expert] = len(run), run.start, *(array.ctypes.data for array in arrays)
-
-    def _allocate(self, arena: Arena, count: int) -> Slice:
-        """For so many blocks."""
-        up, down, hidden = self.up_encoding.codec, self.down_encoding.codec, blocks(self.hidden)
-        return Slice(
-            arena.array((2, count * BLOCK_PANELS, hidden, up.unit)),
-            arena.array((2, count * BLOCK), np.float32),
-            arena.array((hidden * BLOCK_PANELS, count * down.unit)),
-            arena.array((hidden * BLOCK,), np.float32),
-        )
+                self._memory.append(arrays)
+                self.tables[pool][expert] = len(run), run.start, *(a.ctypes.data for a in arrays)
 
     def submit(self, x: Tensor, routing: Routing) -> Wait:
         recorder, (rows, top_k) = self.recorder, routing.ids.shape
@@ -79,6 +74,8 @@ class CpuExperts:
             layers.append((table, self.count, *codecs, down.rotated, *rest))
             sums.append(recorder.floats(rows, columns, pool=pool))
         scratch = moe.expert_scratch(slots, self.count, max(columns, self.widest))
+        if self.mapped:
+            self.mapped.fetch(routing)
         recorder.stage(moe.routed_experts, layers, inputs, (*routing, top_k), sums, scratch=scratch)
         total = sums[0][:, : self.hidden]
         for other in sums[1:]:

@@ -108,6 +108,7 @@ class Recorder:
 
     def __init__(self, thread_pool: ThreadPool, kernels: KernelSet | None = None) -> None:
         self.thread_pool, self.kernels = thread_pool, kernels or choose_kernels()
+        self.staging: list[np.ndarray] = []  # by pool, for one layer's mapped experts at a time
 
     @property
     def arithmetic(self) -> str:

@@ -28,6 +28,7 @@ from ktruntime.backends.cuda.lanes import GAVE_UP, LANES, MAILBOX, Lane, Task
 from ktruntime.backends.cuda.matrices import copy_to
 from ktruntime.backends.cuda.operands import Bank, PackedShape
 from ktruntime.backends.loader import PackReader
+from ktruntime.backends.mapped import read_ahead
 from ktruntime.backends.projections import Slice
 from ktruntime.common.torch_threads import one_torch_thread
 
@@ -117,6 +118,7 @@ class HostExperts:
         self.host, self.kind = host, part.kind
         self._experts = experts = CpuExperts(host.recorder, reader, part, only, prefix)
         self.count, self.held = experts.count, range(experts.count) if only is None else only
+        self.mapped = experts.mapped.ids if experts.mapped else frozenset[int]()
         hidden, width = BLOCK * blocks(experts.hidden), BLOCK * experts.specs.most_held_blocks
         biased = bool(experts.specs.biases)
         self.gate_up = PackedShape(2 * width, hidden, experts.up_encoding, biased)
@@ -175,8 +177,17 @@ class HostExperts:
         down = bank.down.biases[slot].zero_()[: hidden if 0 in rows else 0]  # one rank adds it
         return [*((half, expert * width + rows.start) for half in halves), (down, expert * hidden)]
 
-    def copy(self, expert: int, bank: Bank, slot: int) -> None:
-        """Queues the copies that put the pools' slices together in a slot."""
+    def _target(self, bank: Bank, slot: int, count: int) -> Slice:
+        """A slot's first blocks."""
+        return Slice(
+            bank.gate_up.codes[slot].unflatten(0, (2, -1))[:, : count * BLOCK // PANEL],
+            bank.gate_up.scales[slot].view(2, -1)[:, : count * BLOCK],
+            bank.down.codes[slot].flatten(1),
+            bank.down.scales[slot],
+        )
+
+    def _copy_loaded(self, expert: int, bank: Bank, slot: int) -> None:
+        """Puts the pools' slices together."""
         codes = bank.gate_up.codes[slot].unflatten(0, (2, -1))
         scales, first = bank.gate_up.scales[slot].view(2, -1), 0
         for count, up_codes, up_scales, down_codes, down_scales in self._slices(expert):
@@ -188,9 +199,26 @@ class HostExperts:
             if first == 0:
                 bank.down.scales[slot].copy_(down_scales, non_blocking=True)
             first += count
-        if first * BLOCK < scales.shape[1]:  # whatever codes the slot still has then add nothing
-            scales[:, first * BLOCK :].zero_()
-        if first == 0:
+
+    def _copy_mapped(self, expert: int, bank: Bank, slot: int) -> None:
+        """Straight from the files, since the CPU's buffer changes with every layer."""
+        mapped, run = self._experts.mapped, self._experts.specs.held_blocks(expert)
+        assert mapped
+        pairs = list(mapped.pairs(expert, run, self._target(bank, slot, len(run)))) if run else []
+        for rows, _ in pairs:
+            read_ahead(rows.ctypes.data, (len(rows) - 1) * rows.strides[0] + rows.shape[1])
+        for rows, target in pairs:
+            source = torch.from_numpy(rows).view(target.dtype).view(target.shape)
+            target.copy_(source, non_blocking=True)
+
+    def copy(self, expert: int, bank: Bank, slot: int) -> None:
+        """Queues the copies that fill a slot."""
+        (self._copy_mapped if expert in self.mapped else self._copy_loaded)(expert, bank, slot)
+        scales = bank.gate_up.scales[slot].view(2, -1)
+        rows = BLOCK * len(self._experts.specs.held_blocks(expert))
+        if rows < scales.shape[1]:  # whatever codes the slot still has then add nothing
+            scales[:, rows:].zero_()
+        if not rows:
             bank.down.scales[slot].zero_()
         for biases, (own, at) in zip(self._all_biases(), self._bias_targets(expert, bank, slot)):
             own.copy_(biases[at : at + len(own)], non_blocking=True)
@@ -198,20 +226,16 @@ class HostExperts:
     def request(self, reader: PackReader, expert: int, bank: Bank, slot: int) -> None:
         """Has the reader put an expert straight into a slot that is still zero."""
         if run := self._experts.specs.held_blocks(expert):
-            rows = BLOCK * len(run)
-            target = Slice(
-                bank.gate_up.codes[slot].unflatten(0, (2, -1))[:, : rows // PANEL],
-                bank.gate_up.scales[slot].view(2, -1)[:, :rows],
-                bank.down.codes[slot].flatten(1),
-                bank.down.scales[slot],
-            )
+            target = self._target(bank, slot, len(run))
             self._experts.specs.request(reader, expert, run, target, copy_to)
         targets = self._bias_targets(expert, bank, slot)
         for spec, (own, at) in zip(self._experts.specs.biases, targets):
             reader.request_plain(spec, copy_to(own, at))
 
     def addresses(self) -> Iterator[range]:
-        slices = (own for expert in range(self.count) for _, *own in self._slices(expert))
+        """Of what is in RAM."""
+        loaded = (expert for expert in self.held if expert not in self.mapped)
+        slices = (own for expert in loaded for _, *own in self._slices(expert))
         for array in chain(self._all_biases(), chain.from_iterable(slices)):
             yield range(array.data_ptr(), array.data_ptr() + array.nbytes)
 

@@ -71,7 +71,8 @@ def load_on_gpu(
         )
     residents = {mtp.name: [*range(min(settings.mtp_slots, settings.expert_slots))]} if mtp else {}
     left = settings.expert_slots - sum(map(len, residents.values()))
-    residents |= zip(names, place(strategy, left, counts))
+    mapped = [reader.mapped.get(name, ()) for name in names]
+    residents |= zip(names, place(strategy, left, counts, mapped))
     # NCCL's end waits for every graph that holds one of its collectives to be destroyed.
     comm.before_close(device.release_graphs)
     with device.active():

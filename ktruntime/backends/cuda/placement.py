@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,17 +18,26 @@ log = logging.getLogger(__name__)
 ADVANTAGE = 1.25  # a newcomer must be used this much more, so that near ties do not cause copies
 
 
-def place(strategy: str, slots: int, counts: np.ndarray) -> list[list[int]]:
-    """Each layer's experts. Within a layer, every strategy prefers those used most."""
-    layers, experts = counts.shape
+def place(
+    strategy: str, slots: int, counts: np.ndarray, mapped: Sequence[Collection[int]] = ()
+) -> list[list[int]]:
+    """Each layer's experts. Within a layer, every strategy prefers those used most.
+
+    It takes none of a layer's `mapped` ones, whose slots would free no RAM.
+    """
+    layers, counts = len(counts), counts.copy()
+    for row, barred in zip(counts, mapped):
+        row[list(barred)] = -1
     ranked = np.argsort(-counts, axis=1, kind="stable")
     layer, rank = np.indices(counts.shape).reshape(2, -1)
+    uses = np.take_along_axis(counts, ranked, 1).ravel()
     keys = {
         "uniform": (layer, rank),
         "front-loading": (rank, layer),
-        "frequency": (layer, rank, -np.take_along_axis(counts, ranked, 1).ravel()),
+        "frequency": (layer, rank, -uses),
     }
-    chosen = np.lexsort(keys[strategy])[: min(slots, layers * experts)]
+    order = np.lexsort(keys[strategy])
+    chosen = order[uses[order] >= 0][:slots]
     sizes = np.bincount(layer[chosen], minlength=layers)
     return [row[:size].tolist() for row, size in zip(ranked, sizes)]
 

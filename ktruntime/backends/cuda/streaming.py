@@ -159,7 +159,8 @@ def measure_rates(ring: Ring, layer: HybridExperts) -> Rates:
             times.append(time.perf_counter() - began)
         return min(times)
 
-    lane, held = host.host.lanes[0], list(host.held)
+    # Mapped experts come last. They cost both ways the same reads from the disk.
+    lane, held = host.host.lanes[0], sorted(host.held, key=host.mapped.__contains__)
     experts = held[: len(half) // host.size]
     x = device.zeros(lane.x[:TIMED_TOKENS].shape, torch.bfloat16) + 1
     weights = device.zeros(lane.routing.topk_weights[:TIMED_TOKENS].shape) + 1

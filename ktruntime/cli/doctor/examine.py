@@ -60,7 +60,9 @@ def examine_pack(folder: Path, hardware: Hardware) -> Iterator[Finding]:
         plan = plan_hosts(Footprint.of_pack(pack), [hardware], options)[0]
         device = plan.gpu.device if plan.gpu else "the CPU"
         mtp = " and the MTP layer" if plan.footprint.drafts else ""
-        yield Finding(name, f"on {device}, with a context of {plan.context:,} tokens{mtp}")
+        value = f"on {device}, with a context of {plan.context:,} tokens{mtp}"
+        value += f", but {gigabytes(plan.mapped.size)} stays on disk" if plan.mapped else ""
+        yield judged(name, value, bool(plan.mapped), "`ktruntime plan` says what would fit in RAM.")
 
         name = "Self-check"
         best = choose_kernels().name

@@ -105,6 +105,9 @@ def test_following_any_advice_gives_a_plan_that_fits(shared_models, seed):
         for way in ways(str(refusal)):
             assert attempt.following(way).plan()["context"] >= 4096, way
         return
+    if "Mapping can be avoided" in "".join(notes[-1:]):
+        for way in ways(notes.pop().partition(". ")[2]):
+            assert not attempt.following(way).plan()["mapped_experts"], way
     for sentence in (s for note in notes for s in note.split(". ") if re.search(FLAG, s)):
         followed = attempt.following(sentence).plan()
         if promised := re.search(r"It is ([\d,]+)", sentence):
