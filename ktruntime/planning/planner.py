@@ -267,9 +267,11 @@ def _plan_rank(footprint: Footprint, rank: RankSpec, limits: Limits, notes: list
         elif frees_ram or plan.host.spare < 0:
             plan = lean
     cramped = not plan.gpu and plan.context < usable_context(footprint.model, rank.options)
-    if rank.may_map and (plan.host.spare < 0 or cramped) and rank.options.backend != "reference":
+    # The reference back end holds no weights, and experts that move want quick copies.
+    may_map = rank.may_map and rank.options.backend != "reference"
+    if may_map and (plan.host.spare < 0 or cramped) and not rank.options.dynamic_experts:
         # On a GPU, the context may come before its experts or after them, or MLPs may leave it.
-        layouts = [0, missing, None] if rank.gpu and not rank.options.dynamic_experts else [None]
+        layouts = [0, missing, None] if rank.gpu else [None]
         tried = [_with_mapped(partial(attempt, each), rank, limits) for each in layouts]
         if fitting := [p for p, lacking in tried if not lacking and not _shortages(p)]:
             return max(fitting, key=lambda each: min(each.pages, MAPPED_PAGES))

@@ -84,14 +84,14 @@ def test_kimi_k2_over_two_hosts_of_unequal_memory(plan, tmp_path):
     large = machine(tmp_path / "large", [(32, 250)] * 2).hardware([RTX_4090])
     small = machine(tmp_path / "small", [(16, 250)]).hardware([RTX_4090])
     with pytest.raises(KtError, match=r"on the host.* --pipeline-parallel-size"):
-        plan("Kimi-K2-Instruct", large)
+        plan("Kimi-K2-Instruct", small)
     for hosts, first in ((large, small), 41), ((small, large), 21):
         chosen = plan("Kimi-K2-Instruct", *hosts, pipeline_parallel_size=2)
         layers = [stage["layers"] for stage in chosen["stages"]]
         assert layers == [list(range(first)), list(range(first, 61))]
         assert f"layer-{{{first:03}..060}}.* manifest.json config.json" in chosen["text"]
-    with pytest.raises(KtError, match=r"Rank \d: Not enough .* GB more free on each host"):
-        plan("Kimi-K2-Instruct", small, small, pipeline_parallel_size=2)
+    both = plan("Kimi-K2-Instruct", small, small, pipeline_parallel_size=2)
+    assert both["text"].count("stay on disk") == 2 and "GB more free on each host" in both["text"]
 
 
 def test_stages_take_turns_so_they_add_no_speed_for_one_sequence(plan, tmp_path):
@@ -178,8 +178,7 @@ def test_r1_on_one_24_gb_gpu_and_512_gb(plan, tmp_path):
     assert chosen["estimated_decode_tok_s"] == pytest.approx(1 / seconds, rel=0.003)
     assert "not a measurement" in chosen["text"] and "--dense int4" not in chosen["text"]
 
-    with pytest.raises(KtError, match=r"on the host.* --to amxint4"):
-        plan("DeepSeek-R1", hardware, to="amxint8")
+    assert re.search("avoided.* --to amxint4", plan("DeepSeek-R1", hardware, to="amxint8")["text"])
     with pytest.raises(KtError, match=r"on cuda:0.* --dense int8"):
         plan("DeepSeek-R1", hardware, dense="bf16")
 
@@ -200,8 +199,8 @@ def test_container_limits_are_followed_and_named(plan, tmp_path):
     tree = machine(tmp_path, [(16, 250)] * 2)
     chosen = plan("Qwen3-30B-A3B", tree.cgroup(2, 4.5, 32 * GB, 31 * GB, 30 * GB).hardware())
     assert pools(chosen) == [(0, 2), (1, 2)] and "quota of 4.5 CPUs" in chosen["text"]
-    with pytest.raises(KtError, match=r"16\.00 GB is free"):
-        plan("Qwen3-30B-A3B", tree.cgroup(2, memory=16 * GB).hardware())
+    with pytest.raises(KtError, match=r"14\.00 GB is free"):
+        plan("Qwen3-30B-A3B", tree.cgroup(2, memory=14 * GB).hardware())
 
 
 @pytest.mark.parametrize(
