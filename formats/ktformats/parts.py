@@ -1,7 +1,7 @@
 """Every tensor that an architecture implies: its role, shape, storage class and source names."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -29,8 +29,8 @@ NAMES = {
     "mtp_embedding_norm": ("enorm.weight", "nextn.enorm.weight"),
     "mtp_hidden_norm": ("hnorm.weight", "nextn.hnorm.weight"),
     "mtp_merge": ("eh_proj.weight", "nextn.eh_proj.weight"),
-    "mtp_embedding_merge": ("e_proj.weight", "nextn.e_proj.weight"),
-    "mtp_hidden_merge": ("h_proj.weight", "nextn.h_proj.weight"),
+    "mtp_embedding_merge": ("e_proj.weight", "nextn.eh_proj.weight"),
+    "mtp_hidden_merge": ("h_proj.weight", "nextn.eh_proj.weight"),
     "mtp_final_norm": ("shared_head.norm.weight", "nextn.shared_head_norm.weight"),
     "mtp_embedding": ("embed_tokens.weight", "nextn.embed_tokens.weight"),
     "mtp_head": ("shared_head.head.weight", "nextn.shared_head_head.weight"),
@@ -125,12 +125,19 @@ def model_parts(model: Architecture) -> list[Part]:
     """The embedding, the layers, the head, then the MTP layers that the config declares."""
     table, hidden = (model.vocab, model.hidden), model.hidden
     head: Tensors = iter([*model.connection.tensors("final", hidden), ("head", "dense", table)])
+    storage: Storage = "tied" if model.tied_head else "embedding"
     return [
-        _part(model, "embedding", 0, iter([("embedding", "exact", table)])),
+        _part(model, "embedding", 0, iter([("embedding", storage, table)])),
         *(_part(model, "layer", i, s.tensors(hidden), s) for i, s in enumerate(model.layers)),
         _part(model, "head", 0, head),
         *(_part(model, "mtp", i, _mtp(model), model.mtp_layer) for i in range(model.mtp_layers)),
     ]
+
+
+def embedding_table(parts: Mapping[str, Part]) -> TensorSpec:
+    """What token ids are looked up in: the embedding, or where that is left out, all the head."""
+    own = parts["embedding"].tensors if "embedding" in parts else {}
+    return own.get("embedding") or replace(parts["head"].tensors["head"], window=())
 
 
 def _part(
@@ -158,7 +165,8 @@ def _part(
         stored = tuple(placed(where) for where in forms if where)
         if stored[0].shape and stored[0].pieces == (1,):  # other forms only have other names
             stored = tuple(replace(stored[0], name=form.name) for form in stored)
-        gguf_name = gguf_prefix + family.gguf_names.get(source, usual[source][1])
+        gguf_name = family.gguf_names.get(source, usual[source][1])
+        gguf_name = gguf_name[1:] if gguf_name.startswith("/") else gguf_prefix + gguf_name
         experts = model.router.experts if storage == "expert" else 0
         return TensorSpec(part_name(kind, index), role, storage, shape, experts, stored, gguf_name)
 
@@ -166,7 +174,7 @@ def _part(
 
 
 def _mtp(model: Architecture) -> Tensors:
-    yield "mtp_embedding", "exact", (model.vocab, model.hidden)
+    yield "mtp_embedding", "embedding", (model.vocab, model.hidden)
     yield "mtp_embedding_norm", "vector", (model.hidden,)
     each = model.mtp_layer.connection.norms_each_stream
     yield "mtp_hidden_norm", "vector", (model.stream_width if each else model.hidden,)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ktconvert.mapping import EXPERT_CODECS
 from ktconvert.mapping.keymap import KeyMap, open_keymap
 from ktconvert.mapping.mismatch import by_pattern
 from ktconvert.mapping.recipe import Recipe, uniform_recipe
@@ -17,6 +16,7 @@ from ktformats.families import FAMILIES
 from ktformats.pack.layout import shard_file
 from ktformats.pack.manifest import Origin
 from ktformats.pack.reader import Pack
+from ktruntime.config.options import EXPERT_CODECS
 
 Report = dict[str, Any]
 
@@ -34,7 +34,8 @@ def describe_source(keymap: KeyMap, recipes: list[Recipe]) -> Report:
     groups: dict[tuple[Any, ...], dict[str, None]] = defaultdict(dict)
     for mapped in keymap.parts:
         source, chosen = mapped.source, [recipe.codecs(mapped) for recipe in recipes]
-        for role, spec in mapped.part.tensors.items():
+        for role in chosen[0]:
+            spec = mapped.part.tensors[role]
             formats = "/".join(dict.fromkeys(codecs[role].name for codecs in chosen))
             key = (mapped.part.kind, role, spec.shape, source.stored_type(spec), formats)
             if names := source.expected(spec):  # an optional factor may have none

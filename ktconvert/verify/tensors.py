@@ -15,6 +15,7 @@ from ktconvert.mapping.keymap import KeyMap, MappedPart
 from ktconvert.verify.findings import ExpertFinding, Findings
 from ktconvert.verify.reference import SKETCH, Reference, sketch
 from ktconvert.workers import relative_error
+from ktformats.codecs.tiles import BLOCK
 from ktformats.errors import KtError
 from ktformats.pack.layout import dense_file, matrices
 from ktformats.pack.manifest import ERROR_DIGITS
@@ -25,8 +26,10 @@ from ktformats.parts import TensorSpec, row_runs
 ROW_BOUND = 0.5  # for any single row
 WORST_EXPERTS = 10
 NEGLIGIBLE = 1e-18  # a row this small is stored as zeros
+ROUNDOFF = 2.0**-24  # of float32
 WEIGHTS_AT_ONCE = 1 << 19
 ADVICE = "Convert again, or check that this is the pack's source."
+EMBEDDING, HEAD = "embedding embedding", "head head"  # their labels
 
 Matrix = tuple[TensorSpec, int | None]  # with its expert
 
@@ -37,6 +40,14 @@ class Distance:
     energy: float = 0.0
     worst_row: float = 0.0
     padding_error: float = 0.0  # what the rounding left in columns that the model does not have
+
+
+def record_tolerance(recorded: float, columns: int) -> float:
+    """How far float32 can set a measured error from its record. Equal terms round the same way."""
+    last_digit = 10.0 ** (math.floor(math.log10(max(recorded, 1e-3))) + 1 - ERROR_DIGITS)
+    rotation = BLOCK * ROUNDOFF  # the encoder measures before it is undone, in sums of a block
+    row_sums = recorded * columns * ROUNDOFF / 2  # of squares, whose root halves their error
+    return last_digit / 2 + rotation + row_sums
 
 
 class TensorCheck:
@@ -56,7 +67,8 @@ class TensorCheck:
                 bar.update(files[name].size)
         self.found.files = len(files)
         for part in [] if self.found.faults else pack.parts:
-            pack.entries(part, dense_file(part))  # checks the headers
+            if pack.parts[part].tensors:
+                pack.entries(part, dense_file(part))  # checks the headers
 
     def compare_source(self, keymap: KeyMap, reference: Reference) -> None:
         """Leaves the source's sketches in `reference`."""
@@ -67,6 +79,8 @@ class TensorCheck:
     def compare_part(self, keymap: KeyMap, mapped: MappedPart) -> dict[str, np.ndarray]:
         """Returns the source's sketches."""
         stored, earlier = self.pack.parts[mapped.part.name].tensors, len(self.found.faults)
+        if not stored:  # a tied embedding, which is compared as the head
+            return {}
         if odd := stored.keys() ^ without_copies(mapped, keymap, self.pool).part.tensors.keys():
             self.found.faults.append(f"{mapped.part.name} {min(odd)} is not as in the source.")
             return {}
@@ -78,10 +92,16 @@ class TensorCheck:
         return dict(zip((spec.label(expert) for spec, expert in jobs), sketches))
 
     def compare_sketches(self, reference: Reference) -> None:
-        found, unseen = self.found, set(reference.sketches)
+        sketches = dict(reference.sketches)
+        if self.pack.architecture.tied_head and HEAD in sketches:
+            # The file and the pack may each have the matrix once or twice.
+            sketches[EMBEDDING] = sketches[HEAD]
+            if not self.pack.parts["embedding"].tensors:
+                del sketches[EMBEDDING]
+        found, unseen = self.found, set(sketches)
 
         def estimate(spec: TensorSpec, expert: int | None) -> Distance:
-            kept = reference.sketches[spec.label(expert)].astype(np.float64)
+            kept = sketches[spec.label(expert)].astype(np.float64)
             runs, read = row_runs(spec, WEIGHTS_AT_ONCE), self.weights.read
             own = sum(sketch(read(spec, expert, rows), rows, spec.shape) for rows in runs)
             return Distance(float(np.square(own - kept[:-1]).sum()), float(kept[-1] ** 2))
@@ -148,8 +168,8 @@ class TensorCheck:
             recorded = self.pack.records[spec.part].errors.get(spec.role)
             if recorded is None or not self.pack.codec(spec).quantized:
                 continue
-            last_digit = 10.0 ** (math.floor(math.log10(max(recorded, 1e-3))) + 1 - ERROR_DIGITS)
-            if abs((measured := relative_error(*squares)) - recorded) > last_digit:
+            measured = relative_error(*squares)
+            if abs(measured - recorded) > record_tolerance(recorded, spec.shape[-1]):
                 self.found.faults.append(
                     f"{spec.part} {spec.role} is {measured:.3%} from this source, and was "
                     f"{recorded:.3%} from the one it was made from. This may be a fine-tune or "

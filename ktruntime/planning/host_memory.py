@@ -63,11 +63,10 @@ def plan_host(
                 dense = footprint.mlp_bytes(gpu.cpu_mlps) + footprint.expert_biases
             absent = gpu.experts * footprint.smallest_expert if gpu and gpu.exclusive else 0
             experts = footprint.experts(pools) - absent
-            host = replace(host, dense=footprint.embedding + dense, experts=experts)
+            host = replace(host, dense=footprint.tables(bool(gpu)) + dense, experts=experts)
         if mapped:
-            host = replace(
-                host, experts=host.experts - mapped.size, buffers=buffers + mapped.staging
-            )
+            experts, buffers = host.experts - mapped.size, buffers + mapped.staging
+            host = replace(host, experts=experts, buffers=buffers)
         if rank.gpu:
             return host
         room = int(min(host.spare, limit - host.total))

@@ -11,7 +11,6 @@ from torch import Tensor
 from ktformats.blocks.compressed import Compressed
 from ktformats.blocks.dense import SWIGLU, Activation
 from ktformats.blocks.mla import Mla
-from ktformats.blocks.moe import Router
 from ktformats.blocks.ngrams import Delays, Ngrams
 from ktformats.blocks.pooled import PooledMla
 from ktformats.blocks.run_sparse import RunSparse
@@ -26,13 +25,14 @@ from ktruntime.backends.cuda.host_mlp import HostMlp
 from ktruntime.backends.cuda.host_pages import GpuStateMemory, HostPages, paged_tensors
 from ktruntime.backends.cuda.matrices import (
     LOGITS,
+    HostTable,
     can_fuse,
     copy_to,
     fused_mlp,
     quantized_matrices,
 )
 from ktruntime.backends.cuda.ngrams import GpuDelays, GpuNgrams
-from ktruntime.backends.cuda.operands import Scores, States
+from ktruntime.backends.cuda.operands import States
 from ktruntime.backends.cuda.runs import GpuRunIndexer
 from ktruntime.backends.cuda.streaming import Ring
 from ktruntime.backends.loader import PackReader
@@ -52,10 +52,12 @@ from ktruntime.model.backend import (
     Recurrence,
     Routing,
     RunIndexer,
+    Scores,
     Wait,
 )
 from ktruntime.model.compressed import PlainCompressed
 from ktruntime.model.pooled import PlainPooled
+from ktruntime.model.runs import Span
 from ktruntime.model.step import PageCopy, StateMemory
 
 
@@ -107,6 +109,8 @@ class GpuBackend(Backend):
 
     def table(self, spec: TensorSpec) -> Lookup:
         """The table and the ids are on the host, so this cannot be part of a graph."""
+        if self.reader.pack.codec(spec).quantized:
+            return HostTable(self.gpu, self.reader, spec)
         table = self._plain(spec, torch.empty)
         return lambda ids, scale: self.device.upload(table[ids]).float() * scale
 
@@ -165,20 +169,18 @@ class GpuBackend(Backend):
         (self._slotted if shape.window else self.paged).extend(paged_tensors(cache))
         return cache
 
-    def compressed(self, spec: Compressed, eps: float) -> CompressedCache:
+    def _stores(self, states: Sequence[Paged]) -> tuple[list[GpuStore], Span]:
         self.reads_span, gpu = True, self.gpu
-        stores = [GpuStore(self.cache(state)) for state in spec.state()]
-        return PlainCompressed(spec, eps, stores, lambda batch: gpu.span)
+        return [GpuStore(self.cache(state)) for state in states], lambda batch: gpu.span
+
+    def compressed(self, spec: Compressed, eps: float) -> CompressedCache:
+        return PlainCompressed(spec, eps, *self._stores(spec.state()))
 
     def pooled_keys(self, spec: PooledMla) -> EntryCache:
-        self.reads_span, gpu = True, self.gpu
-        stores = [GpuStore(self.cache(state)) for state in spec.state()[1:]]
-        return PlainPooled(spec, 0.0, stores, lambda batch: gpu.span)
+        return PlainPooled(spec, 0.0, *self._stores(spec.state()[1:]))
 
     def run_indexer(self, spec: RunSparse, norm: Norm, frequencies: Tensor) -> RunIndexer:
-        self.reads_span = True
-        runs, tokens = (GpuStore(self.cache(state)) for state in spec.state()[1:])
-        return GpuRunIndexer(self, self.gpu, spec, norm, frequencies, runs, tokens)
+        return GpuRunIndexer(self, spec, norm, frequencies, *self._stores(spec.state()[1:]))
 
     def delays(self, shape: Delays) -> InSequence:
         self._slotted.append(self.device.zeros((self.slots + 1, shape.rows, shape.width)))
@@ -283,21 +285,14 @@ class GpuBackend(Backend):
     def gate(self, x: Tensor, logits: Tensor) -> Tensor:
         return self.gpu.kernels.gate(x, logits, False)
 
-    def route(self, logits: Tensor, router: Router, bias: Tensor | None) -> Routing:
-        return self.gpu.kernels.route(Scores(logits, router, bias))
+    def route(self, scores: Scores) -> Routing:
+        return self.gpu.kernels.route(scores)
 
     def moe(
-        self,
-        experts: Experts,
-        x: Tensor,
-        logits: Tensor,
-        router: Router,
-        bias: Tensor | None,
-        deferred: int,
-        shared: FeedForward | None,
+        self, experts: Experts, x: Tensor, scores: Scores, deferred: int, shared: FeedForward | None
     ) -> tuple[Wait, Wait | None]:
         submit = cast(HybridExperts, experts).submit
         if not deferred:
-            return submit(x, Scores(logits, router, bias), shared), None
-        now, later = self.split_lightest(self.route(logits, router, bias), deferred)
+            return submit(x, scores, shared), None
+        now, later = self.split_lightest(self.route(scores), deferred)
         return submit(x, now, shared), submit(x, later, deferred=True)

@@ -36,7 +36,15 @@ def windows(source, text):
 
 
 @pytest.mark.parametrize(
-    "family", ["granitemoe", "deepseek_v3", "glm_moe_dsa_shared", *tiny.STATEFUL[1:], "gemma4_text"]
+    "family",
+    [
+        "granitemoe",
+        "deepseek_v3",
+        "glm_moe_dsa_shared",
+        *tiny.STATEFUL[1:],
+        "gemma4_text",
+        "minimax_m3_vl_text",
+    ],
 )
 def test_routing_counts_are_those_of_transformers(family, checkpoint, text, output):
     source, model = checkpoint(family)
@@ -113,8 +121,8 @@ def test_rarely_reached_experts_are_counted(checkpoint, text, output, caplog):
     assert max(error for part in manifest.parts for error in part.errors.values()) < 0.15
 
 
-def test_eight_bits_get_only_routing_counts(checkpoint, tiny_pack, output, ktconvert):
-    options = "-o", output, "--calibrate", "--to", "amxint8", "--numa", 2
+def test_eight_bits_get_only_routing_counts(checkpoint, tiny_pack, text, output, ktconvert):
+    options = "-o", output, "--calibrate", text, "--to", "amxint8", "--numa", 2
     assert "only records their routing" in ktconvert(checkpoint("mixtral")[0], *options).stderr
     manifest = read_manifest(output)
     assert manifest.files == read_manifest(tiny_pack("mixtral")).files

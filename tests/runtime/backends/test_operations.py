@@ -17,6 +17,7 @@ from ktformats.blocks.moe import Router
 from ktformats.blocks.state import Paged, Recurrent
 from ktformats.pack.reader import Pack
 from ktformats.pack.weights import PackWeights
+from ktformats.parts import embedding_table
 from ktkernels.threads.thread_pool import ThreadPool
 from ktkernels.threads.topology import deal_threads, read_topology
 from ktruntime.backends.cpu.backend import CpuBackend
@@ -25,7 +26,7 @@ from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.host import Host
 from ktruntime.backends.loader import PackReader
 from ktruntime.backends.reference.backend import ReferenceBackend
-from ktruntime.model.backend import Backend, Batch, DeltaWeights, Routing
+from ktruntime.model.backend import Backend, Batch, DeltaWeights, Routing, Scores
 from ktruntime.model.inputs import Capacity
 from ktruntime.model.layers.layer import Layer
 from ktruntime.model.layers.weights import PartWeights
@@ -81,18 +82,19 @@ def row_wise(compute, width, ops, pack, slip):
 def routing(router, ops, pack, slip):
     logits = ops.upload(randn(50, router.experts) * (2 + slip / 10))
     bias = ops.upload(randn(router.experts) / 4) if router.bias else None
-    yield 50, lambda: ops.route(logits, router, bias).ids
-    yield 50, lambda: ops.split_lightest(ops.route(logits, router, bias), 1)[0].ids
-    yield 50, lambda: ops.route(logits, router, bias).topk_weights
+    yield 50, lambda: ops.route(Scores(logits, router, bias)).ids
+    yield 50, lambda: ops.split_lightest(ops.route(Scores(logits, router, bias)), 1)[0].ids
+    yield 50, lambda: ops.route(Scores(logits, router, bias)).topk_weights
 
 
 def scaled_routes(ops, pack, slip):
     logits, scales = ops.upload(randn(50, 8)), ops.upload(randn(8).roll(slip))
-    yield 50, lambda: ops.scale_routes(ops.route(logits, Router(8, 2), None), scales).topk_weights
+    yield 50, lambda: ops.scale_routes(ops.route(Scores(logits, Router(8, 2))), scales).topk_weights
 
 
 def embedding(ops, pack, slip):
-    table, ids = ops.table(pack.parts["embedding"].tensors["embedding"]), torch.arange(9).int()
+    table = ops.table(spec := embedding_table(pack.parts))
+    ids = torch.linspace(spec.shape[0] - 1, 0, 9).int()
     yield 9, lambda: table(ids, 1.5 + slip)
 
 
@@ -220,6 +222,8 @@ CASES = {
     **{f"route {name}": (partial(routing, router), FLOAT, {}) for name, router in ROUTERS.items()},
     "scaled routes": (scaled_routes, FLOAT, {}),
     "embedding": (embedding, FLOAT, {}),
+    "bf16 embedding": (embedding, FLOAT, {"dense": "bf16"}),
+    "tied embedding": (embedding, FLOAT, INT4 | {"family": "granitemoe"}),
     "router product": (partial(products, ["router"], 9), FLOAT, {}),
     "bf16 product": (partial(products, ["q_b"], 9), HALF_PRODUCT, {"dense": "bf16"}),
     "absorbed": (absorbed, HALF_PRODUCT, {}),
@@ -377,7 +381,7 @@ def cpu(thread_pool):
 def test_routes_stay_in_range_on_nan(cpu, router):
     logits, bias = randn(50, router.experts), randn(router.experts) if router.bias else None
     logits[::2] = torch.nan
-    ids = cpu.record(lambda _: cpu.route(logits, router, bias).ids, 50)(50)
+    ids = cpu.record(lambda _: cpu.route(Scores(logits, router, bias)).ids, 50)(50)
     assert ((ids >= 0) & (ids < router.experts)).all()
 
 

@@ -29,7 +29,7 @@ def test_a_config_foretells_the_bytes_of_its_pack(checkpoint, tiny_pack, family)
         entries = (pair for part, file in files for pair in pack.entries(part, file).items())
         return sum(entry.size for name, entry in entries if not name.startswith("padding"))
 
-    dense = size((part, dense_file(part)) for part in pack.parts)
+    dense = size((part, dense_file(part)) for part in pack.parts if pack.files(part))
     foretold = read_footprint(str(checkpoint(family)[0]), "amxint8", None)
     for footprint in (Footprint.of_pack(pack), foretold):
         assert footprint.embedding + footprint.dense == dense
@@ -69,11 +69,15 @@ def test_a_full_context_runs_in_the_memory_announced(tiny_pack, monkeypatch, fam
         ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}, "mxfp4"),
         ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "int4"),
+        ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "nvfp4"),
+        ({"quantized_layers": {"mlp.experts": {"quant_algo": "W4A16_NVFP4"}}}, "nvfp4"),
+        ({"quantized_layers": {"mlp.shared_experts": {"quant_algo": "NVFP4"}}}, "int4"),
         ({"quant_method": "fp8"}, "int4"),
         (None, "int4"),
     ],
 )
-def test_experts_released_in_mxfp4_are_planned_so(shared_models, tmp_path, quantization, format):
+def test_experts_released_in_fp4_are_planned_so(shared_models, tmp_path, quantization, format):
     config = json.loads((shared_models / "gpt-oss-20b/config.json").read_text())
     (path := tmp_path / "config.json").write_text(
         json.dumps(config | {"quantization_config": quantization})

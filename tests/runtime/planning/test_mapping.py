@@ -85,4 +85,4 @@ def test_a_gpu_takes_no_mapped_expert():
 
 def test_the_host_holds_expert_biases_beside_a_gpu(model):
     for plan in planned(model("gpt-oss-120b"), 200, [24, 24]):
-        assert plan.host.dense - plan.footprint.embedding == 36 * 128 * 3 * 2880 * 4
+        assert plan.host.dense - plan.footprint.tables(True) == 36 * 128 * 3 * 2880 * 4

@@ -22,9 +22,10 @@ from ktformats.blocks.moe import Router
 from ktformats.codecs.tiles import BLOCK, blocks
 from ktformats.pack.manifest import Encoding
 from ktruntime.backends.cuda.lanes import Lane, Task
-from ktruntime.backends.cuda.operands import Bank, PackedShape, Placement, Scores, SortedPairs
+from ktruntime.backends.cuda.operands import Bank, PackedShape, Placement, SortedPairs
 from ktruntime.backends.cuda.triton.kernels import TritonKernels
 from ktruntime.backends.cuda.triton.launcher import Launcher
+from ktruntime.model.backend import Scores
 from runtime.backends.cuda import attention_launches
 from runtime.backends.cuda.simulated import Immediate
 
@@ -135,7 +136,7 @@ def collect(target):
         for format in ("int4", "int8"):
             for tokens in (1, 4096, 64):
                 layer(kernels, *widths, tokens, format)
-    for format in ("mxfp4", "nvfp4"):
+    for format in ("mxfp4", "nvfp4", "trellis2", "trellis3", "trellis4"):
         for tokens in (1, 4096, 64):
             layer(kernels, 4096, 1536, Router(128, 8), SWIGLU, tokens, format)
     streams, bias = empty(1, 4 * 7168, dtype=torch.float32), empty(24, dtype=torch.float32)
