@@ -55,7 +55,7 @@ def test_without_counts_the_layers_share_alike_and_the_cost_is_given(model):
 
 def test_with_counts_the_least_used_stay_on_disk(model):
     counts = {f"layer-{i:03}": [i] * 64 + [1000] * 64 for i in range(48)}
-    mapped = planned(replace(model(QWEN), routing=counts), 22, context=32768)[0].mapped
+    mapped = planned(replace(model(QWEN), routing=counts), 21, context=32768)[0].mapped
     assert sorted(mapped.experts) == list(counts)[: len(mapped.experts)] != list(counts)
     assert max(map(max, mapped.experts.values())) == 63
     assert 0 < mapped.per_token < mapped.size * 8 / 128 / 20
