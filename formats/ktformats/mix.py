@@ -94,3 +94,8 @@ def _ladder(
             yield from climb(high)
 
     return list(climb(options[0]))
+
+
+def embedding_codec(experts: Codec, dense: Codec) -> str:
+    """Eight bits lose too little to matter, unless everything else has as many."""
+    return "int8" if dense.quantized and min(experts.bits, dense.bits) < 8 else "bf16"

@@ -9,7 +9,7 @@ from ktconvert.mapping.keymap import KeyMap, MappedPart
 from ktconvert.sources.source import NIBBLE_TYPES
 from ktformats.codecs import CODECS
 from ktformats.codecs.codec import Codec
-from ktformats.mix import CHOSEN, Key
+from ktformats.mix import CHOSEN, Key, embedding_codec
 from ktformats.pack.layout import dense_file, part_files, shard_file, table_file
 from ktformats.pack.manifest import Encoding
 from ktformats.parts import TensorSpec
@@ -119,11 +119,12 @@ def uniform_recipe(
     In place of INT4, experts get a codec that holds their values exactly, if there is one.
     """
     codecs = {"expert": CODECS[EXPERT_CODECS[to]], "dense": CODECS[dense]}
+    table = CODECS[embedding_codec(*codecs.values())]
     exact = {c.holds: c for c in CODECS.values() if c.holds and keep_nibbles and to == "amxint4"}
 
     def choose(spec: TensorSpec, stored: str) -> Codec:
         if spec.storage == "embedding":
-            return FLOAT_CODECS.get(stored, CODECS["bf16"]) if dense == "bf16" else CODECS["int8"]
+            return table if table.quantized else FLOAT_CODECS.get(stored, table)
         return exact[stored] if spec.experts and stored in exact else codecs[spec.storage]
 
     flags = {"--to": to, "--numa": str(numa), "--dense": dense, "--keep-nibbles": str(keep_nibbles)}

@@ -39,6 +39,7 @@ CORES = 16
     help="The format that a SOURCE's experts would be converted to.  [default: amxint4]",
 )
 @click.option("--dense", type=DENSE_FORMAT, help="The same for its dense layers.  [default: int8]")
+@click.option("--size", type=BYTES, help="In place of --to: the size of its pack, such as 200G.")
 @click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
 @flags(ModelOptions)
 def plan(
@@ -49,6 +50,7 @@ def plan(
     hardware: tuple[Path, ...],
     to: str | None,
     dense: str | None,
+    size: int | None,
     wants_json: bool,
     **values: Any,
 ) -> None:
@@ -65,15 +67,17 @@ def plan(
 
     if ram and hardware:
         raise click.UsageError("Give either --ram or --hardware, not both.")
+    if to and size:
+        raise click.UsageError("Give either --to or --size, not both.")
     if (gpu or cores) and not ram:
         raise click.UsageError("--gpu and --cores describe another machine, so give its --ram too.")
     with user_errors():
         options = take(ModelOptions, values)
         machines = [load_hardware(path) for path in hardware]
         machines += [sized_hardware(ram, gpu, cores or CORES)] if ram else []
-        footprint = read_footprint(model, to, dense, options)
+        footprint = read_footprint(model, to, dense, options, size)
         plans = plan_hosts(footprint, machines, options)
-        if not (to or footprint.files):
+        if not (to or size or footprint.files):
             plans = with_format_note(plans, dense, options, machines)
         hosts = list(map(rates.stated_rates if machines else rates.measured_rates, by_stage(plans)))
         if wants_json:

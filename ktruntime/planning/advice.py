@@ -1,5 +1,6 @@
 """Finds flags, formats or hardware that make a model fit, by planning again with them."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -7,16 +8,21 @@ from functools import cache, partial
 from typing import Any
 
 from ktformats.blocks.state import PAGE, pages_for
+from ktformats.codecs import CODECS
 from ktformats.errors import KtError
 from ktruntime.config.options import ModelOptions
+from ktruntime.config.sizes import BYTES, as_flag
 from ktruntime.hardware.machine import GB, Hardware
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.parallelism import may_choose_gpus, stage_starts
-from ktruntime.planning.plan import USABLE_TOKENS, Plan, RankSpec
+from ktruntime.planning.plan import USABLE_TOKENS, Plan, RankSpec, wanted_context
+from ktruntime.planning.sizing import accuracy_cost, pack_bytes, sized
 
 DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(ModelOptions)}
 FORMAT_FLAGS = {"expert": "--to amx{}", "dense": "--dense {}"}
+WIDE_FORMATS = {name for name, codec in CODECS.items() if codec.bits > 4}
 RAM_MARGIN = 256 << 20  # by which the host's free memory may be lower on the next run
+AGENT_TOKENS = 32768
 WORTH_NAMING = 1.1  # times the context
 MOST_GPUS = MOST_HOSTS = 8
 MORE_GB = range(1, 4096)
@@ -29,6 +35,7 @@ class Change:
     formats: dict[str, str] = field(default_factory=dict)  # by storage class
     hardware: str = ""  # in words
     apply: Callable[[Ranks], Ranks] = list  # changes the hardware, or the number of ranks
+    size: int = 0  # of the pack
 
 
 NO_STREAMING = Change({"gpu_prefill_threshold": 0, "gpu_prefill_tokens": None})
@@ -45,6 +52,9 @@ class Adviser:
         self._hosts = len({rank.host_id for rank in ranks})
         asked = filter(None, (self._options.context, self._options.kv_tokens))
         self._usable = min(USABLE_TOKENS, footprint.model.context, *asked)  # the least context
+        # Converting takes long, so a smaller pack should leave an agent's context room in RAM too.
+        roomy = min(AGENT_TOKENS, wanted_context(footprint.model, self._options))
+        self._roomy = self._usable if ranks[0].gpu else max(self._usable, roomy)
 
     def remedies(self) -> str:
         """A sentence for a plan that does not fit, or nothing if no remedy is found."""
@@ -60,7 +70,11 @@ class Adviser:
         if any(rank.gpu for rank in self._ranks):
             on_cpu = _switch(self._on_cpu())
             found.append(self._mildest(on_cpu) or self._mildest(*settings, kv_cache, on_cpu))
-        found.append(self._mildest(*self._more_memory()))
+        more = self._mildest(*self._more_memory())
+        if more and more[-1].hardware:  # so RAM is short
+            smaller, others = self._smaller_pack(), settings[self._has_wide_experts() :]
+            found.append(self._mildest(smaller) or self._mildest(smaller, *others, kv_cache))
+        found.append(more)
         words = [self._describe(changes) for changes in found if changes]
         return f"It fits with {'; or with '.join(words)}." if words else ""
 
@@ -80,6 +94,8 @@ class Adviser:
             for change in tried:
                 if (longer := self._context_with([change])) > WORTH_NAMING * context:
                     notes[-1] += f" It is {longer:,} with {self._describe([change])}."
+        if min(footprint.expert_bits, default=4) < 4 and not footprint.files:
+            notes.append(f"The pack would have {accuracy_cost(footprint)}.")
         if options.speculate == "auto" and footprint.mtp and not footprint.files:
             mtp = [Change({"speculate": "mtp"})]
             notes.append(
@@ -111,13 +127,13 @@ class Adviser:
 
     def _fits(self, changes: list[Change]) -> bool:
         trials = [*changes, _on_each_rank(_with_margin)], changes
-        return all(self._context_with(trial) >= self._usable for trial in trials)
+        least = self._roomy if any(change.size for change in changes) else self._usable
+        return all(self._context_with(trial) >= least for trial in trials)
 
     def _context_with(self, changes: list[Change]) -> int:
         """0 if the plan is refused."""
-        formats = {storage: name for change in changes for storage, name in change.formats.items()}
         given = {n: DEFAULTS[n] if v is None else v for c in changes for n, v in c.options.items()}
-        footprint, ranks = self._recoded(**formats) if formats else self._footprint, self._ranks
+        footprint, ranks = self._converted(changes), self._ranks
         for change in changes:
             ranks = change.apply(ranks)
         try:
@@ -125,6 +141,12 @@ class Adviser:
             return self._plan(footprint, ranks)[0].context
         except KtError:
             return 0
+
+    def _converted(self, changes: list[Change]) -> Footprint:
+        formats = {storage: name for change in changes for storage, name in change.formats.items()}
+        footprint = self._recoded(**formats) if formats else self._footprint
+        size = max(change.size for change in changes)
+        return sized(footprint, size, "dense" not in formats) if size else footprint
 
     def _describe(self, changes: list[Change]) -> str:
         ranks, options = self._ranks, {n: v for c in changes for n, v in c.options.items()}
@@ -134,6 +156,8 @@ class Adviser:
         if spare_gpus and options.get("device") != "cpu":
             options.setdefault("tensor_parallel_size", self._tensor_size)
         formats = [FORMAT_FLAGS[s].format(f) for c in changes for s, f in c.formats.items()]
+        if size := max(change.size for change in changes):
+            formats.append(f"--size {as_flag(size)} ({accuracy_cost(self._converted(changes))})")
         pieces = [change.hardware for change in changes]
         pieces.append(f"a pack converted with {' '.join(formats)}" if formats else "")
         pieces.append(" ".join(f"{_flag(n)} {v}" for n, v in options.items() if v is not None))
@@ -147,9 +171,9 @@ class Adviser:
     def _settings(self) -> Iterator[Knob]:
         """Those that cost the user most come first, and are the first to be turned back."""
         options, with_gpu = self._options, [rank.options for rank in self._ranks if rank.gpu]
-        if min(self._footprint.expert_bits, default=0) > 4:
+        if self._has_wide_experts():
             yield _switch(Change(formats={"expert": "int4"}))
-        if "int4" not in (dense := self._footprint.formats("dense")):
+        if set(dense := self._footprint.formats("dense")) <= WIDE_FORMATS:
             lighter = ["int4"] if "int8" in dense else ["int8", "int4"]
             yield lighter, lambda name: Change(formats={"dense": name})
         yield _option("chunk_size", range((options.chunk_size - 1) // PAGE * PAGE, 0, -PAGE))
@@ -170,6 +194,16 @@ class Adviser:
         if ratios := [o.gpu_experts_ratio for o in with_gpu if o.gpu_experts_ratio]:
             thousandths = range(int(1000 * max(ratios)), -1, -1)
             yield _option("gpu_experts_ratio", [n / 1000 for n in thousandths])
+
+    def _has_wide_experts(self) -> bool:
+        return min(self._footprint.expert_bits, default=0) > 4
+
+    def _smaller_pack(self) -> Knob:
+        """In steps of 1%, as they are typed."""
+        most, least = pack_bytes(self._footprint), pack_bytes(sized(self._footprint, 0))
+        steps = range(1, int(math.log(least / most, 0.99)))
+        sizes = [BYTES(as_flag(int(most * 0.99**step))) for step in steps]
+        return sizes, lambda size: Change(size=size)
 
     def _smaller_cache(self) -> Knob:
         given = {"context": self._options.context or 0, "kv_tokens": self._options.kv_tokens or 0}

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ktformats.codecs import CODECS
 from ktformats.errors import KtError
-from ktruntime.config.options import ModelOptions
+from ktruntime.config.options import TRELLISES, ModelOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.plan import RankSpec
 
@@ -68,7 +69,9 @@ def _check_options(footprint: Footprint, options: ModelOptions) -> None:
     if options.deferred_experts >= router.top_k:
         raise KtError(f"For this model, --deferred-experts can be at most {router.top_k - 1}.")
     if expected := options.expect_format:
-        formats = " and ".join(f"amxint{bits}" for bits in footprint.expert_bits)
+        codecs = (CODECS[name] for name in footprint.formats("expert"))
+        flags = {c.name if c.name in TRELLISES else f"amxint{c.bits}" for c in codecs}
+        formats = " and ".join(sorted(flags))
         if formats != expected:
             raise KtError(
                 f"The experts are {formats}, not {expected}. "

@@ -13,6 +13,7 @@ from ktformats.blocks.dense import PROJECTIONS
 from ktformats.blocks.state import Paged
 from ktformats.codecs import CODECS
 from ktformats.codecs.tiles import BLOCK, blocks, deal
+from ktformats.mix import embedding_codec
 from ktformats.pack.manifest import Encoding
 from ktformats.pack.reader import Pack
 from ktformats.partition import Partition
@@ -77,8 +78,11 @@ class Footprint:
         """The same model with other formats, by storage class, as the converter would choose."""
         if formats.get("expert") == "int4":
             formats["expert"] = self.model.released_codec or "int4"
-        if "dense" in formats:
-            formats["embedding"] = "bf16" if formats["dense"] == "bf16" else "int8"
+        products = (
+            CODECS[formats.get(storage) or max(self.formats(storage), default="int8")]
+            for storage in ("expert", "dense")
+        )
+        formats["embedding"] = embedding_codec(*products)
         new = {storage: Encoding(format=format) for storage, format in formats.items()}
         specs = _specs(self.with_mtp().parts)
         changed = {(s.part, s.role): new[s.storage] for s in specs if s.storage in new}

@@ -21,11 +21,16 @@ from ktruntime.common.pack_cache import Formats
 from ktruntime.config.options import ModelOptions
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.formats import footprint_in
+from ktruntime.planning.sizing import sized_or_refused
 from ktruntime.planning.yarn import extended_model, extended_pack
 
 
 def read_footprint(
-    location: str, to: str | None, dense: str | None, options: ModelOptions | None = None
+    location: str,
+    to: str | None,
+    dense: str | None,
+    options: ModelOptions | None = None,
+    size: int | None = None,
 ) -> Footprint:
     formats, options = Formats(to, dense), options or ModelOptions()
     path, whole = Path(location), options.needs_whole_pack
@@ -36,12 +41,14 @@ def read_footprint(
             with suppress(UnreachableError):  # a cached checkpoint is planned offline too
                 fetch_manifest(hub_id[1], path.name)
     if is_pack(path):
-        if any(formats):
+        if any(formats) or size:
             raise KtError(
-                f"{location} is a pack, whose formats are fixed. Leave out --to and --dense."
+                f"{location} is a pack, whose formats are fixed. "
+                "Leave out --to, --dense and --size."
             )
         return Footprint.of_pack(extended_pack(Pack(path, whole), options))
-    return footprint_in(extended_model(_config(path), options), formats)
+    footprint = footprint_in(extended_model(_config(path), options), formats)
+    return sized_or_refused(footprint, size, not dense) if size else footprint
 
 
 def _config(path: Path) -> dict[str, Any]:

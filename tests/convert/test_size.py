@@ -50,10 +50,10 @@ def source(checkpoint):
 
 @pytest.fixture(scope="module")
 def mixed(source, text, scratch):
-    """A pack with about 4 bits a weight, and the size that it was given."""
-    weights = sum(each.numel() for each in source[1].parameters())
-    convert(source[0], folder := scratch() / "pack", numa=3, size=weights // 2, calibrate=text)
-    return folder, weights // 2
+    """A pack with 3.5 bits a weight, and the size that it was given."""
+    size = sum(each.numel() for each in source[1].parameters()) * 7 // 16
+    convert(source[0], folder := scratch() / "pack", numa=3, size=size, calibrate=text)
+    return folder, size
 
 
 def formats(folder):
@@ -141,7 +141,7 @@ def test_a_matrix_with_little_effect_measures_as_insensitive(source, tmp_path):
         (("--to", "trellis3", "--no-calibrate"), False),
         (("--to", "trellis4"), False),
         (("--to", "amxint8", "--dense", "trellis2"), True),
-        (("--size", "1.5M"), True),
+        (("--size", "900K"), True),
         (("--size", "1G"), False),
     ],
 )

@@ -34,7 +34,7 @@ class Attempt:
         nodes = [{"cores": 16, "free_gb": free} for free in self.ram]
         gpus = [{"free_gb": free} for free in self.gpus]
         hosts = [parse_hardware({"nodes": nodes, "gpus": gpus}, "test")] * self.hosts
-        source = footprint(self.model, values["to"], values["dense"])
+        source = footprint(self.model, values["to"], values["dense"], None, values["size"])
         plans = plan_hosts(source, hosts, options := take(ModelOptions, values))
         shown = as_json(plans, [None] * plans[0].partition.stages, options)
         for rank in shown["ranks"]:
@@ -63,7 +63,8 @@ class Attempt:
             else:
                 flags = " ".join(map(" ".join, re.findall(FLAG, piece)))
                 assert flags, f"Nothing to follow in {piece!r}"
-                new = replace(new, flags=f"{new.flags} {flags}")
+                kept = re.sub(r"--to \S+", "", new.flags) if "--size" in flags else new.flags
+                new = replace(new, flags=f"{kept} {flags}")
         return new
 
 
@@ -123,6 +124,15 @@ def test_no_flag_makes_up_for_missing_ram(glm):
     assert attempt.following(hosts).plan() and attempt.following(memory).plan()
     assert attempt.following(memory).ram[0] < 415
     assert "on the host" in (both := glm(128, (12,)).refusal()) and "on cuda:0" in both
+
+
+def test_too_little_ram_gets_the_largest_size_that_fits(shared_models):
+    attempt = Attempt(str(shared_models / "DeepSeek-R1"), (240,), (32,))
+    (way,) = (way for way in ways(attempt.refusal()) if "--size" in way)
+    size, bits, times = re.search(r"--size (\d+)G \((\S+)-bit .* about (\S+) times", way).groups()
+    assert 2.8 < float(bits) < 3.2 and 3 < float(times) < 5  # each bit is a factor of four
+    assert not attempt.following(way).plan()["mapped_bytes"]
+    assert attempt.following(f"--size {int(size) + 8}G").plan()["mapped_bytes"]
 
 
 def test_auto_streams_only_where_there_is_room(glm):

@@ -151,9 +151,7 @@ def test_a_stage_gets_only_layers_that_all_its_ranks_have(model):
     assert layers(plans[::2]) == [(0, 5), (5, 24)]
     with pytest.raises(KtError, match=r"Stage 1 \(rank 3\) lacks .* layer-\{020..023\}\.\*\. Copy"):
         storing(footprint, ranks, range(5), range(5), range(2, 24), range(2, 20))
-    with pytest.raises(
-        KtError, match=r"Stage 0 \(rank 0\) lacks .* embedding\.\* layer-000\.\* head"
-    ):
+    with pytest.raises(KtError, match=r"Stage 0 \(rank 0\) lacks .* files layer-000\.\* head"):
         storing(footprint, ranks, range(1, 24), range(24), range(24), range(24))
 
 
