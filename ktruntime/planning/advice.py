@@ -14,6 +14,7 @@ from ktruntime.config.options import ModelOptions
 from ktruntime.config.sizes import BYTES, as_flag
 from ktruntime.hardware.machine import GB, Hardware
 from ktruntime.planning.footprint import Footprint
+from ktruntime.planning.mapping import MAPPED_PAGES
 from ktruntime.planning.parallelism import may_choose_gpus, stage_starts
 from ktruntime.planning.plan import USABLE_TOKENS, Plan, RankSpec, wanted_context
 from ktruntime.planning.sizing import accuracy_cost, pack_bytes, sized
@@ -22,7 +23,6 @@ DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(ModelOpti
 FORMAT_FLAGS = {"expert": "--to amx{}", "dense": "--dense {}"}
 WIDE_FORMATS = {name for name, codec in CODECS.items() if codec.bits > 4}
 RAM_MARGIN = 256 << 20  # by which the host's free memory may be lower on the next run
-AGENT_TOKENS = 32768
 WORTH_NAMING = 1.1  # times the context
 MOST_GPUS = MOST_HOSTS = 8
 MORE_GB = range(1, 4096)
@@ -53,7 +53,7 @@ class Adviser:
         asked = filter(None, (self._options.context, self._options.kv_tokens))
         self._usable = min(USABLE_TOKENS, footprint.model.context, *asked)  # the least context
         # Converting takes long, so a smaller pack should leave an agent's context room in RAM too.
-        roomy = min(AGENT_TOKENS, wanted_context(footprint.model, self._options))
+        roomy = min(MAPPED_PAGES * PAGE, wanted_context(footprint.model, self._options))
         self._roomy = self._usable if ranks[0].gpu else max(self._usable, roomy)
 
     def remedies(self) -> str:

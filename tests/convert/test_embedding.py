@@ -34,10 +34,11 @@ def twice(checkpoint, tiny_pack, output):
 
 
 @pytest.mark.parametrize(
-    ("dense", "format", "version"), [("int8", "int8", 4), ("int4", "int8", 4), ("bf16", "bf16", 1)]
+    ("to", "dense", "format", "version"),
+    [("amxint4", "int8", "int8", 4), ("amxint8", "int8", "bf16", 1), ("amxint4", "bf16", "bf16", 1)],
 )
-def test_the_format_of_an_embedding(tiny_pack, dense, format, version):
-    pack = Pack(tiny_pack("deepseek_v3", dense=dense, mtp="own"))
+def test_the_format_of_an_embedding(tiny_pack, to, dense, format, version):
+    pack = Pack(tiny_pack("deepseek_v3", to, dense=dense, mtp="own"))
     tables = (
         pack.records["embedding"].encodings["embedding"],
         pack.records["mtp-000"].encodings["mtp_embedding"],
