@@ -37,11 +37,15 @@ def draw_depths(
     from matplotlib.figure import Figure
 
     figure = Figure((3.6 * len(results) + 1, 6), layout="constrained")
+    everyone = list(dict.fromkeys(engine for engines in results.values() for engine in engines))
     grid = figure.subplots(2, len(results), squeeze=False, sharex=True)
     for index, (work, row) in enumerate(zip(("prefill", "decode"), grid)):
         for axes, (name, engines) in zip(row, results.items()):
             for engine, rates in engines.items():
-                axes.plot(list(rates), [both[index] for both in rates.values()], "o-", label=engine)
+                style = f"C{everyone.index(engine)}o-"
+                axes.plot(
+                    list(rates), [both[index] for both in rates.values()], style, label=engine
+                )
             axes.set(title=f"{name}, {work}", ylim=0, xlabel="tokens of context" * index)
             axes.legend(fontsize=8)
     figure.suptitle(title, fontsize=10)

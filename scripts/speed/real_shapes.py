@@ -64,6 +64,8 @@ class Writer(gguf.GGUFWriter):
         blocks = blocks.reshape(-1, size).copy()
         if kind == Type.Q8_0:
             blocks[:, :2] = np.float16([spread / 74]).view(np.uint8)
+        elif kind == Type.Q4_0:
+            blocks[:, :2] = np.float16([spread / 4.6]).view(np.uint8)
         elif kind == Type.MXFP4:
             blocks[:, 0] = 127 + round(np.log2(spread / 2.9))
         else:
@@ -81,7 +83,7 @@ class Writer(gguf.GGUFWriter):
         self.add_rope_freq_base(10000.0)
         self.add_layer_norm_rms_eps(1e-6)
         self.add_vocab_size(VOCAB)
-        _tokenizer(self, tokenizer_rule)
+        add_tokenizer(self, tokenizer_rule)
         table = self.random.standard_normal((VOCAB, hidden)).astype("f2")
         self.add_tensor("token_embd.weight", table)
         self.matrix("output", VOCAB, hidden)
@@ -94,7 +96,7 @@ class Writer(gguf.GGUFWriter):
         self.close()
 
 
-def _tokenizer(out: Writer, rule: str) -> None:
+def add_tokenizer(out: Writer, rule: str) -> None:
     alphabet = sorted(ByteLevel.alphabet())
     pairs = [(a, b) for a in alphabet for b in alphabet][: VOCAB - len(alphabet) - 1]
     out.add_tokenizer_model("gpt2")
