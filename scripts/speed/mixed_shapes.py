@@ -33,6 +33,10 @@ def _under(prefix: str, **keys: Any) -> Keys:
     return {f"{prefix}.{key}": value for key, value in keys.items()}
 
 
+def _in_layers(layers: int, *stems: str) -> tuple[str, ...]:
+    return tuple(f"blk.{layer}.{stem}.weight" for layer in range(layers) for stem in stems)
+
+
 def _decoder(layers: int, hidden: int, width: int, top_k: int, **more: Any) -> Keys:
     return {
         "block_count": layers,
@@ -117,6 +121,9 @@ PERIODS = {
             **_under("hyper_connection", count=4, low_rank=320),
             "attention.compress_ratios": [0, 0, 0, 4],
         },
+        _in_layers(
+            4, "attn_qkv_gate", "ssm_beta_alpha", "hc_attn_down_inject", "hc_ffn_down_inject"
+        ),
     ),
     "GLM-5.3-Flash": Period(
         "glm5-next",
@@ -158,7 +165,7 @@ PERIODS = {
             **_under("rope", dimension_count=512, dimension_count_swa=256),
             "embedding_length_per_layer_input": 0,
         },
-        tuple(f"blk.{layer}.ffn_gate_up_exps.weight" for layer in range(6)),
+        _in_layers(6, "ffn_gate_up_exps"),
     ),
 }
 
