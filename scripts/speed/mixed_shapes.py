@@ -156,7 +156,7 @@ PERIODS = {
     ),
     "Gemma-4-26B-A4B": Period(
         "gemma4",
-        "default",
+        "qwen2",  # its own is not byte-level
         {
             **_decoder(6, 2816, 704, 8, feed_forward_length=2112, final_logit_softcapping=30.0),
             **_attention(16, [8] * 5 + [2], 512, key_length_swa=256, value_length_swa=256),
