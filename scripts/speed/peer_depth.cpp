@@ -2,11 +2,13 @@
 //
 // It takes the peer's own flags. For each line "DEPTH TOKENS STEPS" of its input, it runs that many
 // steps of that many tokens after DEPTH others, and prints "rate TOKENS_A_SECOND".
+// If WINDOWS names a file of token ids, it writes their logits beside that file instead.
 
 #include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <cstring>
+#include <fstream>
 #include <iostream>
 #include <random>
 #include <set>
@@ -106,6 +108,30 @@ double rate(llama_context *context, int depth, int tokens, int steps) {
     return tokens * done / seconds;
 }
 
+// Those of the second half of each window.
+void write_logits(llama_context *context, const std::string &path) {
+    constexpr int WINDOW = 512;
+    const llama_model *model = llama_get_model(context);
+    const int vocab = llama_vocab_n_tokens(llama_model_get_vocab(model));
+    std::ifstream ids(path, std::ios::binary);
+    std::ofstream out(path + ".logits", std::ios::binary);
+    llama_batch batch = llama_batch_init(WINDOW, 0, 1);
+    batch.n_tokens = WINDOW;
+    while (ids.read(reinterpret_cast<char *>(batch.token), WINDOW * sizeof *batch.token)) {
+        start_at(context, 0);
+        stop = Stop::NEVER;
+        for (int i = 0; i < WINDOW; i++) {
+            batch.pos[i] = i;
+            batch.n_seq_id[i] = 1;
+            batch.seq_id[i][0] = 0;
+            batch.logits[i] = i >= WINDOW / 2;
+        }
+        if (llama_decode(context, batch)) throw std::runtime_error("llama_decode failed");
+        for (int i = WINDOW / 2; i < WINDOW; i++)
+            out.write(reinterpret_cast<char *>(llama_get_logits_ith(context, i)), 4 * vocab);
+    }
+}
+
 int main(int argc, char **argv) {
 #ifdef IK
     gpt_params params;
@@ -125,6 +151,7 @@ int main(int argc, char **argv) {
     llama_context *context = loaded->context();
 #endif
     if (!context) return 1;
+    if (const char *path = std::getenv("WINDOWS")) return write_logits(context, path), 0;
     std::cout << "\nrate 0" << std::endl;  // it has loaded
     for (int depth, tokens, steps; std::cin >> depth >> tokens >> steps;) {
         const double result = rate(context, depth, tokens, steps);

@@ -35,7 +35,11 @@ def twice(checkpoint, tiny_pack, output):
 
 @pytest.mark.parametrize(
     ("to", "dense", "format", "version"),
-    [("amxint4", "int8", "int8", 4), ("amxint8", "int8", "bf16", 1), ("amxint4", "bf16", "bf16", 1)],
+    [
+        ("amxint4", "int8", "int8", 4),
+        ("amxint8", "int8", "bf16", 1),
+        ("amxint4", "bf16", "bf16", 1),
+    ],
 )
 def test_the_format_of_an_embedding(tiny_pack, to, dense, format, version):
     pack = Pack(tiny_pack("deepseek_v3", to, dense=dense, mtp="own"))
