@@ -31,9 +31,13 @@ std::set<ggml_tensor *> caches;
 std::mt19937 draw;
 
 // A cache is reached through views, and lies neither with the weights nor with the activations.
+// ik_llama.cpp marks its compressed caches as activations, but gives each a buffer of its own.
 void note_cache(ggml_tensor *tensor) {
-    if (tensor && tensor->type == GGML_TYPE_F16 && tensor->buffer &&
-        ggml_backend_buffer_get_usage(tensor->buffer) == GGML_BACKEND_BUFFER_USAGE_ANY)
+    if (!tensor || tensor->type != GGML_TYPE_F16 || !tensor->buffer) return;
+    const auto usage = ggml_backend_buffer_get_usage(tensor->buffer);
+    const bool alone = ggml_backend_buffer_get_size(tensor->buffer) < ggml_nbytes(tensor) + 256;
+    if (usage == GGML_BACKEND_BUFFER_USAGE_ANY ||
+        (usage == GGML_BACKEND_BUFFER_USAGE_COMPUTE && alone))
         caches.insert(tensor);
 }
 
