@@ -19,11 +19,10 @@ Key = tuple[str, str]  # a part's name, and a role
 CHOSEN = "expert", "dense", "embedding"  # the storage classes that have a choice
 LADDER = [CODECS[name] for name in ("trellis2", "trellis3", "trellis4", "int8")]
 KEPT_ERROR = 0.03  # of a 4-bit source's levels in INT4, whose steps are coarser than the source's
-# Of a layer's matrix, or of all its experts' together, as measured on Granite. Dense ones that it
-# lacks count as `v`: they are small, and every token passes them.
-BY_ROLE = {"gate": 1.0, "up": 1.0, "down": 1.0, "q": 1.0, "k": 2.0, "o": 2.0}
-OTHER_DENSE = 4.0
-BY_TABLE = {"head": 0.5, "embedding": 0.25}  # for each layer of the model
+# Of a layer's matrix, or of all its experts' together, from the KL divergence that each gives
+# Granite in 3 bits. Dense ones that it lacks count as `v`, the most sensitive.
+BY_ROLE = {"gate": 0.5, "up": 0.5, "down": 1.0, "q": 0.5, "k": 0.5, "v": 2.0, "o": 1.0}
+BY_TABLE = {"head": 1.0, "embedding": 0.5}  # for each layer of the model
 DRAFTS = 0.1  # an MTP layer changes no output, only how many drafts are accepted
 
 
@@ -37,10 +36,11 @@ def usual_sensitivities(model: Architecture, specs: Iterable[TensorSpec]) -> dic
     def of(spec: TensorSpec) -> float:
         kind, _, index = spec.part.partition("-")
         if spec.role in BY_TABLE:
-            return BY_TABLE[spec.role] * len(model.layers)
-        own = BY_ROLE.get(spec.role, OTHER_DENSE)
-        if kind == "layer":  # an early layer's error passes through more of the model
-            return own * (1.5 - int(index) / len(model.layers))
+            own = sum(BY_TABLE.values()) if model.tied_head else BY_TABLE[spec.role]
+            return own * len(model.layers)
+        own = BY_ROLE.get(spec.role, BY_ROLE["v"])
+        if kind == "layer":  # the first and the last matter most
+            return own * (0.75 + 3 * ((int(index) + 0.5) / len(model.layers) - 0.55) ** 2)
         return own * DRAFTS if kind == "mtp" else own
 
     return {(spec.part, spec.role): of(spec) for spec in specs if spec.storage in CHOSEN}

@@ -87,8 +87,9 @@ class Peer:
         unfinished = file.with_suffix(".part")
         if not importance.exists():
             flags = "-m", self.f16, "-f", BUILT_IN, "-c", WINDOW, "-t", self.threads, "--no-ppl"
-            old_form = () if is_ik else ("--output-format", "dat")  # which both read
-            self._run(programs / "llama-imatrix", *flags, *old_form, "-o", unfinished)
+            # Both read the older format. ik_llama.cpp's fused experts crash this program.
+            own = ("-no-fmoe",) if is_ik else ("--output-format", "dat")
+            self._run(programs / "llama-imatrix", *flags, *own, "-o", unfinished)
             unfinished.rename(importance)
         if not file.exists():
             files = "--imatrix", importance, self.f16, unfinished

@@ -8,7 +8,11 @@ import pytest
 from gpu.records import record
 from gpu.setup import Setup
 
-TESTS = "tests/runtime/backends/cuda", "tests/runtime/backends/test_operations.py"
+TESTS = (
+    "tests/runtime/backends/cuda",
+    "tests/runtime/backends/test_operations.py",
+    "tests/convert/calibration/test_rounding.py",
+)
 MOST_WORKERS = 8  # each has a CUDA context of its own
 REHEARSED = "test_strategies or (test_an_operation and moe)"  # all are still imported
 

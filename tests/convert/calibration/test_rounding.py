@@ -113,3 +113,8 @@ def test_without_a_gpu_only_asking_for_one_is_an_error():
     assert choose_device("auto", {"trellis2"}) is CPU
     with pytest.raises(KtError, match=r"torch sees none\. Give --device cpu"):
         choose_device("cuda", {"trellis2"})
+
+
+@pytest.mark.skipif(not REAL_GPU, reason="it needs a GPU")
+def test_a_real_gpu_passes_its_check():
+    assert choose_device("cuda", {codec.name for codec in (INT4, *TRELLISES)}).searches

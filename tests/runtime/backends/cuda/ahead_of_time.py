@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from itertools import cycle
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from ktconvert.calibration.triton.trellis import round_panel
 from ktformats.blocks.dense import SWIGLU, Activation
 from ktformats.blocks.hyper import HyperConnection
 from ktformats.blocks.moe import Router
@@ -143,6 +145,13 @@ def collect(target):
     settings = bias[None, None], bias[:3], bias, HyperConnection(4), 1e-6
     kernels.mix_streams(streams, empty(1, 7168), kernels.weigh_streams(streams, *settings)[1])
     attention_launches.collect(kernels)
+    floats = partial(empty, dtype=torch.float32)
+    for bits in (4, 3, 2):  # the converter's search
+        kernels.launch(
+            round_panel, (128,), columns=floats(128, 2048), rows=2048, carry=floats(128, 128),
+            levels=floats(4096), choices=empty(128, dtype=torch.int8),
+            codes=empty(128, dtype=torch.uint8), BITS=bits, SEAM=16,
+        )  # fmt: skip
     return {launch.variant: launch for launch in kernels.launch.launches}.values()
 
 
