@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from statistics import median
 
 from ktconvert.mapping.keymap import KeyMap
 from ktconvert.mapping.recipe import Recipe, can_keep, stored_types
@@ -13,6 +14,8 @@ from ktformats.mix import Key, choose_codecs, size_in, usual_sensitivities
 from ktformats.parts import TensorSpec
 from ktruntime.config.sizes import as_flag
 
+PLAIN = 2  # the loss of a table, which calibration leaves alone, over that of other matrices
+
 
 def sized_recipe(
     keymap: KeyMap, size: int, base: Recipe, dense: bool, measured: Mapping[Key, float] = {}
@@ -21,7 +24,8 @@ def sized_recipe(
     every = [spec for mapped in keymap.parts for spec in mapped.part.tensors.values()]
     usual = usual_sensitivities(keymap.architecture, (s for s in every if dense or s.experts))
     specs = [spec for spec in every if (spec.part, spec.role) in usual]
-    sensitivities, keeping = _blend(usual, measured), _keeping(keymap) if base.keep_nibbles else {}
+    sensitivities = _blend(usual, measured, keymap.architecture.tied_head)
+    keeping = _keeping(keymap) if base.keep_nibbles else {}
     flags = base.flags | {"--to": "", "--size": str(size)} | ({"--dense": ""} if dense else {})
     remix = partial(sized_recipe, keymap, size, base, dense)
     room, others = size, _other_files(keymap, base.shards)
@@ -43,11 +47,19 @@ def _chosen(codecs: Mapping[Key, Codec], base: Recipe, spec: TensorSpec, stored:
     return codecs.get((spec.part, spec.role)) or base.choose(spec, stored)
 
 
-def _blend(usual: dict[Key, float], measured: Mapping[Key, float]) -> dict[Key, float]:
-    """What the text did not reach, such as an indexer, keeps its usual share."""
-    known = {key: value for key, value in measured.items() if key in usual and value > 0}
-    scale = sum(usual[key] for key in known) / sum(known.values()) if known else 1
-    return usual | {key: scale * value for key, value in known.items()}
+def _blend(usual: dict[Key, float], measured: Mapping[Key, float], tied: bool) -> dict[Key, float]:
+    """Meets the measurement half way: a layer's output overstates the first and the last layers.
+
+    What the text did not reach, such as an indexer, keeps its usual share.
+    """
+    ratios = {key: value / usual[key] for key, value in measured.items() if key in usual and value}
+    if not ratios:
+        return usual
+    middle, plain = median(ratios.values()), ("embedding", "head" if tied else "")
+    return {
+        key: value * (ratios.get(key, middle) / middle) ** 0.5 * (PLAIN if key[1] in plain else 1)
+        for key, value in usual.items()
+    }
 
 
 def _keeping(keymap: KeyMap) -> dict[Key, Codec]:
