@@ -47,7 +47,7 @@ def cached_pack(source: str, asked: Formats, options: ModelOptions) -> Path:
             log.info(
                 "Each download is deleted once it is converted; at most %s waits.", human(peak)
             )
-        conversion.run(options.threads)
+        conversion.run(options.threads, "cpu" if options.device == "cpu" else "auto")
         log.info("The next start skips this. `ktruntime cache` lists and removes such packs.")
         return folder
 

@@ -141,13 +141,12 @@ class Conversion:
         return CPU
 
     def _measure(self, work: Workspace, texts: list[list[int]], threads: int) -> None:
-        """Mixes the codecs anew. A resumed conversion reads what the first start has measured."""
+        """Mixes the codecs anew. A resumed conversion keeps the mix of its finished parts."""
         if not (self.recipe.remix and texts):
             return
-        if self._staging:
+        if self._staging and not work.sensitivities:
             log.info("With --low-disk, codecs are chosen by the usual sensitivity of each matrix.")
-            return
-        if not work.sensitivities:
+        elif not (work.sensitivities or work.parts):
             with (
                 worker_threads(threads) as pool,
                 closing(self.downloads().fetched_parts()) as parts,

@@ -18,7 +18,6 @@ from ktformats.parts import TensorSpec
 Key = tuple[str, str]  # a part's name, and a role
 CHOSEN = "expert", "dense", "embedding"  # the storage classes that have a choice
 LADDER = [CODECS[name] for name in ("trellis2", "trellis3", "trellis4", "int8")]
-KEPT_ERROR = 0.03  # of a 4-bit source's levels in INT4, whose steps are coarser than the source's
 # Of a layer's matrix, or of all its experts' together, from the KL divergence that each gives
 # Granite in 3 bits. Dense ones that it lacks count as `v`, the most sensitive.
 BY_ROLE = {"gate": 0.5, "up": 0.5, "down": 1.0, "q": 0.5, "k": 0.5, "v": 2.0, "o": 1.0}
@@ -44,6 +43,11 @@ def usual_sensitivities(model: Architecture, specs: Iterable[TensorSpec]) -> dic
         return own * DRAFTS if kind == "mtp" else own
 
     return {(spec.part, spec.role): of(spec) for spec in specs if spec.storage in CHOSEN}
+
+
+def kept_error(codec: Codec) -> float:
+    """With a source's own levels. INT4's steps are coarser than any source's."""
+    return 0 if codec.holds else 0.03
 
 
 def size_in(codec: Codec, spec: TensorSpec) -> int:
@@ -84,7 +88,7 @@ def _ladder(
     keys = [(spec.part, spec.role) for spec in specs]
     errors = [(codec, codec.usual_error) for codec in LADDER]
     if len(kept := {keeping.get(key) for key in keys}) == 1 and (codec := kept.pop()):
-        errors.append((codec, 0 if codec.holds else KEPT_ERROR))
+        errors.append((codec, kept_error(codec)))
     weight = sum(sensitivities[key] for key in keys)
     options = [Option(sum(size_in(c, s) for s in specs), weight * e**2, c) for c, e in errors]
 

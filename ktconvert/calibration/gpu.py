@@ -43,10 +43,10 @@ class Gpu(Device):
         try:
             with lane():
                 yield
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:  # cuBLAS, too, may run out of memory
             raise KtError(
-                "The GPU ran out of memory. Run the same command with --device cpu, which goes on "
-                "where this one stopped."
+                f"Rounding on the GPU failed ({str(error).splitlines()[0]}). Run the same command "
+                "with --device cpu, which goes on where this one stopped."
             ) from None
         finally:
             self._lanes.put(lane)
@@ -89,7 +89,9 @@ def check_against_cpu(gpu: Device, codec: Codec) -> None:
 
 def choose_device(name: str, codecs: Set[str]) -> Device:
     """`name` is auto, cpu or cuda. `codecs` are those that it will round to."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    # A GPU that leaves the rounding itself to the CPU would keep most of its workers waiting.
+    searched = codecs & {codec.name for codec in TRELLISES}
+    if name == "cpu" or (name == "auto" and not (searched and torch.cuda.is_available())):
         return CPU
     try:
         if not torch.cuda.is_available():
@@ -100,6 +102,8 @@ def choose_device(name: str, codecs: Set[str]) -> Device:
             raise KtError(f"it has only {free / 1e9:.1f} GB free")
         streams = [torch.cuda.Stream(index) for _ in range(min(MOST_LANES, free // LANE_BYTES - 1))]
         gpu = Gpu(torch.device("cuda", index), [partial(_in_stream, each) for each in streams])
+        if searched - gpu.searches:
+            raise KtError("the trellis search needs Triton (pip install triton)")
         for codec in sorted(codecs):
             check_against_cpu(gpu, CODECS[codec])
     except Exception as error:  # Triton and the driver have no one class for what they lack

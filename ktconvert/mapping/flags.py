@@ -20,7 +20,8 @@ def recipe_from_flags(
     size: int | None = None,
     calibrate: Path | bool | None = None,
 ) -> Callable[[KeyMap], Recipe]:
-    """`calibrate` is a text, False, or None for the default. A bad text is refused at once."""
+    """`calibrate` is a text, a switch, or None for the default. A bad text is refused at once."""
+    calibrate = BUILT_IN if calibrate is True else calibrate
     given = read_calibration_text(calibrate) if isinstance(calibrate, Path) else None
 
     def build(keymap: KeyMap, text: str | None = given) -> Recipe:

@@ -14,6 +14,7 @@ from ktformats.mix import Key, choose_codecs, size_in, usual_sensitivities
 from ktformats.parts import TensorSpec
 from ktruntime.config.sizes import as_flag
 
+ROUNDOFF = 1e-8  # a sensitivity below this is that of a matrix which changed nothing
 PLAIN = 2  # the loss of a table, which calibration leaves alone, over that of other matrices
 
 
@@ -52,7 +53,7 @@ def _blend(usual: dict[Key, float], measured: Mapping[Key, float], tied: bool) -
 
     What the text did not reach, such as an indexer, keeps its usual share.
     """
-    ratios = {key: value / usual[key] for key, value in measured.items() if key in usual and value}
+    ratios = {key: measured[key] / usual[key] for key in usual if measured.get(key, 0) > ROUNDOFF}
     if not ratios:
         return usual
     middle, plain = median(ratios.values()), ("embedding", "head" if tied else "")

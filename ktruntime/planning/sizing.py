@@ -3,9 +3,10 @@
 from dataclasses import replace
 from math import prod
 
+from ktformats.blocks.dense import PROJECTIONS
 from ktformats.codecs import CODECS
 from ktformats.errors import KtError
-from ktformats.mix import choose_codecs, size_in, usual_sensitivities
+from ktformats.mix import Key, choose_codecs, kept_error, size_in, usual_sensitivities
 from ktformats.pack.manifest import Encoding
 from ktformats.parts import TensorSpec
 from ktruntime.config.sizes import as_flag
@@ -17,7 +18,7 @@ def _specs(footprint: Footprint) -> list[TensorSpec]:
 
 
 def pack_bytes(footprint: Footprint) -> int:
-    """Without the tokenizer and the files' headers."""
+    """Without the tokenizer, the files' headers and the scales that each further shard repeats."""
     encodings = footprint.encodings
     return sum(size_in(encodings[s.part, s.role].codec, s) for s in _specs(footprint))
 
@@ -37,7 +38,7 @@ def sized(footprint: Footprint, size: int, dense: bool = True) -> Footprint:
 
 def sized_or_refused(footprint: Footprint, size: int, dense: bool) -> Footprint:
     if (least := pack_bytes(result := sized(footprint, size, dense))) > size:
-        raise KtError(f"With 2 bits a weight, this model needs --size {as_flag(least)}.")
+        raise KtError(f"This model takes at least {as_flag(least)}, with 2 bits. Raise --size.")
     return result
 
 
@@ -45,12 +46,18 @@ def accuracy_cost(footprint: Footprint) -> str:
     """An estimate from the codecs' errors. Calibration and the model's size change the rest."""
     specs = _specs(footprint)
     usual = usual_sensitivities(footprint.model, specs)
-    rounded = replace(footprint, model=replace(footprint.model, released_codec=""))
+
+    def error(each: Footprint, key: Key) -> float:
+        codec = each.encodings[key].codec
+        kept = codec.name == each.model.released_codec and key[1] in PROJECTIONS
+        return kept_error(codec) if kept else codec.usual_error
+
     own, int4 = (
-        sum(value * each.encodings[key].codec.usual_error ** 2 for key, value in usual.items())
-        for each in (footprint, rounded.recoded(expert="int4", dense="int8"))
+        sum(value * error(each, key) ** 2 for key, value in usual.items())
+        for each in (footprint, footprint.recoded(expert="int4", dense="int8"))
     )
+    times = f"{own / int4:,.{0 if own > 10 * int4 else 1}f}"
     experts = [spec for spec in specs if spec.experts]
     stored = sum(size_in(footprint.encodings[s.part, s.role].codec, s) for s in experts)
     bits = 8 * stored / sum(spec.experts * prod(spec.shape) for spec in experts)
-    return f"{bits:.1f}-bit experts, with about {own / int4:.2g} times amxint4's KL divergence"
+    return f"{bits:.1f}-bit experts, with about {times} times amxint4's KL divergence"

@@ -134,6 +134,18 @@ def test_a_matrix_with_little_effect_measures_as_insensitive(source, tmp_path):
     assert after["layer-001", "down"] > 0.5 * before["layer-001", "down"]
 
 
+def test_round_off_does_not_make_a_matrix_insensitive(source):
+    """An indexer that chooses every token of a short window measures about 1e-12."""
+    keymap = open_keymap(source[0])
+    recipe, layer = recipe_from_flags(size=1_500_000)(keymap), keymap.parts[1]
+    others = {("layer-000", role): 1.0 for role in "qko"}
+    bits = [
+        recipe.remix(others | {("layer-000", "v"): value}).codecs(layer)["v"].bits
+        for value in (0, 1e-12, 1e-6)
+    ]
+    assert bits[0] == bits[1] > bits[2]
+
+
 @pytest.mark.parametrize(
     ("flags", "calibrates"),
     [

@@ -102,4 +102,9 @@ def _released_codec(values: dict[str, Any]) -> str:
             words[0] = str(module.get("quant_algo")).lower().removeprefix("w4a16_")
             break
     usual = "mxfp4" if words[-2:] == ["fp8", "fp4"] else ""
+    groups = stored.get("config_groups")
+    grids = [stored, *(groups.values() if isinstance(groups, dict) else ())]
+    grids += [each.get("weights") for each in grids if isinstance(each, dict)]
+    if any(isinstance(g, dict) and 4 in (g.get("bits"), g.get("num_bits")) for g in grids):
+        usual = "int4"
     return next((word for word in words if word in ("mxfp4", "nvfp4")), usual)

@@ -14,6 +14,7 @@ from ktruntime.config.settings import take
 from ktruntime.hardware.machine_file import parse_hardware
 from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.report import as_json
+from ktruntime.planning.sizing import accuracy_cost, pack_bytes, sized
 from ktruntime.planning.source import read_footprint
 
 FLAG = r"(--[a-z-]+) ([\w.]*\w)"
@@ -133,6 +134,14 @@ def test_too_little_ram_gets_the_largest_size_that_fits(shared_models):
     assert 2.8 < float(bits) < 3.2 and 3 < float(times) < 5  # each bit is a factor of four
     assert not attempt.following(way).plan()["mapped_bytes"]
     assert attempt.following(f"--size {int(size) + 8}G").plan()["mapped_bytes"]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss-120b", "Kimi-K2.6", "DeepSeek-R1"])
+def test_a_smaller_pack_is_never_said_to_be_more_accurate(shared_models, name):
+    """The first two are released in 4 bits, which amxint4 keeps."""
+    whole = footprint(str(shared_models / name), None, None)
+    cost = accuracy_cost(sized(whole, int(0.85 * pack_bytes(whole))))
+    assert float(re.search(r"about (\S+) times", cost)[1]) > (1.2 if "R1" in name else 5)
 
 
 def test_auto_streams_only_where_there_is_room(glm):
