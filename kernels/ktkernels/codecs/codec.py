@@ -20,7 +20,7 @@ from ktkernels.compiler.pointers import (
     with_methods,
 )
 from ktkernels.compiler.system import call_kernel
-from ktkernels.isa import INTEGER_KERNELS, KernelSet
+from ktkernels.isa import KernelSet
 from ktkernels.isa.product import INT8_UNIT, SCALE, Matrix
 
 EXPANDED = 4  # panels, which the INT8 kernels take at once
@@ -72,6 +72,14 @@ def _no_factor(unit: Ints, index: int) -> Vector:
     return v.splat(1.0)
 
 
+class ForMany(NamedTuple):
+    """A faster way from so many tokens on. With `expand`, `multiply` gets the weights as INT8."""
+
+    least: int
+    multiply: Kernel
+    expand: Kernel | None = None
+
+
 class Feedback(NamedTuple):
     """How a codec rounds with error feedback, which makes up for each error in later columns.
 
@@ -89,8 +97,7 @@ class CodecKernels:
 
     With `keeps_nibbles`, the encoder can keep a source's 4-bit levels. With `feedback`, the codec
     can be calibrated. `row_scales` takes `[rows, blocks]` mean squares; without it, a row's peak
-    becomes 127. `expanders` has by instruction set from how many tokens on it pays to expand the
-    codes to INT8, and the kernel that does so.
+    becomes 127. `tuned` and `for_many` are by instruction set.
     """
 
     def __init__(
@@ -104,12 +111,12 @@ class CodecKernels:
         keeps_nibbles: bool = False,
         feedback: Feedback | None = None,
         row_scales: Callable[[np.ndarray], np.ndarray] | None = None,
-        expanders: dict[str, tuple[int, Kernel]] | None = None,
+        for_many: dict[str, ForMany] | None = None,
         scratch: int = 0,
     ) -> None:
         self.codec, self.encode = codec, encode
         self.keeps_nibbles, self.feedback, self.row_scales = keeps_nibbles, feedback, row_scales
-        self.expanders, self._scratch = expanders or {}, scratch
+        self.for_many, self._scratch = for_many or {}, scratch
         self.multiply = tuned | {"portable": _portable_kernel(codec, column, groups)}
         self._add_outliers = _outlier_kernel(codec, column, groups)
         self.decode_unit = _decoding_kernel(codec, column, groups)
@@ -118,10 +125,9 @@ class CodecKernels:
         names = kernels.few_tokens or kernels.name, kernels.name
         few, many = (self.multiply.get(name, self.multiply["portable"]) for name in names)
         crossover, expand = kernels.crossover, 0
-        if kernels.name in self.expanders:
-            least, expander = self.expanders[kernels.name]
-            many, expand = INTEGER_KERNELS[kernels.name], expander.address
-            crossover = max(crossover, least - 1)
+        if way := self.for_many.get(kernels.name):
+            many, crossover = way.multiply, max(crossover, way.least - 1)
+            expand = way.expand.address if way.expand else 0
         addresses = few.address, many.address, crossover, self._add_outliers.address, expand
         return Dispatch(self.codec.bits, self.codec.unit, *addresses)
 

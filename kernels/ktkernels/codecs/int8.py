@@ -3,11 +3,11 @@
 from ktformats.codecs.int8 import INT8
 from ktformats.codecs.tiles import BLOCK, PANEL
 from ktkernels.codecs import encoding
-from ktkernels.codecs.codec import CodecKernels
+from ktkernels.codecs.codec import CodecKernels, ForMany
 from ktkernels.compiler import vector as v
 from ktkernels.compiler.native import Kernel, helper
 from ktkernels.compiler.pointers import Ints, Vector
-from ktkernels.isa import INTEGER_KERNELS
+from ktkernels.isa import INTEGER_KERNELS, winograd
 
 UNIT = INT8.unit
 
@@ -33,4 +33,5 @@ def _encode(job: encoding.EncodeJob) -> None:
         encoding.finish_panel(job, row, scale, error)
 
 
-KERNELS = CodecKernels(INT8, _encode, _column, INTEGER_KERNELS)
+_FOR_MANY = {"avx2": ForMany(6, winograd.multiply)} if winograd.PAYS else {}
+KERNELS = CodecKernels(INT8, _encode, _column, INTEGER_KERNELS, for_many=_FOR_MANY)

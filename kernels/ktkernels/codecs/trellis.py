@@ -11,12 +11,12 @@ from ktformats.codecs.tiles import BLOCK, LINE, PANEL
 from ktformats.codecs.trellis import MIDDLE, RMS, STEPS, TABLES, TRELLISES
 from ktkernels.codecs import encoding
 from ktkernels.codecs.activations import ROTATION_GAIN
-from ktkernels.codecs.codec import CodecKernels, Feedback
+from ktkernels.codecs.codec import CodecKernels, Feedback, ForMany
 from ktkernels.codecs.viterbi import RING, SCRATCH_BYTES, search
 from ktkernels.compiler import vector as v
 from ktkernels.compiler.native import Kernel, helper
 from ktkernels.compiler.pointers import Bytes, Floats, Ints, Vector
-from ktkernels.isa import lookup
+from ktkernels.isa import INTEGER_KERNELS, lookup
 from ktkernels.isa.trellis import TrellisProduct, expander
 
 BATCH = 16 * RING  # the weights of one search
@@ -145,7 +145,10 @@ def _kernels(codec: Codec) -> CodecKernels:
         lookup.for_each_set(lambda registers: lookup.kernel(TrellisProduct(codec, registers))),
         feedback=Feedback(Kernel(round_block, codec.name), STEPS),
         row_scales=partial(_row_scales, codec),
-        expanders={name: (least, expanders[name]) for name, least in EXPANDS_FROM.items()},
+        for_many={
+            name: ForMany(least, INTEGER_KERNELS[name], expanders[name])
+            for name, least in EXPANDS_FROM.items()
+        },
         scratch=12 * BATCH + SCRATCH_BYTES,
     )
 

@@ -110,7 +110,7 @@ def test_many_tokens_are_expanded_for_the_tiles():
     """On a CPU without VNNI, AVX2's lookups stand in for those of AMX's CPUs."""
 
     kernels, name = CODEC_KERNELS["trellis3"], runnable("amx")
-    expand = kernels.expanders[name][1]
+    expand = kernels.for_many[name].expand
     if INSTRUCTION_SETS["avx512vnni"]():
         expand = expander(TrellisProduct(kernels.codec, lookup.AVX2))
     dispatch = kernels.dispatch(KernelSet(runnable("avx2")))._replace(

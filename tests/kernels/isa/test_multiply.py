@@ -18,7 +18,7 @@ from ktkernels import isa
 from ktkernels.codecs import int8
 from ktkernels.codecs.codec import CodecKernels
 from ktkernels.compiler.native import cpu_has, kernel_cache
-from ktkernels.isa import INSTRUCTION_SETS, KernelSet, amx, choose_kernels
+from ktkernels.isa import INSTRUCTION_SETS, KernelSet, amx, choose_kernels, winograd
 from ktkernels.isa.crossover import TOKEN_COUNTS, crossover, time_kernel
 from products import multiply, operands
 
@@ -176,3 +176,15 @@ def test_a_codec_without_a_tuned_kernel_gets_the_portable_one():
     plain = CodecKernels(CODECS["int8"], int8.KERNELS.encode, int8._column, tuned={})
     chosen = plain.dispatch(KernelSet("amx", "avx2", 3))
     assert chosen.few_tokens == chosen.many_tokens == plain.multiply["portable"].address
+
+
+def test_winograds_form_equals_the_portable_kernel():
+    """On any CPU with AVX2, although only some use it."""
+    runnable("avx2")
+    cases = [(3, 2, tokens, False) for tokens in (1, 2, 3, 4, 7, 60, 61, 130)]
+    for seed, case in enumerate([*cases, (2, 144, 7, True), (2, 144, 8, True)]):
+        inputs = operands(8, *case, seed)
+        got = multiply(winograd.multiply, *inputs)
+        assert np.array_equal(got, multiply("portable", *inputs)), case
+    inputs[0][-1, -1, -1] ^= 16  # the control
+    assert not np.array_equal(got, multiply("portable", *inputs))
