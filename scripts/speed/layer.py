@@ -27,6 +27,11 @@ from synthetic import Mxfp4Source, Nvfp4Source, one_moe_layer, synthetic_pack
 TOP_K = 8
 KT_BATCHES = 1, 4, 32, 512
 TOKENS_AN_EXPERT = 16, 256
+OTHER_CODECS = {
+    "MXFP4": {"source": Mxfp4Source},
+    "NVFP4": {"source": Nvfp4Source},
+    "trellis3": {"to": "trellis3"},
+}
 
 
 @dataclass(frozen=True)
@@ -115,20 +120,20 @@ def against_limits(folder: Path, threads: int | None, rounds: int) -> Iterator[R
                 yield from layer_rows(f"{shape.name} layer, INT{bits}", layer, bits, rounds)
 
 
-def fp4_against_int4(folder: Path, threads: int | None, rounds: int) -> Iterator[Row]:
-    shape = Shape("DeepSeek-32", 7168, 2048, 32)
-    config, tokens = one_moe_layer(shape.hidden, shape.width, shape.experts, TOP_K), 512
-    for name, source in ("MXFP4", Mxfp4Source), ("NVFP4", Nvfp4Source):
-        pack = synthetic_pack(folder / f"{shape.name}-layer-{name}", config, source=source)
+def codecs_against_int4(folder: Path, threads: int | None, rounds: int) -> Iterator[Row]:
+    shape = Shape("DeepSeek-16", 7168, 2048, 16)
+    config = one_moe_layer(shape.hidden, shape.width, shape.experts, TOP_K)
+    batches = {f"{each} tokens an expert": each * shape.experts // TOP_K for each in (16, 128)}
+    for name, how in OTHER_CODECS.items():
+        pack = synthetic_pack(folder / f"{shape.name}-layer-{name}", config, **how)
         with (
-            closing(TimedLayer(pack, threads, tokens)) as layer,
-            closing(TimedLayer(shape.pack(folder, 4), threads, tokens)) as int4,
+            closing(TimedLayer(pack, threads, max(batches.values()))) as layer,
+            closing(TimedLayer(shape.pack(folder, 4), threads, max(batches.values()))) as int4,
         ):
             yield from layer_rows(f"DeepSeek layer, {name}", layer, 4, rounds, loads=())
-            for each in (16, 128):
-                batch = each * shape.experts // TOP_K
+            for load, batch in ({"1 token": 1} | batches).items():
                 pair = in_turns(rounds, partial(layer.seconds, batch), partial(int4.seconds, batch))
-                label = f"DeepSeek layer, {name}, {each} tokens an expert"
+                label = f"DeepSeek layer, {name}, {load}"
                 yield Row(label, 1e3 * pair[0], "INT4", 1e3 * pair[1], "ms")
 
 

@@ -100,7 +100,7 @@ def test_all_of_deepseek_r1(shared_models, ktconvert, big_tmp_path):
     folder = sparse_release(shared_models / "DeepSeek-R1", big_tmp_path, listing)
     facts = json.loads(ktconvert("inspect", folder, "--json").stdout)
     assert sum(sum(entry["names"].values()) for entry in facts["map"]) == len(listing)
-    int4, int8 = facts["packs"]
+    int4, int8, *_ = facts["packs"]
     weights = 59 * 256 * 3 * 7168 * 2048
     assert 8 * sum(int4["shard_bytes"]) / weights == pytest.approx(4.5, abs=0.1)
     assert 8 * sum(int8["shard_bytes"]) / weights == pytest.approx(8, abs=0.1)

@@ -148,6 +148,8 @@ def test_the_released_config(shared_models, ktconvert, big_tmp_path):
     listing = {n: ("BF16", list(t.shape)) for n, t in tensors.items() if n != "lm_head.weight"}
     folder = sparse_release(released, big_tmp_path, listing)
     facts = json.loads(ktconvert("inspect", folder, "--json").stdout)
+    dry_run = ktconvert(folder, "--to", "amxint4", "--dry-run", "-o", big_tmp_path / "pack")
+    assert "tensors are accounted for" in dry_run.stdout
     names = [name for entry in facts["map"] for name in entry["names"]]
     assert all(re.match(r"model\.language_model\.", name) for name in names)
     assert sum(facts["packs"][0]["shard_bytes"]) / 2**30 == pytest.approx(12 * 768 / 704, rel=0.02)

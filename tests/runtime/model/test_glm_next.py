@@ -223,6 +223,8 @@ def test_the_real_config_fits_transformers_names(ktconvert, big_tmp_path):
         named = tiny_glm.released(tiny_glm.empty_model(n_routed_experts=8, index_kpool=4))
     write_sparse(big_tmp_path, {name: ["BF16", list(each.shape)] for name, each in named.items()})
     tiny.write_small_files(big_tmp_path, real_config(n_routed_experts=8))
+    dry_run = ktconvert(big_tmp_path, "--to", "amxint4", "--dry-run", "-o", big_tmp_path / "pack")
+    assert "tensors are accounted for" in dry_run.stdout
     result = ktconvert("inspect", big_tmp_path, "--json")
     assert "Only its text model is converted" in result.stderr
     assert json.loads(result.stdout)["layers"] == 45

@@ -186,6 +186,8 @@ def test_the_real_config_fits_transformers_names(shared_models, ktconvert, big_t
     folder = sparse_release(shared_models / "MiniMax-M3", big_tmp_path, listing)
     (folder / "config.json").unlink()
     (folder / "config.json").write_text(json.dumps(config))
+    dry_run = ktconvert(folder, "--to", "amxint4", "--dry-run", "-o", big_tmp_path / "pack")
+    assert "tensors are accounted for" in dry_run.stdout
     result = ktconvert("inspect", folder, "--json")
     assert "Only its text model is converted" in result.stderr
     assert json.loads(result.stdout)["layers"] == 60

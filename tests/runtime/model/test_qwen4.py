@@ -252,6 +252,12 @@ def test_across_ranks(tiny_pack, size, stages):
         assert token_errors(run(model, IDS, [100, 1, 49]), alone).max() < 1e-4
 
 
+@pytest.mark.longest
+def test_ranks_on_the_kernels_match_transformers(tiny_pack, expected):
+    with opened(tiny_pack(FAMILY), FORKED, **layout(2, 1)) as model:
+        assert token_errors(run(model, IDS, [100, 1, 49]), expected).median() < INT8_BOUND
+
+
 def with_mtp(tensors):
     """It repeats the last layer and the final mixer."""
     noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
