@@ -155,7 +155,7 @@ def finite(values: Tensor, part: Part) -> Tensor:
 
 
 def warn_of_plain_rounding(keymap: KeyMap, recipe: Recipe) -> None:
-    experts, done, dense = [], 0, False
+    experts, done, dense = list[Codec](), 0, False
     for each in keymap.parts:
         routed = {role for role, spec in each.part.tensors.items() if spec.experts}
         experts += (codec for role, codec in recipe.codecs(each).items() if role in routed)

@@ -45,7 +45,8 @@ class Noisy:
 def measure_sensitivities(
     model: Architecture, parts: Iterable[MappedPart], texts: list[list[int]], pool: Executor
 ) -> dict[Key, float]:
-    windows, found = list(map(Window.of, texts[:: math.ceil(len(texts) / WINDOWS)])), {}
+    windows = list(map(Window.of, texts[:: math.ceil(len(texts) / WINDOWS)]))
+    found: dict[Key, float] = {}
     for mapped in parts:
         part, weights = mapped.part, Aligned(mapped.source)
         if part.kind == "embedding":
@@ -87,7 +88,7 @@ class _Layer:
             self.feedback |= own
 
     def sensitivities(self) -> Iterator[tuple[str, float]]:
-        routed = dict(self._noisy_experts()) if self.routed is not None else {}
+        routed = dict(self._noisy_experts(self.routed)) if self.routed is not None else {}
 
         def change(role: str) -> float:
             listeners = [Listener(Noisy(self.weights, role)) for _ in self.before]
@@ -103,7 +104,7 @@ class _Layer:
         for role, value in zip(self.roles, self.pool.map(change, self.roles)):
             yield role, value * self.feedback.get(role, 1.0)
 
-    def _noisy_experts(self) -> Iterator[tuple[str, Tensor]]:
+    def _noisy_experts(self, routed: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Only some get noise, and their change is scaled to stand for all."""
         ids, topk_weights = self.routing
         some = ids % math.ceil(self.model.router.experts / EXPERTS) == 0
@@ -112,7 +113,7 @@ class _Layer:
         clean = run(self.weights)
         for role in ("gate", "up", "down"):
             change = run(Noisy(self.weights, role)) - clean
-            yield role, change.div_(share.sqrt().clamp_min(1e-6)).add_(self.routed)
+            yield role, change.div_(share.sqrt().clamp_min(1e-6)).add_(routed)
 
     def _experts(self, weights: Weights, routing: Routing) -> Tensor:
         return ReferenceExperts(weights, self.part, self.pool.map).submit(self.inputs, routing)()

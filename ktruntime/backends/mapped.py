@@ -35,7 +35,7 @@ def map_file(path: Path, size: int) -> np.ndarray:
             raise KtError(f"Cannot map {path}: {reason}. Copy the pack to a local disk.")
     memory = (ctypes.c_uint8 * size).from_address(address)
     weakref.finalize(memory, _libc.munmap, *map(ctypes.c_long, (address, size))).atexit = False
-    return np.frombuffer(memory, np.uint8)
+    return np.ctypeslib.as_array(memory)
 
 
 def rows_of(file: np.ndarray, entry: Entry) -> np.ndarray:

@@ -199,7 +199,8 @@ def test_the_readme_gives_the_least_ram_that_fits(shared_models):
 
     for name, *cells in rows:
         int4 = read_footprint(str(shared_models / name), None, None)
-        columns = (int4, []), (int4, [24 * 10**9]), (int4.recoded(expert="int8"), [])
+        two, three, eight = ((int4.recoded(expert=c), []) for c in ("trellis2", "trellis3", "int8"))
+        columns = two, three, (int4, []), (int4, [24 * 10**9]), eight
         for cell, (footprint, gpus) in zip(cells, columns, strict=True):
             least = int(cell) if cell.isdigit() else None
             assert not fits(footprint, (least or 2000) - 1, gpus), name

@@ -83,7 +83,8 @@ def _entry(masks: tl.tuple, TABLE: tl.constexpr, LOW: tl.constexpr, BIT: tl.cons
 def _trellis(units: tl.tensor, BITS: tl.constexpr, TABLES: tl.constexpr) -> tl.tensor:
     """A GPU has no byte shuffle that Triton knows, so a lookup is a tree of bitwise choices."""
     first = units[:, None, None] + 16 * BITS * tl.arange(0, 4)[None, :, None]
-    row, masks, lines = tl.arange(0, 16)[None, None, :], (), ()
+    row = tl.arange(0, 16)[None, None, :]
+    masks, lines = (), ()  # type: tuple, tuple
     for byte in tl.static_range(BITS + 1):
         words = tl.load(first + 16 * (byte % BITS) + (row + byte // BITS) % 16)
         for bit in tl.static_range(8):
