@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ktconvert.convert import Conversion
-from ktconvert.mapping.flags import recipe_from_flags
+from ktconvert.flags import recipe_from_flags
 from ktconvert.mapping.keymap import KeyMap, open_keymap
 from ktconvert.mapping.recipe import Recipe
 from ktconvert.output.disk import human

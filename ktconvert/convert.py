@@ -22,8 +22,8 @@ from ktconvert.calibration.gpu import choose_device
 from ktconvert.calibration.sensitivity import measure_sensitivities
 from ktconvert.calibration.text import MOST_TOKENS, token_windows
 from ktconvert.downloads import Downloads
+from ktconvert.flags import recipe_from_flags
 from ktconvert.mapping.copies import tied_head_fault, without_copies
-from ktconvert.mapping.flags import recipe_from_flags
 from ktconvert.mapping.keymap import KeyMap, MappedPart, open_keymap
 from ktconvert.mapping.recipe import Recipe, can_calibrate
 from ktconvert.mapping.servable import check_sampling, warn_of_bad_template

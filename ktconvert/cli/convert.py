@@ -99,7 +99,7 @@ def convert(
         raise click.UsageError("Give either --calibrate or --no-calibrate, not both.")
     from ktconvert.cli import summary
     from ktconvert.convert import Conversion
-    from ktconvert.mapping.flags import recipe_from_flags
+    from ktconvert.flags import recipe_from_flags
     from ktconvert.mapping.keymap import open_keymap
     from ktconvert.output.disk import human
     from ktformats.pack.reader import Pack

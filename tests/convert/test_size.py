@@ -14,7 +14,7 @@ from ktconvert import convert as converting
 from ktconvert.calibration import BUILT_IN
 from ktconvert.calibration.sensitivity import measure_sensitivities
 from ktconvert.convert import convert
-from ktconvert.mapping.flags import recipe_from_flags
+from ktconvert.flags import recipe_from_flags
 from ktconvert.mapping.keymap import open_keymap
 from ktconvert.mapping.recipe import uniform_recipe
 from ktconvert.output.workspace import Workspace
