@@ -93,8 +93,10 @@ def convert(
     SOURCE is a folder (by default the current one), a GGUF file or a Hugging Face id. After an
     interruption, the same command goes on where it stopped.
     """
-    if bool(formats["to"]) == bool(formats["size"]):
-        raise click.UsageError(f"Give either --to ({', '.join(EXPERT_CODECS)}) or --size.")
+    if not (formats["to"] or formats["size"]):
+        raise click.UsageError(f"Missing option '--to' ({', '.join(EXPERT_CODECS)}) or '--size'.")
+    if formats["to"] and formats["size"]:
+        raise click.UsageError("Give either --to or --size, not both.")
     if calibrate and no_calibrate:
         raise click.UsageError("Give either --calibrate or --no-calibrate, not both.")
     from ktconvert.cli import summary

@@ -25,7 +25,7 @@ def sized_recipe(
     every = [spec for mapped in keymap.parts for spec in mapped.part.tensors.values()]
     usual = usual_sensitivities(keymap.architecture, (s for s in every if dense or s.experts))
     specs = [spec for spec in every if (spec.part, spec.role) in usual]
-    sensitivities = _blend(usual, measured, keymap.architecture.tied_head)
+    sensitivities = blend(usual, measured, keymap.architecture.tied_head)
     keeping = _keeping(keymap) if base.keep_nibbles else {}
     flags = base.flags | {"--to": "", "--size": str(size)} | ({"--dense": ""} if dense else {})
     remix = partial(sized_recipe, keymap, size, base, dense)
@@ -48,7 +48,7 @@ def _chosen(codecs: Mapping[Key, Codec], base: Recipe, spec: TensorSpec, stored:
     return codecs.get((spec.part, spec.role)) or base.choose(spec, stored)
 
 
-def _blend(usual: dict[Key, float], measured: Mapping[Key, float], tied: bool) -> dict[Key, float]:
+def blend(usual: dict[Key, float], measured: Mapping[Key, float], tied: bool) -> dict[Key, float]:
     """Meets the measurement half way: a layer's output overstates the first and the last layers.
 
     What the text did not reach, such as an indexer, keeps its usual share.

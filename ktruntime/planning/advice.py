@@ -54,7 +54,7 @@ class Adviser:
         self._usable = min(USABLE_TOKENS, footprint.model.context, *asked)  # the least context
         # Converting takes long, so a smaller pack should leave an agent's context room in RAM too.
         roomy = min(MAPPED_PAGES * PAGE, wanted_context(footprint.model, self._options))
-        self._roomy = self._usable if ranks[0].gpu else max(self._usable, roomy)
+        self._roomy = max(self._usable, roomy if ranks[0].gpu_index is None else 0)
 
     def remedies(self) -> str:
         """A sentence for a plan that does not fit, or nothing if no remedy is found."""

@@ -190,6 +190,6 @@ class EngineLink:
         if code == -signal.SIGKILL:
             return "The engine process was killed, perhaps for lack of memory. Try --kv-tokens."
         if code == -signal.SIGBUS:
-            return "The engine lost a mapped file: the pack was overwritten, or its disk failed."
+            return "The engine got a Bus error: a mapped pack was overwritten, or its disk failed."
         how = signal.strsignal(-code) if code and code < 0 else f"exit status {code}"
         return f"The engine process ended unexpectedly ({how})."

@@ -17,6 +17,7 @@ from ktconvert.convert import convert
 from ktconvert.flags import recipe_from_flags
 from ktconvert.mapping.keymap import open_keymap
 from ktconvert.mapping.recipe import uniform_recipe
+from ktconvert.mapping.sizing import blend
 from ktconvert.output.workspace import Workspace
 from ktconvert.workers import worker_threads
 from ktformats.codecs import CODECS
@@ -134,16 +135,12 @@ def test_a_matrix_with_little_effect_measures_as_insensitive(source, tmp_path):
     assert after["layer-001", "down"] > 0.5 * before["layer-001", "down"]
 
 
-def test_round_off_does_not_make_a_matrix_insensitive(source):
+def test_round_off_does_not_make_a_matrix_insensitive():
     """An indexer that chooses every token of a short window measures about 1e-12."""
-    keymap = open_keymap(source[0])
-    recipe, layer = recipe_from_flags(size=1_500_000)(keymap), keymap.parts[1]
-    others = {("layer-000", role): 1.0 for role in "qko"}
-    bits = [
-        recipe.remix(others | {("layer-000", "v"): value}).codecs(layer)["v"].bits
-        for value in (0, 1e-12, 1e-6)
-    ]
-    assert bits[0] == bits[1] > bits[2]
+    usual = {("layer-000", role): 2.0 for role in ("q", "k", "o", "index_q")}
+    for measured, expected in ((0, 2), (1e-12, 2), (0.25e-2, 0.2), (1, 4)):
+        found = dict.fromkeys(usual, 0.25) | {("layer-000", "index_q"): measured}
+        assert blend(usual, found, False)["layer-000", "index_q"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +169,7 @@ def test_a_size_that_is_too_small_names_the_least(source, ktconvert, output):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ((), "either --to"),
+        ((), "or '--size'"),
         (("--to", "trellis2", "--size", "1G"), "either --to"),
         (("--size", "200"), "not a size such as"),
         (("--to", "trellis2", "--calibrate", "--no-calibrate"), "not both"),

@@ -55,7 +55,7 @@ def test_no_example_in_the_manual_is_a_usage_error(ktconvert, tmp_path, monkeypa
     for line in lines:
         ktconvert(*shlex.split(line, comments=True))
     assert len(lines) > 15
-    ktconvert("model", "--mtp-from", "other", status=2)
+    ktconvert("model", "--to", "amxint5", status=2)
 
 
 def test_pack_and_source_exchanged(checkpoint, tiny_pack, ktconvert):
@@ -65,7 +65,7 @@ def test_pack_and_source_exchanged(checkpoint, tiny_pack, ktconvert):
 
 def test_no_choice_minds_case():
     types = [p.type for command in (main, *COMMANDS.values()) for p in command.params]
-    assert [each.case_sensitive for each in types if hasattr(each, "choices")] == [False] * 3
+    assert [each.case_sensitive for each in types if hasattr(each, "choices")] == [False] * 4
 
 
 def test_slashes_a_tilde_and_the_current_folder(

@@ -129,7 +129,7 @@ def test_the_documented_reading_of_later_codecs(version, role, expert, format):
 @pytest.mark.parametrize("family", ["kimi_k2", "granitemoe"])  # the second is tied
 def test_the_documented_reading_of_an_embedding(checkpoint, tiny_pack, family):
     source = checkpoint(family)[1].saved["model.embed_tokens.weight"]
-    values = read_matrix(tiny_pack(family), "embedding", "embedding", None, source.shape)
+    values = read_matrix(tiny_pack(family, "amxint4"), "embedding", "embedding", None, source.shape)
     assert (values - source).norm() < 0.01 * source.norm() < (values - source.roll(1, 0)).norm()
 
 

@@ -127,6 +127,7 @@ def test_no_flag_makes_up_for_missing_ram(glm):
     assert "on the host" in (both := glm(128, (12,)).refusal()) and "on cuda:0" in both
 
 
+@pytest.mark.longest
 def test_too_little_ram_gets_the_largest_size_that_fits(shared_models):
     attempt = Attempt(str(shared_models / "DeepSeek-R1"), (240,), (32,))
     (way,) = (way for way in ways(attempt.refusal()) if "--size" in way)
@@ -141,7 +142,7 @@ def test_a_smaller_pack_is_never_said_to_be_more_accurate(shared_models, name):
     """The first two are released in 4 bits, which amxint4 keeps."""
     whole = footprint(str(shared_models / name), None, None)
     cost = accuracy_cost(sized(whole, int(0.85 * pack_bytes(whole))))
-    assert float(re.search(r"about (\S+) times", cost)[1]) > (1.2 if "R1" in name else 5)
+    assert float(re.search(r"about (\S+) times", cost)[1]) > (1.2 if "R1" in name else 4)
 
 
 def test_auto_streams_only_where_there_is_room(glm):

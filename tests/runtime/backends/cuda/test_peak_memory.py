@@ -96,7 +96,7 @@ def load(plan, options):
     )
     device, settings = Meta("meta"), replace(planned_settings(plan, options), graphs=False)
     capacity = Capacity(plan.context, plan.pages, 512, slots=plan.slots)
-    rest = capacity, thread_pool_of(1), mock.Mock(pack=pack)
+    rest = capacity, thread_pool_of(1), mock.Mock(pack=pack, mapped={})
     triton = kernels.TritonKernels(device, NoLaunches())
     with mock.patch.object(loading, "first_steps"):
         mtp = parts.get("mtp-000")
