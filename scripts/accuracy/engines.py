@@ -27,6 +27,7 @@ from ktruntime.loading import load_model
 from ktruntime.model.step import Segment
 from speed.peer_depth import Timer, compile_driver, running
 
+NONSENSE = 6  # a KL divergence that no rounding explains
 Row = dict[str, Any]  # "bytes", and a divergence for each text
 
 
@@ -87,9 +88,10 @@ class Peer:
         unfinished = file.with_suffix(".part")
         if not importance.exists():
             flags = "-m", self.f16, "-f", BUILT_IN, "-c", WINDOW, "-t", self.threads, "--no-ppl"
-            # Both read the older format. ik_llama.cpp's fused experts crash this program.
-            own = ("-no-fmoe",) if is_ik else ("--output-format", "dat")
-            self._run(programs / "llama-imatrix", *flags, *own, "-o", unfinished)
+            if is_ik:  # whose own program crashes on Granite
+                raise click.ClickException("Give --llama-cpp too, for the importance matrix.")
+            old_form = "--output-format", "dat"  # which both read
+            self._run(programs / "llama-imatrix", *flags, *old_form, "-o", unfinished)
             unfinished.rename(importance)
         if not file.exists():
             files = "--imatrix", importance, self.f16, unfinished
@@ -107,7 +109,10 @@ class Peer:
             written.unlink()
             return torch.from_numpy(values).view(len(windows), WINDOW // 2, -1)
 
-        return {"bytes": Path(str(command[2])).stat().st_size} | judge.divergences(logits)
+        found = judge.divergences(logits)
+        if min(found.values()) > NONSENSE:
+            raise click.ClickException(f"This {self.name} computes Granite wrongly: {found}")
+        return {"bytes": Path(str(command[2])).stat().st_size} | found
 
     def timer(self, kind: str) -> AbstractContextManager[Timer | None]:
         return running(*self._command(kind))
