@@ -63,6 +63,11 @@ class Footprint:
     def with_mtp(self) -> "Footprint":
         return replace(self, parts=[*self.parts, self.mtp], mtp=None) if self.mtp else self
 
+    @property
+    def stored_specs(self) -> list[TensorSpec]:
+        """With the MTP layer's, whether it drafts or not."""
+        return list(_specs(self.with_mtp().parts))
+
     def held_by(self, partition: Partition) -> "Footprint":
         if partition not in self._held:
             parts = partition.parts(self.parts)
@@ -84,7 +89,7 @@ class Footprint:
         )
         formats["embedding"] = embedding_codec(*products)
         new = {storage: Encoding(format=format) for storage, format in formats.items()}
-        specs = _specs(self.with_mtp().parts)
+        specs = self.stored_specs
         changed = {(s.part, s.role): new[s.storage] for s in specs if s.storage in new}
         return replace(self, encodings={**self.encodings, **changed})
 

@@ -9,7 +9,7 @@ from ktruntime.common.pack_cache import Formats
 from ktruntime.config.options import ModelOptions
 from ktruntime.hardware.machine import Hardware
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.plan import USABLE_TOKENS, Plan, wanted_context
+from ktruntime.planning.plan import Plan, usable_context, wanted_context
 from ktruntime.planning.planner import captured_warnings, noted, plan_hosts
 
 # Of the free RAM, that 8-bit weights may take unasked. A pack must also fit on a busier day.
@@ -33,7 +33,7 @@ def choose_formats(
     usual = Formats(to or "amxint4", asked.dense or "int8")
     if not asked.dense:
         lighter = usual._replace(dense="int4")
-        usable = min(USABLE_TOKENS, wanted_context(model, options))
+        usable = usable_context(model, options)
         context = _context(_trial(model, usual, options, hosts))
         if context < usable and _context(_trial(model, lighter, options, hosts)) > context:
             return lighter

@@ -8,24 +8,19 @@ from ktformats.codecs import CODECS
 from ktformats.errors import KtError
 from ktformats.mix import Key, choose_codecs, kept_error, size_in, usual_sensitivities
 from ktformats.pack.manifest import Encoding
-from ktformats.parts import TensorSpec
 from ktruntime.config.sizes import as_flag
 from ktruntime.planning.footprint import Footprint
-
-
-def _specs(footprint: Footprint) -> list[TensorSpec]:
-    return [spec for part in footprint.with_mtp().parts for spec in part.tensors.values()]
 
 
 def pack_bytes(footprint: Footprint) -> int:
     """Without the tokenizer, the files' headers and the scales that each further shard repeats."""
     encodings = footprint.encodings
-    return sum(size_in(encodings[s.part, s.role].codec, s) for s in _specs(footprint))
+    return sum(size_in(encodings[s.part, s.role].codec, s) for s in footprint.stored_specs)
 
 
 def sized(footprint: Footprint, size: int, dense: bool = True) -> Footprint:
     """The smallest mix, if none fits. Unless `dense`, only the experts change."""
-    specs, model, encodings = _specs(footprint), footprint.model, footprint.encodings
+    specs, model, encodings = footprint.stored_specs, footprint.model, footprint.encodings
     usual = usual_sensitivities(model, (spec for spec in specs if dense or spec.experts))
     specs = [spec for spec in specs if (spec.part, spec.role) in usual]
     others = pack_bytes(footprint) - sum(size_in(encodings[s.part, s.role].codec, s) for s in specs)
@@ -44,7 +39,7 @@ def sized_or_refused(footprint: Footprint, size: int, dense: bool) -> Footprint:
 
 def accuracy_cost(footprint: Footprint) -> str:
     """An estimate from the codecs' errors. Calibration and the model's size change the rest."""
-    specs = _specs(footprint)
+    specs = footprint.stored_specs
     usual = usual_sensitivities(footprint.model, specs)
 
     def error(each: Footprint, key: Key) -> float:
