@@ -35,7 +35,7 @@ def load(plan, options):
     pack.codec = lambda spec: pack.encoding(spec).codec
     thread_pool = ThreadPool([Pool(None, (core,) * len(pool.cpus)) for pool in plan.pools])
     capacity = Capacity(plan.context, plan.pages, options.chunk_size)
-    ops = CpuBackend(mock.Mock(pack=pack), thread_pool, capacity, options.kv_bits)
+    ops = CpuBackend(mock.Mock(pack=pack, mapped={}), thread_pool, capacity, options.kv_bits)
     with mock.patch.object(Projections, "request"):
         return ModelRunner(ops, held.model, {part.name: part for part in held.parts}, capacity)
 
