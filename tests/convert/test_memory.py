@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from ktconvert.cli.summary import describe_pack
-from ktformats.pack.reader import Pack
 from peak_memory import MB, watch
 
 
@@ -23,11 +21,3 @@ def test_memory_is_flat_in_experts_and_layers(wide):
     assert few < (1000 + 2 * 200) * MB
     # Holding even the quantized experts would add 176 and 132 MB.
     assert max(more_experts, more_layers) < few + 80 * MB
-
-
-@pytest.mark.granite
-def test_granite(granite_source, measured):
-    granite = measured(granite_source, "amxint4")
-    print(f"Peak: {granite.peak // MB} MB")
-    assert granite.peak < 1500 * MB
-    assert describe_pack(Pack(granite.pack))["bits_per_expert_weight"] <= 4.6

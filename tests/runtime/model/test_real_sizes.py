@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import ktruntime
+from ktconvert.cli.summary import describe_pack
 from ktconvert.convert import Conversion
 from ktconvert.mapping.keymap import map_keys
 from ktconvert.mapping.recipe import uniform_recipe
@@ -22,6 +23,7 @@ from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.model.inputs import Capacity
 from ktruntime.model.runner import ModelRunner
 from ktruntime.model.step import Segment
+from peak_memory import MB
 from runtime.backends.cuda.hybrid import hybrid
 from runtime.backends.cuda.rounding import HalfCache, QuickKernels
 from runtime.backends.cuda.simulated import Immediate
@@ -57,6 +59,12 @@ class TestGranite:
         parts = {part.name: part for part in model_parts(shape)}
         model = ModelRunner(ReferenceBackend(source), shape, parts, Capacity(128, 2, 128))
         assert token_errors(run(model, ids[:40], [39, 1]), expected[:40]).max() < 1e-4
+
+    def test_converting_takes_little_memory(self, granite_source, measured):
+        granite = measured(granite_source, "amxint4")
+        print(f"Peak: {granite.peak // MB} MB")
+        assert granite.peak < 1500 * MB
+        assert describe_pack(Pack(granite.pack))["bits_per_expert_weight"] <= 4.6
 
     @pytest.mark.parametrize("to", ["amxint4", pytest.param("amxint8", marks=pytest.mark.longest)])
     def test_divergence_from_transformers(self, granite_pack, oracle, to):
