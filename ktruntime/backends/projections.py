@@ -8,7 +8,7 @@ import numpy as np
 from ktformats.blocks.dense import PROJECTIONS, SWIGLU, Activation, Dense
 from ktformats.blocks.moe import Moe
 from ktformats.codecs.tiles import BLOCK, PANEL, blocks
-from ktformats.pack.layout import Piece, pieces
+from ktformats.pack.layout import Piece, pieces, slice_bytes
 from ktformats.pack.reader import Pack
 from ktformats.parts import Part, TensorSpec
 from ktruntime.backends.loader import PackReader, Sink, copy_rows
@@ -71,8 +71,8 @@ class Projections(NamedTuple):
 
     def size(self, pack: Pack, count: int) -> int:
         """The bytes of a slice of so many blocks."""
-        shape = count * BLOCK, self.down.shape[0]
-        return 2 * pack.codec(self.up).size(shape) + pack.codec(self.down).size(shape[::-1])
+        up, down = pack.codec(self.up), pack.codec(self.down)
+        return slice_bytes(up, down, count * BLOCK, self.down.shape[0])
 
     def allocate(self, pack: Pack, array: Callable[..., np.ndarray], count: int) -> Slice:
         """For so many blocks. `array` is an arena's, or its like."""

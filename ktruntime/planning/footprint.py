@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import groupby, islice
 from math import prod
 
@@ -14,10 +14,12 @@ from ktformats.blocks.state import Paged
 from ktformats.codecs import CODECS
 from ktformats.codecs.tiles import BLOCK, blocks, deal
 from ktformats.mix import embedding_codec
+from ktformats.pack.layout import slice_bytes
 from ktformats.pack.manifest import Encoding
 from ktformats.pack.reader import Pack
 from ktformats.partition import Partition
 from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts
+from ktruntime.model.slots import SlotKind
 
 ON_HOST = "embedding", "mtp_embedding"  # even with a GPU
 HEADS = "head", "mtp_head"
@@ -101,9 +103,13 @@ class Footprint:
     def expert_bits(self) -> list[int]:
         return sorted({CODECS[format].bits for format in self.formats("expert")})
 
-    @property
+    @cached_property
     def drafts(self) -> bool:
         return any(part.kind == "mtp" for part in self.parts)
+
+    @cached_property
+    def slot_kind(self) -> SlotKind | None:
+        return SlotKind.of(self.model)
 
     @property
     def layers(self) -> list[Part]:
@@ -233,11 +239,16 @@ class Footprint:
         held = (spec.from_block_edges() if spec.window and spec.storage != "vector" else spec).held
         return self.encodings[spec.part, spec.role].codec.size(tuple(map(len, held)))
 
+    @property
+    def held_widths(self) -> tuple[int, ...]:
+        """Of this rank's slice of each of a layer's experts, in blocks."""
+        count, experts = blocks(self.model.moe.width), self.model.router.experts
+        return _dealt(count, experts, self.partition.rank, self.partition.size)
+
     @cached_property
     def _slices(self) -> list[tuple[int, int, int]]:
         """For each width of slice here, in blocks: how many a layer has, and all their bytes."""
-        count, rank, size = blocks(self.model.moe.width), self.partition.rank, self.partition.size
-        widths = Counter(len(deal(count, size, i)[rank]) for i in range(self.model.router.experts))
+        widths = Counter(self.held_widths)
         return [(w, n, n * sum(self._slice_sizes(BLOCK * w))) for w, n in widths.items() if w]
 
     def _slice_sizes(self, width: int) -> list[int]:
@@ -245,15 +256,18 @@ class Footprint:
 
     def slice_sizes(self, width: int) -> dict[str, int]:
         """Of so many rows of an expert, by part."""
-        up = width, self.model.hidden
-        shapes = dict(zip(PROJECTIONS, (up, up, up[::-1])))
-        return {
-            part.name: sum(
-                self.encodings[part.name, role].codec.size(shapes[role]) for role in shapes
-            )
+        codecs = {
+            part.name: [self.encodings[part.name, role].codec for role in ("up", "down")]
             for part in self.parts
             if "down" in part.tensors
         }
+        hidden = self.model.hidden
+        return {name: slice_bytes(up, down, width, hidden) for name, (up, down) in codecs.items()}
+
+
+@cache
+def _dealt(count: int, experts: int, rank: int, size: int) -> tuple[int, ...]:
+    return tuple(len(deal(count, size, expert)[rank]) for expert in range(experts))
 
 
 def slice_width(model: Architecture, size: int) -> int:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from ktformats.architecture import Architecture
 from ktformats.blocks.state import PAGE, Paged, pages_for
@@ -52,17 +53,17 @@ def plan_gpu(
     model, options, gpu, short = footprint.model, rank.options, rank.gpu, missing_ram is not None
     assert gpu
     page, slot = gpu_page_bytes(footprint, options.kv_bits), max(footprint.expert_sizes, default=1)
-
     state = footprint.slot_bytes(lambda shape: PAGE * gpu_entry_bytes(shape, options.kv_bits))
+    # Most layouts that are tried differ only in what leaves the buffers alone.
+    cached_buffers = cache(partial(gpu_buffers, footprint, options))
 
     def slots(layout: Layout) -> int:
         step, room = layout.step_tokens or options.chunk_size, gpu.free - footprint.dense
-        return limits.slots or slot_count(model, options, state, step, room, True)
+        return limits.slots or slot_count(footprint, options, state, step, room, True)
 
     def buffers(layout: Layout) -> Buffers:
         context = max_context(model, options, layout.pages)
-        streamed = layout.step_tokens, layout.ring, layout.cpu_mlps
-        return gpu_buffers(footprint, options, context, *streamed)
+        return cached_buffers(context, layout.step_tokens, layout.ring, layout.cpu_mlps)
 
     def budget(layout: Layout) -> Budget:
         dense = footprint.dense - footprint.mlp_bytes(layout.cpu_mlps)
@@ -76,8 +77,11 @@ def plan_gpu(
         def too_large(value: int) -> bool:
             return budget(replace(layout, **{name: value})).total > gpu.free
 
-        count = bisect_left(values, True, key=too_large)
-        return replace(layout, **{name: values[count - 1]}) if count else layout
+        if values and not too_large(values[-1]):  # mostly all fit, or none
+            return replace(layout, **{name: values[-1]})
+        if not values or too_large(values[0]):
+            return layout
+        return replace(layout, **{name: values[bisect_left(values, True, 1, key=too_large) - 1]})
 
     least, most = kv_page_bounds(model, options, True)
     wanted = min(most, max(least, pages_for(wanted_context(model, options))))

@@ -70,7 +70,7 @@ def plan_host(
         if rank.gpu:
             return host
         room = int(min(host.spare, limit - host.total))
-        slots = slot_count(footprint.model, options, slot, options.chunk_size, room, False)
+        slots = slot_count(footprint, options, slot, options.chunk_size, room, False)
         host = replace(host, state=slot * (limits.slots or slots))
         unused = host.spare - mapped.cache if mapped else host.spare * CACHE_FRACTION
         spare = min(unused, limit - host.total)

@@ -1,6 +1,5 @@
 """Chooses the routed experts that stay mapped from disk when RAM is short, and gives their cost."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -48,18 +47,15 @@ def choose_mapped(plan: Plan, missing: int) -> Mapped:
 
 
 def _candidates(held: Footprint) -> Iterator[Candidate]:
-    count, sizes = held.model.router.experts, dict[int, dict[str, int]]()
-    for part in (part for part in held.layers if "down" in part.tensors):
-        recorded = held.routing.get(part.name, ())
+    widths, count = held.held_widths, held.model.router.experts
+    sizes = {width: held.slice_sizes(BLOCK * width) for width in set(widths) if width}
+    for name in (part.name for part in held.layers if "down" in part.tensors):
         # One more for each, since an expert that a short text never chose is still used.
-        uses = Counter(range(count)) + Counter(dict(enumerate(recorded[:count])))
-        total = uses.total()
-        for turn, (expert, used) in enumerate(reversed(uses.most_common())):
-            width = BLOCK * len(part.tensors["down"].held_blocks(expert))
-            if width not in sizes:
-                sizes[width] = held.slice_sizes(width)
-            size = sizes[width][part.name] if width else 0
-            yield Candidate(used / total, turn, part.name, expert, size)
+        uses = [1 + used for used in [*held.routing.get(name, ()), *[0] * count][:count]]
+        total = sum(uses)
+        for turn, expert in enumerate(sorted(range(count), key=lambda i: (uses[i], -i))):
+            size = sizes[widths[expert]][name] if widths[expert] else 0
+            yield Candidate(uses[expert] / total, turn, name, expert, size)
 
 
 def disk_rate(plan: Plan) -> float:

@@ -107,7 +107,8 @@ def divide_layers(footprint: Footprint, stages: list[list[RankSpec]]) -> list[li
     for room in sorted(memory.room for each in exact for memory in each):
         levels[room] = level = room if room > ALIKE * level else level
     even = [[memory._replace(room=levels[memory.room]) for memory in each] for each in exact]
-    preferred, closer = (_least_loaded(each, absent, starts) for each in (even, exact))
+    preferred = _least_loaded(even, absent, starts)
+    closer = preferred if even == exact else _least_loaded(exact, absent, starts)
     return [preferred] if preferred == closer else [preferred, closer]
 
 
@@ -145,10 +146,11 @@ def _least_loaded(
     end = len(absent[0]) - 1
     # By the layer at which the stages so far stop: their best score, and their edges.
     best: dict[int, tuple[Score, list[int]]] = {0: ((0, []), [0])}
-    for memories, lacks in zip(stages, absent):
+    for index, (memories, lacks) in enumerate(zip(stages, absent)):
+        stops = starts if index < len(stages) - 1 else [end]
         found: dict[int, tuple[Score, list[int]]] = {}
         for start, ((missing, loads), edges) in best.items():
-            for stop in (stop for stop in (*starts, end) if stop > start):
+            for stop in (stop for stop in stops if stop > start):
                 more = [memory.load(start, stop) for memory in memories]
                 score = missing + lacks[stop] - lacks[start], sorted(loads + more, reverse=True)
                 if stop not in found or score < found[stop][0]:

@@ -69,7 +69,7 @@ def plan_hosts(
 
 def plan_ranks(footprint: Footprint, ranks: list[RankSpec]) -> list[Plan]:
     """A plan for each rank. Ranks come stage by stage, and the first leads."""
-    check_slot_options(footprint.model, ranks[0].options)
+    check_slot_options(footprint, ranks[0].options)
     adviser = Adviser(footprint, ranks, _try_streaming)
     with captured_warnings() as captured:
         try:

@@ -12,7 +12,6 @@ from ktformats.pack.manifest import MANIFEST
 from ktformats.pack.reader import CONFIG
 from ktruntime.config.options import ModelOptions
 from ktruntime.hardware.machine import GB, gigabytes
-from ktruntime.model.slots import SlotKind
 from ktruntime.planning.depth import at_context
 from ktruntime.planning.footprint import Footprint, file_patterns
 from ktruntime.planning.mapping import disk_rate, disk_seconds
@@ -231,7 +230,7 @@ def _context(plan: Plan) -> tuple[str, str]:
 
 
 def _state(plan: Plan) -> Lines:
-    if not (kind := SlotKind.of(plan.footprint.model)):
+    if not (kind := plan.footprint.slot_kind):
         return []
     what = "linear attention's state" if kind.recurrent else "a page of the windows"
     return [("State", f"{plan.slots:,} slots, each for {what}; --state-memory changes that")]

@@ -1,18 +1,17 @@
 """How many slots a rank keeps, for recurrent states or for the pages of windows."""
 
-from ktformats.architecture import Architecture
 from ktformats.blocks.state import LONGEST_DRAFT
 from ktformats.errors import KtError
 from ktruntime.config.options import ModelOptions
-from ktruntime.model.slots import SlotKind
+from ktruntime.planning.footprint import Footprint
 
 # In running sequences. A quarter of their slots holds snapshots, and so do all that are idle.
 FEWEST, MOST_ON_HOST, MOST_ON_GPU = 3, 32, 8
 HOST_FRACTION, GPU_FRACTION = 0.25, 0.15  # of what the weights leave
 
 
-def check_slot_options(model: Architecture, options: ModelOptions) -> None:
-    kind = SlotKind.of(model)
+def check_slot_options(footprint: Footprint, options: ModelOptions) -> None:
+    kind = footprint.slot_kind
     if options.state_memory and not kind:
         raise KtError(
             "--state-memory is for models with linear attention or a sliding window, and this "
@@ -23,10 +22,10 @@ def check_slot_options(model: Architecture, options: ModelOptions) -> None:
 
 
 def slot_count(
-    model: Architecture, options: ModelOptions, size: int, step: int, spare: int, on_gpu: bool
+    footprint: Footprint, options: ModelOptions, size: int, step: int, spare: int, on_gpu: bool
 ) -> int:
     """For slots of `size` bytes, and steps of so many tokens."""
-    if not (kind := SlotKind.of(model)):
+    if not (kind := footprint.slot_kind):
         return 0
     stages, size = options.pipeline_parallel_size, max(1, size)
     for_steps, each = kind.for_steps(step, stages), kind.per_sequence(stages)

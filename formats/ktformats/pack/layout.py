@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from ktformats.codecs.codec import Codec
 from ktformats.codecs.tiles import BLOCK, blocks, deal
 from ktformats.pack.manifest import Encoding
 from ktformats.parts import Part, TensorSpec
@@ -57,6 +58,11 @@ def pieces(spec: TensorSpec, expert: int | None, shards: int) -> list[Piece]:
         for shard, run in enumerate(deal(len(columns if by_columns else rows), shards, expert))
         if run
     ]
+
+
+def slice_bytes(up: Codec, down: Codec, width: int, hidden: int) -> int:
+    """Of that much of an expert's intermediate dimension. The gate has the codec of `up`."""
+    return 2 * up.size((width, hidden)) + down.size((hidden, width))
 
 
 def matrices(part: Part, roles: Mapping[str, object]) -> Iterator[tuple[TensorSpec, int | None]]:

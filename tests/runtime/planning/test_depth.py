@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
 from math import inf
 
 import numpy as np
@@ -15,7 +14,6 @@ from ktruntime.hardware.machine import GB, TERA, Gpu
 from ktruntime.planning.depth import at_context
 from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.rates import Rates, gpu_rates
-from ktruntime.planning.source import read_footprint
 from runtime.backends.cuda.hybrid import thread_pool_of
 from runtime.planning.test_planner import host
 
@@ -26,11 +24,6 @@ INSTANT_GPU = Gpu("A", 48 * GB, 1e30, bus=10 * GB)
 
 def host_rates(bandwidth=1e30, products=inf, attention=inf):
     return Rates(bandwidth, dict.fromkeys(CODECS, products), attention)
-
-
-@pytest.fixture(scope="module")
-def model(shared_models):
-    return cache(lambda name: read_footprint(str(shared_models / name), None, None))
 
 
 @pytest.fixture(scope="module")

@@ -10,10 +10,8 @@ from ktformats.pack.reader import Pack
 from ktformats.partition import Partition
 from ktkernels.threads.memory import Arena
 from ktruntime.config.options import ModelOptions
-from ktruntime.hardware.gpus import probe_hardware
 from ktruntime.planning.footprint import Footprint
-from ktruntime.planning.plan import probe_rank
-from ktruntime.planning.planner import plan_ranks
+from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.source import read_footprint
 from stepping import opened, random_ids, run
 
@@ -46,9 +44,7 @@ def test_a_config_foretells_the_bytes_of_its_pack(checkpoint, tiny_pack, family)
 def test_a_full_context_runs_in_the_memory_announced(tiny_pack, monkeypatch, family, settings):
     folder, settings = tiny_pack(family), settings | {"kv_tokens": 1088}
     options = ModelOptions(**settings)
-    announced = plan_ranks(Footprint.of_pack(Pack(folder)), [probe_rank(probe_hardware, options)])[
-        0
-    ].host
+    announced = plan_hosts(Footprint.of_pack(Pack(folder)), [], options)[0].host
     taken, array = [], Arena.array
 
     def counting(arena, *arguments):

@@ -1,7 +1,6 @@
 """Plans for released models on the machines that people have."""
 
 import re
-from functools import cache
 from itertools import pairwise
 
 import pytest
@@ -11,7 +10,6 @@ from ktruntime.config.options import ModelOptions
 from ktruntime.hardware.machine import Gpu
 from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.report import as_json, render
-from ktruntime.planning.source import read_footprint
 from runtime.planning.test_depth import host_rates
 from sysfs import GB, machine
 
@@ -19,11 +17,9 @@ L20, RTX_4090 = Gpu("L20", 47 * GB, 864 * GB), Gpu("RTX 4090", 24 * GB, 1008 * G
 
 
 @pytest.fixture(scope="module")
-def plan(shared_models):
-    footprint = cache(lambda model, *formats: read_footprint(str(shared_models / model), *formats))
-
-    def make(model, *hosts, to=None, dense=None, **options):
-        made = plan_hosts(footprint(model, to, dense), list(hosts), ModelOptions(**options))
+def plan(model):
+    def make(name, *hosts, to=None, dense=None, **options):
+        made = plan_hosts(model(name, to, dense), list(hosts), ModelOptions(**options))
         inputs = made, [host_rates(200 * GB)] * made[0].partition.stages, ModelOptions(**options)
         shown = as_json(*inputs)
         for each in (shown, *shown["ranks"]):
@@ -101,7 +97,7 @@ def test_stages_take_turns_so_they_add_no_speed_for_one_sequence(plan, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "model, free, cores, options, size, reason",
+    "name, free, cores, options, size, reason",
     [
         ("Qwen3-30B-A3B", [47] * 4, 32, {}, 1, "one holds all"),
         ("Qwen3-30B-A3B", [47] * 4, 32, {"kv_tokens": 10**6}, 4, None),
@@ -114,9 +110,9 @@ def test_stages_take_turns_so_they_add_no_speed_for_one_sequence(plan, tmp_path)
         ("Qwen3-235B-A22B", [47] * 4, 32, {"device": "cpu"}, 1, None),
     ],
 )
-def test_gpus_are_used_if_they_help(plan, tmp_path, model, free, cores, options, size, reason):
+def test_gpus_are_used_if_they_help(plan, tmp_path, name, free, cores, options, size, reason):
     hardware = machine(tmp_path, [(cores, 250)]).hardware([Gpu("A", gb * GB) for gb in free])
-    chosen = plan(model, hardware, **options)
+    chosen = plan(name, hardware, **options)
     reasons = [note for note in chosen["notes"] if " GPUs " in note]
     assert chosen["tensor_parallel_size"] == size
     assert [bool(reason) and reason in note for note in reasons] == ([True] if reason else [])

@@ -1,7 +1,6 @@
 """Which experts stay on disk when RAM is short, and what the plan says of it."""
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import pytest
@@ -15,14 +14,8 @@ from ktruntime.planning.plan import Allocation, InsufficientMemoryError
 from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.rates import stated_rates
 from ktruntime.planning.report import as_json, render
-from ktruntime.planning.source import read_footprint
 
 QWEN, EXPERT = "Qwen3-30B-A3B", 3 * 2048 * 768 * 4.5 / 8
-
-
-@pytest.fixture(scope="module")
-def model(shared_models):
-    return cache(lambda name: read_footprint(str(shared_models / name), None, None))
 
 
 def planned(footprint, ram, gpus=(), stated=(), **options):

@@ -3,7 +3,6 @@
 import pickle
 import random
 from dataclasses import replace
-from functools import cache
 
 import pytest
 
@@ -13,16 +12,10 @@ from ktruntime.hardware.machine import GB, Gpu
 from ktruntime.hardware.machine_file import parse_hardware
 from ktruntime.planning.plan import RankSpec
 from ktruntime.planning.planner import plan_ranks
-from ktruntime.planning.source import read_footprint
 from specs import reusing_layers
 from sysfs import machine
 
 GRANITE, QWEN = "granite-3.1-1b-a400m-instruct", "Qwen3-30B-A3B"
-
-
-@pytest.fixture(scope="module")
-def model(shared_models):
-    return cache(lambda name: read_footprint(str(shared_models / name), None, None))
 
 
 def host(nodes=((8, 64),), gpus=(), **limits):

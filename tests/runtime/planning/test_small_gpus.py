@@ -11,7 +11,6 @@ from ktruntime.hardware.gpus import CONTEXT_BYTES
 from ktruntime.hardware.machine import GB, Gpu
 from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.report import as_json, render
-from ktruntime.planning.source import read_footprint
 from runtime.planning.test_depth import host_rates
 from runtime.planning.test_planner import host
 
@@ -20,11 +19,11 @@ R1, QWEN = "DeepSeek-R1", "Qwen3-235B-A22B"
 
 
 @pytest.fixture(scope="module")
-def plan(shared_models):
+def plan(model):
     @cache
     def footprint(name):
         """As of a pack, whose MTP layer is used by default."""
-        return replace(read_footprint(str(shared_models / name), None, None), files=("a",))
+        return replace(model(name), files=("a",))
 
     def make(name, ram=500, gpus=(RTX_4090,), **options):
         plans = plan_hosts(footprint(name), [host([(32, ram)], gpus)], ModelOptions(**options))
