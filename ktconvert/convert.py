@@ -5,6 +5,7 @@ import logging
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -140,6 +141,15 @@ class Conversion:
             raise KtError("Only calibration and trellis formats use a GPU. Leave out --device.")
         return CPU
 
+    def _drop_copies(self, threads: int) -> None:
+        """A mix must know at the start which of the MTP layers' tables need room."""
+        if self.recipe.remix and self.recipe.copies:
+            log.info("Comparing the MTP layer's embedding and head with the model's.")
+            with worker_threads(threads) as pool:
+                parts = [without_copies(mapped, self.keymap, pool) for mapped in self.keymap.parts]
+            self.keymap = replace(self.keymap, parts=parts)
+            self.recipe = self.recipe.remix(self.keymap, {})
+
     def _measure(self, work: Workspace, texts: list[list[int]], threads: int) -> None:
         """Mixes the codecs anew. A resumed conversion keeps the mix of its finished parts."""
         if not (self.recipe.remix and texts):
@@ -154,7 +164,8 @@ class Conversion:
                 total, model = len(self.keymap.parts), self.keymap.architecture
                 shown = tqdm(parts, "Sensitivity", total, unit="part", mininterval=_interval())
                 work.save_sensitivities(measure_sensitivities(model, shown, texts, pool))
-        self.recipe = self.recipe.remix({(part, role): x for part, role, x in work.sensitivities})
+        measured = {(part, role): x for part, role, x in work.sensitivities}
+        self.recipe = self.recipe.remix(self.keymap, measured)
 
     def warn_of_refusals(self) -> None:
         """A dry run may be planning for another machine, so what would stop this one only warns."""
@@ -176,6 +187,7 @@ class Conversion:
             log.warning("The checkpoint has no chat template, so the pack will have none.")
         if fault := tied_head_fault(self.keymap):
             raise KtError(fault)
+        self._drop_copies(threads)
         if not self.folder.is_dir():
             self._open_output()  # a refusal leaves no new folder behind
         with locked(self.folder):

@@ -6,8 +6,9 @@ step by step, where they remove most of that.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
+from statistics import median
 from typing import NamedTuple
 
 from ktformats.architecture import Architecture
@@ -23,6 +24,8 @@ LADDER = [CODECS[name] for name in ("trellis2", "trellis3", "trellis4", "int8")]
 BY_ROLE = {"gate": 0.5, "up": 0.5, "down": 1.0, "q": 0.5, "k": 0.5, "v": 2.0, "o": 1.0}
 BY_TABLE = {"head": 1.0, "embedding": 0.5}  # for each layer of the model
 DRAFTS = 0.1  # an MTP layer changes no output, only how many drafts are accepted
+ROUNDOFF = 1e-8  # a sensitivity below this is that of a matrix which changed nothing
+PLAIN = 2  # the loss of a table, which calibration leaves alone, over that of other matrices
 
 
 class Option(NamedTuple):
@@ -45,6 +48,21 @@ def usual_sensitivities(model: Architecture, specs: Iterable[TensorSpec]) -> dic
     return {(spec.part, spec.role): of(spec) for spec in specs if spec.storage in CHOSEN}
 
 
+def blend(usual: dict[Key, float], measured: Mapping[Key, float], tied: bool) -> dict[Key, float]:
+    """Meets the measurement half way: a layer's output overstates the first and the last layers.
+
+    What the text did not reach, such as an indexer, keeps its usual share.
+    """
+    ratios = {key: measured[key] / usual[key] for key in usual if measured.get(key, 0) > ROUNDOFF}
+    if not ratios:
+        return usual
+    middle, plain = median(ratios.values()), ("embedding", "head" if tied else "")
+    return {
+        key: value * (ratios.get(key, middle) / middle) ** 0.5 * (PLAIN if key[1] in plain else 1)
+        for key, value in usual.items()
+    }
+
+
 def kept_error(codec: Codec) -> float:
     """With a source's own levels. INT4's steps are coarser than any source's."""
     return 0 if codec.holds else 0.03
@@ -54,17 +72,41 @@ def size_in(codec: Codec, spec: TensorSpec) -> int:
     return codec.size(spec.shape) * (spec.experts or 1)
 
 
+def is_mixed(spec: TensorSpec, dense: bool) -> bool:
+    """Unless `dense`, only the experts are."""
+    return spec.storage in CHOSEN and (dense or spec.experts > 0)
+
+
 def choose_codecs(
+    model: Architecture,
     specs: Iterable[TensorSpec],
-    sensitivities: Mapping[Key, float],
     size: int,
+    pack_bytes: Callable[[Mapping[Key, Codec]], int],
     keeping: Mapping[Key, Codec],
+    dense: bool = True,
+    measured: Mapping[Key, float] = {},
 ) -> dict[Key, Codec]:
-    """The smallest mix if none fits. `keeping` has the codecs that keep a source's own levels."""
+    """The best mix whose `pack_bytes` are within `size`, or else the smallest.
+
+    `keeping` has the codecs that keep a source's own levels.
+    """
+    specs = [spec for spec in specs if is_mixed(spec, dense)]
+    sensitivities = blend(usual_sensitivities(model, specs), measured, model.tied_head)
     groups = defaultdict[Key, list[TensorSpec]](list)
     for spec in specs:  # gate and up are one product
         groups[spec.part, spec.role.replace("gate", "up")].append(spec)
     ladders = {key: _ladder(own, sensitivities, keeping) for key, own in groups.items()}
+    room = size
+    while True:  # what else the files hold is known only for a given mix
+        chosen = _best_within(room, ladders)
+        codecs = {(s.part, s.role): chosen[key].codec for key, own in groups.items() for s in own}
+        used, excess = sum(option.size for option in chosen.values()), pack_bytes(codecs) - size
+        if excess <= 0 or used > room:
+            return codecs
+        room = used - excess
+
+
+def _best_within(size: int, ladders: Mapping[Key, list[Option]]) -> dict[Key, Option]:
     rungs, room = dict.fromkeys(ladders, 0), size - sum(own[0].size for own in ladders.values())
     steps = [
         (_gain(low, high), key, rung, high.size - low.size)
@@ -74,7 +116,7 @@ def choose_codecs(
     for _, key, rung, cost in sorted(steps, key=lambda step: -step[0]):
         if rungs[key] == rung and cost <= room:
             rungs[key], room = rung + 1, room - cost
-    return {(s.part, s.role): ladders[k][rungs[k]].codec for k, own in groups.items() for s in own}
+    return {key: ladders[key][rung] for key, rung in rungs.items()}
 
 
 def _gain(low: Option, high: Option) -> float:

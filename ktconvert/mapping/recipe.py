@@ -45,12 +45,14 @@ class Recipe:
     keep_nibbles: bool
     calibration: str | None  # the text itself
     flags: dict[str, str]  # what it was built from; a conversion resumes only under the same
-    # Where it mixes codecs: gives the recipe for sensitivities that calibration has measured.
-    remix: Callable[[Mapping[Key, float]], "Recipe"] | None = None
+    # Where it mixes codecs: gives the recipe for a map without copies, and measured sensitivities.
+    remix: Callable[[KeyMap, Mapping[Key, float]], "Recipe"] | None = None
+    copies: Set[Key] = frozenset()  # MTP tables that it has no room for, unless it is remixed
 
     def codecs(self, mapped: MappedPart) -> dict[str, Codec]:
-        """By role. A tied embedding has none, since it is stored as the head."""
-        types, specs = stored_types(mapped), mapped.part.tensors.values()
+        """By role. A tied embedding has none, since it is stored as the head. Nor has a copy."""
+        types = stored_types(mapped)
+        specs = (s for s in mapped.part.tensors.values() if (s.part, s.role) not in self.copies)
         return {s.role: self._codec(s, types[s.role]) for s in specs if s.storage != "tied"}
 
     def _codec(self, spec: TensorSpec, stored: str) -> Codec:
@@ -89,7 +91,7 @@ class Recipe:
         ]
 
     def sizes(self, keymap: KeyMap) -> list[int]:
-        """Bytes of the other files, then of each shard. Duplicate MTP tables are counted."""
+        """Bytes of the other files, then of each shard. MTP tables count, unless in `copies`."""
         known: dict[object, list[int]] = {}  # most layers are alike
         rows = []
         for mapped in keymap.parts:

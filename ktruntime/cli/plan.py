@@ -75,7 +75,7 @@ def plan(
         options = take(ModelOptions, values)
         machines = [load_hardware(path) for path in hardware]
         machines += [sized_hardware(ram, gpu, cores or CORES)] if ram else []
-        footprint = read_footprint(model, to, dense, options, size)
+        footprint = read_footprint(model, to, dense, options, size, machines)
         plans = plan_hosts(footprint, machines, options)
         if not (to or size or footprint.files):
             plans = with_format_note(plans, dense, options, machines)

@@ -116,10 +116,10 @@ class GpuOptions(Settings):
         "--kt-max-deferred-experts-per-token",
     )
 
-    def flags_needing_gpu(self) -> list[str]:
-        """The flags that were given and that a run without a GPU could only ignore."""
+    def needing_gpu(self) -> list[str]:
+        """The fields that were given and that a run without a GPU could only ignore."""
         return [
-            "--" + item.name.replace("_", "-")
+            item.name
             for item in fields(GpuOptions)
             if item.name not in ("device", "deferred_experts")
             and getattr(self, item.name) not in (item.default, 0, "off")
@@ -241,6 +241,10 @@ class ModelOptions(ParallelOptions, SpeculationOptions, GpuOptions, CpuOptions, 
     @property
     def needs_whole_pack(self) -> bool:
         return self.pipeline_parallel_size == 1
+
+    def model_values(self) -> dict[str, Any]:
+        """Without a subclass's own fields. Another process makes its `ModelOptions` of them."""
+        return {item.name: getattr(self, item.name) for item in fields(ModelOptions)}
 
 
 @dataclass(frozen=True)

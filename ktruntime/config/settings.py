@@ -85,6 +85,10 @@ class GroupedCommand(click.Command):
                 formatter.write_dl(rows)
 
 
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def _heading(group: type[Settings], name: str) -> str:
     first = next(kind for kind in reversed(group.__mro__) if name in get_annotations(kind))
     return str(vars(first)["heading"])
@@ -95,10 +99,9 @@ def flags(*groups: type[Settings]) -> Callable[[Callable[..., None]], Callable[.
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         for group, item in reversed([(each, item) for each in groups for item in fields(each)]):
-            name, kind = item.name.replace("_", "-"), item.metadata["kind"]
-            flag = f"--{name}/--no-{name}" if kind is click.BOOL else f"--{name}"
+            flag, kind = flag_of(item.name), item.metadata["kind"]
             command = click.option(
-                flag,
+                f"{flag}/--no-{flag[2:]}" if kind is click.BOOL else flag,
                 *item.metadata["aliases"],
                 item.name,
                 cls=Flag,

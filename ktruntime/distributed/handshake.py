@@ -7,6 +7,7 @@ import xxhash
 
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
+from ktruntime.config.settings import flag_of
 from ktruntime.distributed.communicator import DistributedCommunicator
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.plan import Allocation, Plan, RankSpec
@@ -64,6 +65,6 @@ def _check_agreement(hellos: list[Hello], stage_size: int) -> None:
                 ours, theirs = (getattr(hellos[i].spec.options, name) for i in (first, rank))
                 if ours != theirs:
                     raise KtError(
-                        f"--{name.replace('_', '-')} is {theirs} on rank {rank}, and {ours} on "
+                        f"{flag_of(name)} is {theirs} on rank {rank}, and {ours} on "
                         f"rank {first}. Give every host the same."
                     )

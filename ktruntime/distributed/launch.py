@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 from subprocess import PIPE, Popen, TimeoutExpired
 
@@ -29,7 +28,7 @@ class LocalRanks:
         self._home = tempfile.TemporaryDirectory(prefix="ktpack-ranks-")
         store = f"file://{self._home.name}/store"
         self.leader, *others = (RankInfo(rank, count, rank, store) for rank in range(count))
-        values = {item.name: getattr(options, item.name) for item in fields(ModelOptions)}
+        values = options.model_values()
         arguments = (json.dumps([folder, values, info], default=str) for info in others)
         # A rank ends when its stdin closes, and writes a byte once started. Ctrl-C is for us.
         self._processes = [

@@ -11,13 +11,14 @@ from ktformats.blocks.state import PAGE, pages_for
 from ktformats.codecs import CODECS
 from ktformats.errors import KtError
 from ktruntime.config.options import ModelOptions
+from ktruntime.config.settings import flag_of
 from ktruntime.config.sizes import BYTES, as_flag
 from ktruntime.hardware.machine import GB, Hardware
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.mapping import MAPPED_PAGES
 from ktruntime.planning.parallelism import may_choose_gpus, stage_starts
 from ktruntime.planning.plan import USABLE_TOKENS, Plan, RankSpec, wanted_context
-from ktruntime.planning.sizing import accuracy_cost, pack_bytes, sized
+from ktruntime.planning.sizing import accuracy_cost, least_size, pack_bytes, sized
 
 DEFAULTS: dict[str, Any] = {item.name: item.default for item in fields(ModelOptions)}
 FORMAT_FLAGS = {"expert": "--to amx{}", "dense": "--dense {}"}
@@ -46,7 +47,7 @@ class Adviser:
     def __init__(
         self, footprint: Footprint, ranks: Ranks, plan: Callable[[Footprint, Ranks], list[Plan]]
     ) -> None:
-        self._footprint, self._recoded = footprint, cache(footprint.recoded)
+        self._footprint, self._cached_pack = footprint, cache(self._converted)
         self._ranks, self._plan, self._options = ranks, plan, ranks[0].options
         self._tensor_size = len(ranks) // self._options.pipeline_parallel_size
         self._hosts = len({rank.host_id for rank in ranks})
@@ -58,7 +59,8 @@ class Adviser:
 
     def remedies(self) -> str:
         """A sentence for a plan that does not fit, or nothing if no remedy is found."""
-        settings, kv_cache = list(self._settings()), self._smaller_cache()
+        others, kv_cache = list(self._settings()), self._smaller_cache()
+        settings = [self._narrower_experts(), *others]
         found = [self._mildest(knob) for knob in reversed(settings)]
         if not any(found):
             found = [self._mildest(*settings)]
@@ -72,7 +74,7 @@ class Adviser:
             found.append(self._mildest(on_cpu) or self._mildest(*settings, kv_cache, on_cpu))
         more = self._mildest(*self._more_memory())
         if more and more[-1].hardware:  # so RAM is short
-            smaller, others = self._smaller_pack(), settings[self._has_wide_experts() :]
+            smaller = self._smaller_pack()  # in place of the experts' format
             found.append(self._mildest(smaller) or self._mildest(smaller, *others, kv_cache))
         found.append(more)
         words = [self._describe(changes) for changes in found if changes]
@@ -133,7 +135,7 @@ class Adviser:
     def _context_with(self, changes: list[Change]) -> int:
         """0 if the plan is refused."""
         given = {n: DEFAULTS[n] if v is None else v for c in changes for n, v in c.options.items()}
-        footprint, ranks = self._converted(changes), self._ranks
+        (footprint, _), ranks = self._pack(changes), self._ranks
         for change in changes:
             ranks = change.apply(ranks)
         try:
@@ -142,11 +144,18 @@ class Adviser:
         except KtError:
             return 0
 
-    def _converted(self, changes: list[Change]) -> Footprint:
+    def _pack(self, changes: list[Change]) -> tuple[Footprint, int]:
         formats = {storage: name for change in changes for storage, name in change.formats.items()}
-        footprint = self._recoded(**formats) if formats else self._footprint
-        size = max(change.size for change in changes)
-        return sized(footprint, size, "dense" not in formats) if size else footprint
+        return self._cached_pack(max(change.size for change in changes), **formats)
+
+    def _converted(self, size: int, **formats: str) -> tuple[Footprint, int]:
+        """Also gives the --size, which is raised to one that ktconvert takes with these formats."""
+        footprint = self._footprint.recoded(**formats) if formats else self._footprint
+        if not size:
+            return footprint, 0
+        dense, hosts = "dense" not in formats, (rank.hardware for rank in self._ranks)
+        size = max(size, BYTES(as_flag(least_size(footprint, hosts, dense))))
+        return sized(footprint, size, dense), size
 
     def _describe(self, changes: list[Change]) -> str:
         ranks, options = self._ranks, {n: v for c in changes for n, v in c.options.items()}
@@ -156,14 +165,15 @@ class Adviser:
         if spare_gpus and options.get("device") != "cpu":
             options.setdefault("tensor_parallel_size", self._tensor_size)
         formats = [FORMAT_FLAGS[s].format(f) for c in changes for s, f in c.formats.items()]
-        if size := max(change.size for change in changes):
-            formats.append(f"--size {as_flag(size)} ({accuracy_cost(self._converted(changes))})")
+        pack, size = self._pack(changes)
+        if size:
+            formats.append(f"--size {as_flag(size)} ({accuracy_cost(pack)})")
         pieces = [change.hardware for change in changes]
         pieces.append(f"a pack converted with {' '.join(formats)}" if formats else "")
-        pieces.append(" ".join(f"{_flag(n)} {v}" for n, v in options.items() if v is not None))
+        pieces.append(" ".join(f"{flag_of(n)} {v}" for n, v in options.items() if v is not None))
         for name, value in options.items():
             if value is None and any(getattr(rank.options, name) for rank in ranks):
-                pieces.append(f"no {_flag(name)}")
+                pieces.append(f"no {flag_of(name)}")
         return " and ".join(filter(None, pieces))
 
     # What can be changed
@@ -171,8 +181,6 @@ class Adviser:
     def _settings(self) -> Iterator[Knob]:
         """Those that cost the user most come first, and are the first to be turned back."""
         options, with_gpu = self._options, [rank.options for rank in self._ranks if rank.gpu]
-        if self._has_wide_experts():
-            yield _switch(Change(formats={"expert": "int4"}))
         if set(dense := self._footprint.formats("dense")) <= WIDE_FORMATS:
             lighter = ["int4"] if "int8" in dense else ["int8", "int4"]
             yield lighter, lambda name: Change(formats={"dense": name})
@@ -195,13 +203,15 @@ class Adviser:
             thousandths = range(int(1000 * max(ratios)), -1, -1)
             yield _option("gpu_experts_ratio", [n / 1000 for n in thousandths])
 
-    def _has_wide_experts(self) -> bool:
-        return min(self._footprint.expert_bits, default=0) > 4
+    def _narrower_experts(self) -> Knob:
+        wide = min(self._footprint.expert_bits, default=0) > 4
+        return ["int4"] if wide else [], lambda name: Change(formats={"expert": name})
 
     def _smaller_pack(self) -> Knob:
         """In steps of 1%, as they are typed."""
-        most, least = pack_bytes(self._footprint), pack_bytes(sized(self._footprint, 0))
-        steps = range(1, int(math.log(least / most, 0.99)))
+        most = pack_bytes(self._footprint)
+        least = least_size(self._footprint, (rank.hardware for rank in self._ranks))
+        steps = range(1, math.ceil(math.log(least / most, 0.99)) + 1)
         sizes = [BYTES(as_flag(int(most * 0.99**step))) for step in steps]
         return sizes, lambda size: Change(size=size)
 
@@ -212,9 +222,8 @@ class Adviser:
         return sizes, lambda size: Change({name: size for name in given if given[name] > size})
 
     def _on_cpu(self) -> Change:
-        needing = (flag for rank in self._ranks for flag in rank.options.flags_needing_gpu())
-        options: dict[str, Any] = {"device": "cpu"}
-        options |= dict.fromkeys(flag.removeprefix("--").replace("-", "_") for flag in needing)
+        needing = (name for rank in self._ranks for name in rank.options.needing_gpu())
+        options: dict[str, Any] = {"device": "cpu", **dict.fromkeys(needing)}
         if self._tensor_size > 1:
             options["tensor_parallel_size"] = 1
         return Change(options, apply=lambda ranks: ranks[:: self._tensor_size])
@@ -233,10 +242,6 @@ class Adviser:
             most = min(MOST_GPUS, model.most_tensor_ranks, first.hardware.topology.threads)
             yield range(2, most + 1), partial(_more_gpus, first)
         yield range(2, min(MOST_HOSTS, len(stage_starts(model, 1))) + 1), _more_hosts
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def _option(name: str, values: Sequence[Any]) -> Knob:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from ktformats.codecs import CODECS
 from ktformats.errors import KtError
 from ktruntime.config.options import TRELLISES, ModelOptions
+from ktruntime.config.settings import flag_of
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.plan import RankSpec
 
@@ -86,8 +87,8 @@ def _check_options(footprint: Footprint, options: ModelOptions) -> None:
 
 def _check_gpu(rank: RankSpec) -> None:
     index, count = rank.gpu_index, len(rank.hardware.gpus)
-    if index is None and (flags := rank.options.flags_needing_gpu()):
-        raise KtError(f"This run uses no GPU, so leave out {', '.join(flags)}.")
+    if index is None and (names := rank.options.needing_gpu()):
+        raise KtError(f"This run uses no GPU, so leave out {', '.join(map(flag_of, names))}.")
     if index is not None and index >= count:
         fewer = "start fewer ranks on this host, " if rank.local_rank else ""
         raise KtError(

@@ -1,40 +1,70 @@
 """What `ktconvert --size` would make of a model, and what that costs in accuracy."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 from ktformats.blocks.dense import PROJECTIONS
 from ktformats.codecs import CODECS
+from ktformats.codecs.codec import Codec
+from ktformats.codecs.tiles import blocks
 from ktformats.errors import KtError
-from ktformats.mix import Key, choose_codecs, kept_error, size_in, usual_sensitivities
+from ktformats.mix import (
+    LADDER,
+    Key,
+    choose_codecs,
+    is_mixed,
+    kept_error,
+    size_in,
+    usual_sensitivities,
+)
 from ktformats.pack.manifest import Encoding
 from ktruntime.config.sizes import as_flag
+from ktruntime.hardware.machine import Hardware
 from ktruntime.planning.footprint import Footprint
 
+# Allowances for what a config does not tell.
+PIECE_BYTES = 512  # a stored matrix's entries in a header and in the manifest
+TOKEN_BYTES = 256  # in the tokenizer's files
+SMALL_FILES_BYTES = 64 << 10  # the config, the chat template and the model card
 
-def pack_bytes(footprint: Footprint) -> int:
-    """Without the tokenizer, the files' headers and the scales that each further shard repeats."""
-    encodings = footprint.encodings
-    return sum(size_in(encodings[s.part, s.role].codec, s) for s in footprint.stored_specs)
+
+def pack_bytes(footprint: Footprint, changed: Mapping[Key, Codec] = {}) -> int:
+    """Of the weights alone, in one shard."""
+    codecs = {key: encoding.codec for key, encoding in footprint.encodings.items()} | dict(changed)
+    return sum(size_in(codecs[spec.part, spec.role], spec) for spec in footprint.stored_specs)
+
+
+def least_size(footprint: Footprint, hosts: Iterable[Hardware], dense: bool = True) -> int:
+    """A --size that ktconvert takes on any of these hosts, where each node gets a shard."""
+    specs, model, whole = footprint.stored_specs, footprint.model, footprint.with_mtp()
+    shards = min(max(len(host.topology.nodes) for host in hosts), blocks(model.moe.width))
+    codecs = {(spec.part, spec.role): LADDER[0] for spec in specs if is_mixed(spec, dense)}
+    # A source may have them in float32, which a pack keeps.
+    codecs |= {(spec.part, spec.role): CODECS["f32"] for spec in specs if spec.role == "router"}
+    scales = whole.experts(shards) - whole.experts()
+    pieces = sum(shards * spec.experts or 1 for spec in specs)
+    files = PIECE_BYTES * pieces + TOKEN_BYTES * model.vocab + SMALL_FILES_BYTES
+    return pack_bytes(footprint, codecs) + scales + files
 
 
 def sized(footprint: Footprint, size: int, dense: bool = True) -> Footprint:
-    """The smallest mix, if none fits. Unless `dense`, only the experts change."""
-    specs, model, encodings = footprint.stored_specs, footprint.model, footprint.encodings
-    usual = usual_sensitivities(model, (spec for spec in specs if dense or spec.experts))
-    specs = [spec for spec in specs if (spec.part, spec.role) in usual]
-    others = pack_bytes(footprint) - sum(size_in(encodings[s.part, s.role].codec, s) for s in specs)
+    """The weights get all of `size`, so a real pack needs no more memory than this."""
+    specs, model = footprint.stored_specs, footprint.model
     released = CODECS.get(model.released_codec)
     keeping = {(s.part, s.role): released for s in specs if s.experts and released}
-    codecs = choose_codecs(specs, usual, size - others, keeping)
+    codecs = choose_codecs(model, specs, size, partial(pack_bytes, footprint), keeping, dense)
     chosen = {key: Encoding(format=codec.name) for key, codec in codecs.items()}
-    return replace(footprint, encodings={**encodings, **chosen})
+    return replace(footprint, encodings={**footprint.encodings, **chosen})
 
 
-def sized_or_refused(footprint: Footprint, size: int, dense: bool) -> Footprint:
-    if (least := pack_bytes(result := sized(footprint, size, dense))) > size:
-        raise KtError(f"This model takes at least {as_flag(least)}, with 2 bits. Raise --size.")
-    return result
+def sized_or_refused(
+    footprint: Footprint, size: int, dense: bool, hosts: Iterable[Hardware]
+) -> Footprint:
+    if (least := least_size(footprint, hosts, dense)) > size:
+        raise KtError(f"With 2 bits, this model takes about {as_flag(least)}. Raise --size.")
+    return sized(footprint, size, dense)
 
 
 def accuracy_cost(footprint: Footprint) -> str:

@@ -1,5 +1,6 @@
 """Reads what `plan` was given: a pack, or only the config of a checkpoint."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from ktruntime.common.hub import (
 )
 from ktruntime.common.pack_cache import Formats
 from ktruntime.config.options import ModelOptions
+from ktruntime.hardware.machine import Hardware, read_hardware
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.formats import footprint_in
 from ktruntime.planning.sizing import sized_or_refused
@@ -31,7 +33,9 @@ def read_footprint(
     dense: str | None,
     options: ModelOptions | None = None,
     size: int | None = None,
+    hosts: Sequence[Hardware] = (),
 ) -> Footprint:
+    """A checkpoint would be converted on one of `hosts`, or else on this machine."""
     formats, options = Formats(to, dense), options or ModelOptions()
     path, whole = Path(location), options.needs_whole_pack
     gguf = ":" in location or path.suffix == ".gguf"
@@ -48,7 +52,9 @@ def read_footprint(
             )
         return Footprint.of_pack(extended_pack(Pack(path, whole), options))
     footprint = footprint_in(extended_model(_config(path), options), formats)
-    return sized_or_refused(footprint, size, not dense) if size else footprint
+    if size:
+        return sized_or_refused(footprint, size, not dense, hosts or [read_hardware()])
+    return footprint
 
 
 def _config(path: Path) -> dict[str, Any]:

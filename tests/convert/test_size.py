@@ -9,7 +9,7 @@ from itertools import pairwise
 import pytest
 
 import tiny
-from convert.tools import contents, edit_tensors
+from convert.tools import contents, edit_tensors, read_listing, sparse_release
 from ktconvert import convert as converting
 from ktconvert.calibration import BUILT_IN
 from ktconvert.calibration.sensitivity import measure_sensitivities
@@ -17,14 +17,17 @@ from ktconvert.convert import convert
 from ktconvert.flags import recipe_from_flags
 from ktconvert.mapping.keymap import open_keymap
 from ktconvert.mapping.recipe import uniform_recipe
-from ktconvert.mapping.sizing import blend
 from ktconvert.output.workspace import Workspace
 from ktconvert.workers import worker_threads
 from ktformats.codecs import CODECS
+from ktformats.errors import KtError
 from ktformats.families import read_architecture
-from ktformats.mix import choose_codecs, size_in, usual_sensitivities
+from ktformats.mix import blend, choose_codecs, size_in, usual_sensitivities
 from ktformats.pack.manifest import read_manifest
-from ktformats.parts import model_parts
+from ktformats.parts import MTP_FALLBACKS, model_parts
+from ktruntime.config.sizes import BYTES, as_flag
+from ktruntime.hardware.machine_file import parse_hardware
+from ktruntime.planning.source import read_footprint
 from runtime.backends.cuda.hybrid import BOUND, all_cpu, distance, hybrid, reference
 from stepping import opened, oracle_logits, random_ids, run
 
@@ -61,9 +64,17 @@ def formats(folder):
     return {e.format for part in read_manifest(folder).parts for e in part.encodings.values()}
 
 
+def disk_bytes(folder):
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def least_named(refusal):
+    return BYTES(re.search(r"(?:needs --size|takes about) (\S+)\.", str(refusal))[1])
+
+
 def test_the_pack_fits_closely_and_mixes_codecs(mixed):
     folder, size = mixed
-    assert 0.95 * size < sum(path.stat().st_size for path in folder.iterdir()) <= size
+    assert 0.95 * size < disk_bytes(folder) <= size
     assert {"trellis2", "trellis3", "trellis4"} <= formats(folder)
     assert {"q", "o", "up", "down"} <= set(read_manifest(folder).parts[1].calibrated)
 
@@ -160,10 +171,57 @@ def test_calibration_is_the_default_below_four_bits(source, ktconvert, flags, ca
 
 def test_a_size_that_is_too_small_names_the_least(source, ktconvert, output):
     said = ktconvert(source[0], "--size", "100K", "-o", output, status=1).stderr
-    least = re.search(r"needs --size (\S+)\.", said)[1]
+    least = as_flag(least_named(said))
     assert not output.exists()
     ktconvert(source[0], "--size", least, "-o", output, "--no-calibrate")
     assert "trellis2" in formats(output)
+
+
+def test_only_an_mtp_layers_own_tables_take_room(editable, big_tmp_path):
+    def converted(name, size):
+        manifest = convert(source, big_tmp_path / name, size=size, calibrate=False)
+        assert disk_bytes(big_tmp_path / name) <= size
+        return [part.encodings for part in manifest.parts]
+
+    def change_one_weight(tensors):
+        tensors[head][-1, -1:] += 1
+
+    def remove_tables(tensors):
+        del tensors[head], tensors["model.layers.3.embed_tokens.weight"]
+
+    source, head = editable("deepseek_v3", mtp=True), "model.layers.3.shared_head.head.weight"
+    with pytest.raises(KtError) as refusal:
+        converted("none", 1)
+    with_copies = converted("copies", size := least_named(refusal.value))
+
+    edit_tensors(source, change_one_weight)
+    with pytest.raises(KtError) as refusal:
+        converted("none", size)
+    assert not (big_tmp_path / "none").exists()
+    assert converted("own", least_named(refusal.value))[-1].keys() & MTP_FALLBACKS == {"mtp_head"}
+
+    edit_tensors(source, remove_tables)
+    recipe = recipe_from_flags(size=size, calibrate=False)(keymap := open_keymap(source))
+    assert [recipe.encodings(mapped) for mapped in keymap.parts] == with_copies
+
+
+def test_the_converter_takes_the_least_size_that_plan_names(shared_models, tmp_path):
+    released = shared_models / "Qwen3-30B-A3B"
+    keymap = open_keymap(sparse_release(released, tmp_path / "source", read_listing(released)))
+
+    def planned(nodes):
+        host = parse_hardware({"nodes": [{"cores": 1, "free_gb": 1}] * nodes}, "test")
+        with pytest.raises(KtError) as refusal:
+            read_footprint(str(released), None, None, size=1, hosts=[host])
+        return least_named(refusal.value)
+
+    def needed(shards):
+        with pytest.raises(KtError) as refusal:
+            recipe_from_flags(numa=shards, size=1, calibrate=False)(keymap)
+        return least_named(refusal.value)
+
+    one, six = needed(1), needed(6)
+    assert one <= planned(1) < six <= planned(6) < 1.02 * six
 
 
 @pytest.mark.parametrize(
@@ -192,12 +250,16 @@ def test_a_large_model_gives_its_dense_matrices_more_bits_than_its_experts(share
     specs = [s for part in model_parts(replace(model, mtp_layers=0)) for s in part.tensors.values()]
     usual = usual_sensitivities(model, specs)
     specs, losses = [spec for spec in specs if (spec.part, spec.role) in usual], []
+
+    def weights(codecs):
+        return sum(size_in(codecs[spec.part, spec.role], spec) for spec in specs)
+
     for size in (200e9, 250e9, 340e9):
-        codecs = choose_codecs(specs, usual, size, {})
-        assert 0.998 * size < sum(size_in(codecs[s.part, s.role], s) for s in specs) <= size
+        codecs = choose_codecs(model, specs, size, weights, {})
+        assert 0.998 * size < weights(codecs) <= size
         assert codecs["layer-030", "o"].bits >= 4 >= codecs["layer-030", "down"].bits
         assert codecs["layer-030", "gate"] == codecs["layer-030", "up"]
         losses.append(sum(usual[key] * codec.usual_error**2 for key, codec in codecs.items()))
     uniform = dict.fromkeys(usual, CODECS["trellis3"])
-    assert sum(size_in(CODECS["trellis3"], spec) for spec in specs) > 250e9
+    assert weights(uniform) > 250e9
     assert losses[2] < losses[1] < sum(usual[key] * c.usual_error**2 for key, c in uniform.items())

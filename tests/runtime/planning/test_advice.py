@@ -14,7 +14,7 @@ from ktruntime.config.settings import take
 from ktruntime.hardware.machine_file import parse_hardware
 from ktruntime.planning.planner import plan_hosts
 from ktruntime.planning.report import as_json
-from ktruntime.planning.sizing import accuracy_cost, pack_bytes, sized
+from ktruntime.planning.sizing import accuracy_cost, pack_bytes, sized, sized_or_refused
 from ktruntime.planning.source import read_footprint
 
 FLAG = r"(--[a-z-]+) ([\w.]*\w)"
@@ -30,21 +30,23 @@ class Attempt:
     flags: str = ""
     hosts: int = 1
 
-    def plan(self):
+    def plan(self, advise=True):
         values = command.make_context("plan", [self.model, *self.flags.split()]).params
         nodes = [{"cores": 16, "free_gb": free} for free in self.ram]
         gpus = [{"free_gb": free} for free in self.gpus]
         hosts = [parse_hardware({"nodes": nodes, "gpus": gpus}, "test")] * self.hosts
-        source = footprint(self.model, values["to"], values["dense"], None, values["size"])
-        plans = plan_hosts(source, hosts, options := take(ModelOptions, values))
+        source = footprint(self.model, values["to"], values["dense"])
+        if values["size"]:
+            source = sized_or_refused(source, values["size"], not values["dense"], hosts)
+        plans = plan_hosts(source, hosts, options := take(ModelOptions, values), advise)
         shown = as_json(plans, [None] * plans[0].partition.stages, options)
         for rank in shown["ranks"]:
             assert all(place["total"] <= place["free"] for place in rank["memory"].values())
         return shown
 
-    def refusal(self):
+    def refusal(self, advise=True):
         with pytest.raises(KtError, match="Not enough memory") as caught:
-            self.plan()
+            self.plan(advise)
         return str(caught.value)
 
     def following(self, advice):
@@ -124,7 +126,8 @@ def test_no_flag_makes_up_for_missing_ram(glm):
     hosts, memory = ways(text)
     assert attempt.following(hosts).plan() and attempt.following(memory).plan()
     assert attempt.following(memory).ram[0] < 415
-    assert "on the host" in (both := glm(128, (12,)).refusal()) and "on cuda:0" in both
+    both = glm(128, (12,)).refusal(advise=False)
+    assert "on the host" in both and "on cuda:0" in both
 
 
 @pytest.mark.longest
@@ -135,6 +138,15 @@ def test_too_little_ram_gets_the_largest_size_that_fits(shared_models):
     assert 2.8 < float(bits) < 3.2 and 3 < float(times) < 5  # each bit is a factor of four
     assert not attempt.following(way).plan()["mapped_bytes"]
     assert attempt.following(f"--size {int(size) + 8}G").plan()["mapped_bytes"]
+
+
+def test_an_advised_size_leaves_room_for_the_scales_of_every_shard(shared_models):
+    """Each of the six nodes gets one. With 9.6 GB the weights fit only at a size without them."""
+    model = str(shared_models / "Qwen3-30B-A3B")
+    tight, roomier = (Attempt(model, (ram / 6,) * 6, (), "--context 4096") for ram in (9.6, 10))
+    assert "--size" not in tight.refusal()
+    (way,) = (way for way in ways(roomier.refusal()) if "--size" in way)
+    assert not roomier.following(way).plan()["mapped_bytes"]
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-120b", "Kimi-K2.6", "DeepSeek-R1"])
