@@ -42,6 +42,7 @@ def serve(model: str | None, kt_weight_path: str | None, **values: Any) -> None:
         engine, chat = take(EngineOptions, values), take(ChatOptions, values)
         server, defaults = take(ServerOptions, values), take(SamplingDefaults, values)
         conversion = take(ConversionOptions, values)
-        pack = pack_for(model, Formats(conversion.to, conversion.dense), engine)
+        formats = Formats(conversion.to, conversion.dense)
+        pack = pack_for(model, formats, engine, lambda: launch.check(server))
         lead_or_follow(pack, engine)
         launch.serve(pack, engine, chat, server, defaults)

@@ -1,8 +1,8 @@
 """Finds the pack for what `serve` was given, and has a checkpoint converted the first time."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 
 from ktformats.errors import KtError
@@ -15,14 +15,17 @@ from ktruntime.distributed.rank import torchrun_rank
 log = logging.getLogger(__name__)
 
 
-def pack_for(location: str, asked: Formats, options: ModelOptions) -> Path:
+def pack_for(
+    location: str, asked: Formats, options: ModelOptions, check: Callable[[], None] = lambda: None
+) -> Path:
+    """`check` may refuse before a conversion, which can take hours."""
     path, on_hub = Path(location), hub.names_hub_model(location)
     if on_hub or _is_checkpoint(path):
         if folder := finished_pack(source_key(location), asked):
             log.info("Using the cached pack %s.", folder)
             return folder
         if not (on_hub and _is_published_pack(location)):
-            return _convert(location, asked, options)
+            return _convert(location, asked, options, check)
     if any(asked):
         raise KtError(f"--to and --dense are for a checkpoint, and {location} is none.")
     return hub.locate(location)
@@ -44,11 +47,11 @@ def _is_published_pack(location: str) -> bool:
     return False
 
 
-def _convert(source: str, asked: Formats, options: ModelOptions) -> Path:
+def _convert(source: str, asked: Formats, options: ModelOptions, check: Callable[[], None]) -> Path:
     if torchrun_rank(options):
         raise KtError(
             f"Under torchrun all ranks need the same pack, and {source} is a checkpoint. Convert "
             "it with ktconvert, and give every host that pack."
         )
-    values = {item.name: getattr(options, item.name) for item in fields(ModelOptions)}
-    return Path(ask_converter("pack", source=source, formats=asked, options=values))
+    check()
+    return Path(ask_converter("pack", source=source, formats=asked, options=options.model_values()))

@@ -27,10 +27,7 @@ def serve(
     options: ServerOptions,
     defaults: SamplingDefaults,
 ) -> None:
-    if options.api_key is None:
-        options = replace(options, api_key=os.environ.get(API_KEY_VARIABLE))
-    if options.api_key == "":
-        raise KtError(f"The API key is empty. Give one, or drop --api-key and {API_KEY_VARIABLE}.")
+    options = _with_api_key(options)
     if not engine.prefix_cache:
         options = replace(options, idle_prefill=False)
     listener = _listen(options.host, options.port)
@@ -54,6 +51,20 @@ def serve(
     finally:
         process.kill()
         process.join()
+
+
+def check(options: ServerOptions) -> None:
+    """Raises what `serve` would for these options, for a caller with long work to do first."""
+    _with_api_key(options)
+    _listen(options.host, options.port).close()
+
+
+def _with_api_key(options: ServerOptions) -> ServerOptions:
+    if options.api_key is None:
+        options = replace(options, api_key=os.environ.get(API_KEY_VARIABLE))
+    if options.api_key == "":
+        raise KtError(f"The API key is empty. Give one, or drop --api-key and {API_KEY_VARIABLE}.")
+    return options
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from ktruntime import cli
+from ktruntime.server import launch
 
 TWO_NODES = {"nodes": [{"cores": 4, "free_gb": 8, "bandwidth_gb_s": rate} for rate in (10, 30)]}
 
@@ -18,6 +19,14 @@ def command():
         return result.stdout or result.stderr
 
     return run
+
+
+@pytest.fixture
+def served(monkeypatch):
+    """No server starts. This lists the pack and the settings that each would have got."""
+    calls = []
+    monkeypatch.setattr(launch, "serve", lambda *arguments: calls.append(arguments))
+    return calls
 
 
 @pytest.fixture

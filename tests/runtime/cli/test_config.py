@@ -10,20 +10,17 @@ import pytest
 
 from ktruntime import cli
 from ktruntime.config.options import ChatOptions, EngineOptions, SamplingDefaults, ServerOptions
-from ktruntime.server import launch
 from paths import ROOT
 
 
 @pytest.fixture
-def serve(command, tmp_path, monkeypatch):
+def serve(command, tmp_path, served):
     """Gives the pack and the settings that the server would get, or else the error."""
-    calls = []
-    monkeypatch.setattr(launch, "serve", lambda *arguments: calls.append(arguments))
 
     def run(text, *flags, status=0):
         (file := tmp_path / "serve.toml").write_bytes(text.encode() if type(text) is str else text)
         printed = command("serve", *flags, "--config", file, status=status)
-        return printed if status else calls.pop()
+        return printed if status else served.pop()
 
     return run
 

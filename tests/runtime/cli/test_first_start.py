@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import socket
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -60,7 +61,7 @@ def test_one_command_serves_a_hub_id_and_the_second_start_needs_nothing(
     cache,  # noqa: F811
     packs,
     command,
-    monkeypatch,
+    no_converter,
 ):
     env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "0"}
     env |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
@@ -72,7 +73,6 @@ def test_one_command_serves_a_hub_id_and_the_second_start_needs_nothing(
     assert not list(cache.rglob("*.safetensors")) and Pack(folder).manifest.source.name == REPO
 
     hub.refusal = "RepoNotFound"
-    monkeypatch.setattr(converter, "CONVERTER", ["false"])
     assert pack_for(REPO.upper(), ANY, OPTIONS) == locate(REPO) == folder
     with pytest.raises(KtError, match="nor a model on the Hub"):
         pack_for(REPO, Formats("amxint4"), OPTIONS)
@@ -113,6 +113,14 @@ def test_a_model_that_cannot_fit_is_refused_before_a_download(hub, packs, monkey
     with pytest.raises(InsufficientMemoryError, match="GB more free on the host"):
         cached_pack(REPO, ANY, OPTIONS)
     assert not hub.downloads and not pack_cache.cached_packs()
+
+
+def test_a_server_that_could_not_start_converts_nothing(checkpoint, command, no_converter):
+    serve = "serve", checkpoint("qwen3_moe")[0], "--port"
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Cannot listen on" in command(*serve, taken.getsockname()[1], status=1)
+    assert "API key is empty" in command(*serve, 0, "--api-key", "", status=1)
+    assert "The converter ended" in command(*serve, 0, status=1)
 
 
 def test_a_gguf_file_on_the_hub_is_named_by_its_tag(hub, checkpoint, command, in_process):  # noqa: F811

@@ -7,17 +7,9 @@ from pathlib import Path
 import pytest
 
 from ktruntime.config.options import EngineOptions
-from ktruntime.server import launch
 from paths import ROOT
 
 DOCS = ROOT / "docs"
-
-
-@pytest.fixture
-def served(monkeypatch):
-    calls = []
-    monkeypatch.setattr(launch, "serve", lambda pack, engine, *_: calls.append((pack, engine)))
-    return calls
 
 
 def test_every_flag_of_ktransformers_reaches_a_setting(command, served):
@@ -32,7 +24,7 @@ def test_every_flag_of_ktransformers_reaches_a_setting(command, served):
     gpu = {"gpu_experts": 30, "gpu_experts_ratio": 0.1, "expert_placement": "front-loading"}
     gpu |= {"deferred_experts": 2, "gpu_prefill_threshold": 400, "dynamic_experts": True}
     sizes = {"chunk_size": 4096, "kv_tokens": 9000, "context": 8000, "prefix_cache": False}
-    assert served == [(Path("pack"), EngineOptions(**cpu, **gpu, **sizes))]
+    assert [call[:2] for call in served] == [(Path("pack"), EngineOptions(**cpu, **gpu, **sizes))]
     page = (DOCS / "from-ktransformers.md").read_text()
     assert all(f"`{flag}" in page for flag in re.findall(r"--[a-z-]+", line))
 
