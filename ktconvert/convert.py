@@ -17,7 +17,7 @@ from ktconvert.calibration.calibrator import (
     warn_of_plain_rounding,
     warn_of_rare_experts,
 )
-from ktconvert.calibration.device import CPU, Device
+from ktconvert.calibration.device import Device
 from ktconvert.calibration.gpu import choose_device
 from ktconvert.calibration.sensitivity import measure_sensitivities
 from ktconvert.calibration.text import MOST_TOKENS, token_windows
@@ -25,7 +25,7 @@ from ktconvert.downloads import Downloads
 from ktconvert.flags import recipe_from_flags
 from ktconvert.mapping.copies import tied_head_fault, without_copies
 from ktconvert.mapping.keymap import KeyMap, MappedPart, open_keymap
-from ktconvert.mapping.recipe import Recipe, can_calibrate
+from ktconvert.mapping.recipe import Recipe
 from ktconvert.mapping.servable import check_sampling, warn_of_bad_template
 from ktconvert.output.disk import SMALL_FILES_ALLOWANCE, SPACE_ADVICE, human, locked, require_space
 from ktconvert.output.folder import Output
@@ -34,14 +34,12 @@ from ktconvert.output.workspace import DOWNLOADS, WORKSPACE, Workspace
 from ktconvert.output.writer import PartWriter
 from ktconvert.sources.source import Source
 from ktconvert.workers import worker_threads
-from ktformats.codecs import CODECS
 from ktformats.errors import KtError
 from ktformats.mix import LADDER
 from ktformats.pack.manifest import Manifest, lowest_version
 from ktformats.pack.reader import CHAT_TEMPLATE, TOKENIZER
 from ktkernels.codecs.quantize import compile_encoders
 from ktkernels.threads.topology import read_topology
-from ktruntime.config.options import TRELLISES
 
 log = logging.getLogger(__name__)
 
@@ -128,17 +126,9 @@ class Conversion:
         return files, windows
 
     def _codecs(self) -> set[str]:
-        return {c.name for each in self.keymap.parts for c in self.recipe.codecs(each).values()}
-
-    def _device(self, name: str) -> Device:
-        """A GPU is worth its start only for calibration and for the trellis search."""
-        codecs = self._codecs() | {codec.name for codec in LADDER if self.recipe.remix}
-        rounded = {name for name in codecs if can_calibrate(CODECS[name])}
-        if self.recipe.calibration is not None or rounded & set(TRELLISES):
-            return choose_device(name, rounded)
-        if name == "cuda":
-            raise KtError("Only calibration and trellis formats use a GPU. Leave out --device.")
-        return CPU
+        """All that it may come to use, since calibration mixes the codecs of --size anew."""
+        remixed = self.recipe.remix and self.recipe.calibration is not None
+        return self.recipe.codec_names(self.keymap) | {codec.name for codec in LADDER if remixed}
 
     def _measure(self, work: Workspace, texts: list[list[int]], threads: int) -> None:
         """Mixes the codecs anew. A resumed conversion keeps the mix of its finished parts."""
@@ -168,9 +158,11 @@ class Conversion:
             except KtError as error:
                 log.warning("The conversion would be refused. %s", error)
 
-    def run(self, threads: int | None = None, device: str = "auto") -> Manifest:
+    def run(
+        self, threads: int | None = None, device: str = "auto", gpu: int | None = None
+    ) -> Manifest:
         (small_files, texts), threads = self._prepare(), threads or read_topology().threads
-        rounding = self._device(device)
+        rounding = choose_device(device, self._codecs(), bool(texts), gpu)
         calibrator = Calibrator(self.keymap.architecture, texts, rounding) if texts else None
         if CHAT_TEMPLATE not in small_files:
             log.warning("The checkpoint has no chat template, so the pack will have none.")
@@ -195,7 +187,7 @@ class Conversion:
     def _write_parts(
         self, work: Workspace, threads: int, calibrator: Calibrator | None, device: Device
     ) -> None:
-        compile_encoders(self._codecs(), feedback=calibrator is not None)
+        compile_encoders(self.recipe.codec_names(self.keymap), feedback=calibrator is not None)
         finished = frozenset(work.parts)
         sizes = {mapped.part.name: _source_bytes(mapped) for mapped in self.keymap.parts}
         total, done = sum(sizes.values()), sum(sizes[name] for name in finished)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ktconvert.calibration.device import CPU, Device
 from ktconvert.calibration.rounding import covariances, factor, rotated, round_with_feedback
+from ktconvert.mapping.recipe import can_calibrate
 from ktformats.codecs import CODECS
 from ktformats.codecs.codec import Codec
 from ktformats.codecs.trellis import TRELLISES
@@ -87,25 +88,27 @@ def check_against_cpu(gpu: Device, codec: Codec) -> None:
         raise KtError(f"it rounds to {codec.name} differently than the CPU")
 
 
-def choose_device(name: str, codecs: Set[str]) -> Device:
-    """`name` is auto, cpu or cuda. `codecs` are those that it will round to."""
-    # A GPU that leaves the rounding itself to the CPU would keep most of its workers waiting.
+def choose_device(name: str, codecs: Set[str], calibrating: bool, index: int | None) -> Device:
+    """`name` is auto, cpu or cuda. Without an `index`, a GPU is that with the most free memory."""
     searched = codecs & {codec.name for codec in TRELLISES}
+    if name == "cuda" and not (searched or calibrating):
+        raise KtError("Only calibration and trellis formats use a GPU. Leave out --device.")
+    # A GPU that leaves the rounding itself to the CPU would keep most of its workers waiting.
     if name == "cpu" or (name == "auto" and not (searched and torch.cuda.is_available())):
         return CPU
     try:
         if not torch.cuda.is_available():
             raise KtError("torch sees none")
-        count = torch.cuda.device_count()
-        free, index = max((torch.cuda.mem_get_info(each)[0], each) for each in range(count))
+        allowed = range(torch.cuda.device_count()) if index is None else [index]
+        free, index = max((torch.cuda.mem_get_info(each)[0], each) for each in allowed)
         if free < 2 * LANE_BYTES:
             raise KtError(f"it has only {free / 1e9:.1f} GB free")
         streams = [torch.cuda.Stream(index) for _ in range(min(MOST_LANES, free // LANE_BYTES - 1))]
         gpu = Gpu(torch.device("cuda", index), [partial(_in_stream, each) for each in streams])
         if searched - gpu.searches:
             raise KtError("the trellis search needs Triton (pip install triton)")
-        for codec in sorted(codecs):
-            check_against_cpu(gpu, CODECS[codec])
+        for codec in filter(can_calibrate, map(CODECS.__getitem__, sorted(codecs))):
+            check_against_cpu(gpu, codec)
     except Exception as error:  # Triton and the driver have no one class for what they lack
         if name == "cuda":
             raise KtError(f"The GPU cannot be used: {error}. Give --device cpu.") from error

@@ -53,6 +53,9 @@ class Recipe:
         types, specs = stored_types(mapped), mapped.part.tensors.values()
         return {s.role: self._codec(s, types[s.role]) for s in specs if s.storage != "tied"}
 
+    def codec_names(self, keymap: KeyMap) -> set[str]:
+        return {codec.name for mapped in keymap.parts for codec in self.codecs(mapped).values()}
+
     def _codec(self, spec: TensorSpec, stored: str) -> Codec:
         if spec.storage in CHOSEN:
             return self.choose(spec, stored)

@@ -9,6 +9,10 @@ import shutil
 import tiny
 from ktformats.tensorfile import ITEM_BYTES
 
+# A Mixtral for tests in which the weights play no part
+SMALLEST = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+SMALLEST |= {"num_local_experts": 2}
+
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}

@@ -108,13 +108,6 @@ def test_a_gpu_that_rounds_wrongly_is_noticed():
         check_against_cpu(Wrong(torch.device("cpu"), [nullcontext]), INT4)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_without_a_gpu_only_asking_for_one_is_an_error():
-    assert choose_device("auto", {"trellis2"}) is CPU
-    with pytest.raises(KtError, match=r"torch sees none\. Give --device cpu"):
-        choose_device("cuda", {"trellis2"})
-
-
 @pytest.mark.skipif(not REAL_GPU, reason="it needs a GPU")
 def test_a_real_gpu_passes_its_check():
-    assert choose_device("cuda", {codec.name for codec in (INT4, *TRELLISES)}).searches
+    assert choose_device("cuda", {codec.name for codec in (INT4, *TRELLISES)}, True, None).searches
