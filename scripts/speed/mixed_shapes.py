@@ -11,7 +11,9 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
-from ktconvert.sources.gguf.config import SIGMOID, SQRT_SOFTPLUS, find_family, rebuild_config
+from ktconvert.sources.gguf.config import rebuild_config
+from ktconvert.sources.gguf.families import find_family
+from ktconvert.sources.gguf.families.common import SIGMOID, SQRT_SOFTPLUS
 from ktconvert.sources.gguf.metadata import Metadata
 from ktconvert.sources.gguf.places import Place, Places
 from ktformats.families import read_architecture

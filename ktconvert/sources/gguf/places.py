@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ktconvert.sources.gguf.config import GgufFamily
+from ktconvert.sources.gguf.families.family import GgufFamily
 from ktconvert.sources.source import Shapes
 from ktformats.families.family import Stored, fused
 from ktformats.parts import TensorSpec

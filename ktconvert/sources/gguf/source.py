@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ktconvert.sources.files import local_fingerprint
-from ktconvert.sources.gguf.config import find_family, rebuild_config
+from ktconvert.sources.gguf.config import rebuild_config
+from ktconvert.sources.gguf.families import find_family
 from ktconvert.sources.gguf.header import Header, StoredTensor
 from ktconvert.sources.gguf.metadata import Metadata
 from ktconvert.sources.gguf.places import Place, Places
@@ -31,8 +32,7 @@ class GgufSource(Source):
         name = hub_id or str(headers[0].file)
         self.origin = Origin(name=name, revision=self.files.revision, format="gguf")
         self.metadata = metadata = Metadata(headers[0].metadata, headers[0].file)
-        family = find_family(metadata)
-        self._is_gemma = family.model_type == "gemma4_text"
+        self.family = family = find_family(metadata)
         self.config = rebuild_config(metadata, self.found)
         self.vocabulary = Vocabulary(metadata)
         stops = self.config.get("eos_token_id", []) + self.vocabulary.stop_ids()
@@ -56,10 +56,8 @@ class GgufSource(Source):
     def skip_reason(self, name: str) -> str | None:
         if name.endswith(".input_scale"):
             return ACTIVATION_SCALE
-        if name == "rope_freqs.weight" and self._is_gemma:
-            return "Gemma's rope is computed from the config"
         if not (match := re.fullmatch(r"blk\.(\d+)\.(.*)", name)):
-            return None
+            return self.family.skipped.get(name)
         layer, rest = int(match[1]), match[2]
         if rest in ("attn_k_b.weight", "attn_v_b.weight"):
             return "repeats attn_kv_b" if f"blk.{layer}.attn_kv_b.weight" in self.found else None
@@ -100,8 +98,7 @@ class GgufSource(Source):
         for name in self._scale(spec):
             values = values * _all_floats(self.tensors[name])[expert or 0]
         result, stored = torch.from_numpy(np.ascontiguousarray(values)), spec.stored[0]
-        # llama.cpp's converter has decoded all other vectors. For integers, this is a check.
-        undecoded = stored.integers or self._is_gemma
+        undecoded = stored.integers or not self.family.decoded  # for integers, this is a check
         return stored.decode(result) if undecoded and stored.decode else result
 
     def nibbles(self, spec: TensorSpec, expert: int | None, rows: slice) -> np.ndarray | None:
@@ -135,13 +132,13 @@ class GgufSource(Source):
     def _setting(self, spec: TensorSpec) -> Tensor:
         if spec.stored[0].optional:
             return torch.ones(1)
-        keys = self.metadata.under(self.metadata.get("general.architecture", str))
+        keys = self.metadata.under(self.family.architecture)
         numbers = np.array(keys.items(spec.gguf_name, int), np.uint64)
         return torch.from_numpy(numbers.view(np.uint16).astype(np.float32))
 
     def _scale(self, spec: TensorSpec) -> dict[str, tuple[int, ...]]:
         """NVFP4 and FP8 tensors may have one more factor, for each expert."""
-        if spec.storage == "mapped" or (self._is_gemma and spec.role in ("router", "down")):
+        if spec.storage == "mapped" or spec.role in self.family.own_scales:
             return {}  # theirs are roles of their own
         name = self.places.of(spec)[0].name.removesuffix(".weight") + ".scale"
         if name not in self.found or self._is_split(spec):
