@@ -10,7 +10,7 @@ import realistic
 import tiny
 
 LINEAR, INDEXED = "linear_attention", "deepseek_sparse_attention"
-TEXT = {k: v for k, v in tiny._COMMON.items() if k != "torch_dtype"} | {
+TEXT = {k: v for k, v in tiny.COMMON.items() if k != "torch_dtype"} | {
     "hc_mult": 4,
     "hidden_size": 128,
     "index_head_dim": 32,

@@ -10,7 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 import realistic
 import tiny
 
-CONFIG = tiny._COMMON | {
+CONFIG = tiny.COMMON | {
     "architectures": ["DeepseekV4ForCausalLM"],
     "model_type": "deepseek_v4",
     "compress_ratios": [0, 4, 128, 0],
