@@ -8,12 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ktconvert.convert import Conversion
-from ktconvert.flags import recipe_from_flags
+from ktconvert.flags import default_shards, recipe_from_flags
 from ktconvert.mapping.keymap import KeyMap, open_keymap
 from ktconvert.mapping.recipe import Recipe
 from ktconvert.output.disk import human
-from ktformats.limits import MOST_SHARDS
-from ktkernels.threads.topology import read_topology
 from ktruntime.common import pack_cache
 from ktruntime.common.pack_cache import CachedPack, Formats
 from ktruntime.config.options import ModelOptions
@@ -42,7 +40,9 @@ def cached_pack(
         folder, recipe = CachedPack(key, formats).folder, _recipe(keymap, formats)
         remote = any(mapped.source.repo for mapped in keymap.parts)
         # The folder is ours, so parts that are of no more use, as of an older commit, may go.
-        conversion = Conversion(keymap, recipe, folder, True, remote, SPACE_ADVICE)
+        conversion = Conversion(
+            keymap, recipe, folder, force=True, low_disk=remote, space_advice=SPACE_ADVICE
+        )
         log.info(
             "Writing a pack of %s to %s, with --to %s --dense %s. After an interruption, the same "
             "command goes on.",
@@ -73,14 +73,13 @@ def _choose(
 
 
 def _recipe(keymap: KeyMap, formats: Formats) -> Recipe:
-    shards = min(len(read_topology().nodes), MOST_SHARDS)
-    return recipe_from_flags(formats.to, shards, formats.dense)(keymap)
+    return recipe_from_flags(formats.to, default_shards(), formats.dense)(keymap)
 
 
 def _expert_bits(keymap: KeyMap) -> float:
     """For the median matrix, since a Q4_K_M file has some in 6 bits."""
     bits = sorted(
-        8 * mapped.source.stored_bytes(spec) / (spec.experts * math.prod(spec.shape))
+        8 * mapped.source.stored_bytes(spec) / spec.weights
         for mapped in keymap.parts
         for spec in mapped.part.tensors.values()
         if spec.experts

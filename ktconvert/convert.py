@@ -12,13 +12,10 @@ import xxhash
 from huggingface_hub import constants
 from tqdm import tqdm
 
-from ktconvert.calibration.calibrator import (
-    Calibrator,
-    warn_of_plain_rounding,
-    warn_of_rare_experts,
-)
+from ktconvert.calibration.calibrator import Calibrator
 from ktconvert.calibration.device import Device
 from ktconvert.calibration.gpu import choose_device
+from ktconvert.calibration.notices import warn_of_plain_rounding, warn_of_rare_experts
 from ktconvert.calibration.sensitivity import measure_sensitivities
 from ktconvert.calibration.text import MOST_TOKENS, token_windows
 from ktconvert.downloads import Downloads

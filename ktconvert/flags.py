@@ -8,8 +8,15 @@ from ktconvert.calibration.text import read_calibration_text
 from ktconvert.mapping.keymap import KeyMap
 from ktconvert.mapping.recipe import Recipe, uniform_recipe
 from ktconvert.mapping.sizing import sized_recipe
+from ktformats.codecs import CODECS
+from ktformats.limits import MOST_SHARDS
+from ktkernels.threads.topology import read_topology
 
 CALIBRATED_BELOW = 4  # bits
+
+
+def default_shards() -> int:
+    return min(len(read_topology().nodes), MOST_SHARDS)
 
 
 def recipe_from_flags(
@@ -27,10 +34,8 @@ def recipe_from_flags(
     def build(keymap: KeyMap, text: str | None = given) -> Recipe:
         recipe = uniform_recipe(to or "amxint4", numa, dense or "int8", keep_nibbles, text)
         recipe = sized_recipe(keymap, size, recipe, not dense) if size else recipe
-        codecs = (codec for each in keymap.parts for codec in recipe.codecs(each).values())
-        if (calibrate, text) == (None, None) and any(
-            codec.bits < CALIBRATED_BELOW for codec in codecs
-        ):
+        fewest_bits = min(CODECS[name].bits for name in recipe.codec_names(keymap))
+        if calibrate is None and text is None and fewest_bits < CALIBRATED_BELOW:
             return build(keymap, read_calibration_text(BUILT_IN))
         return recipe
 

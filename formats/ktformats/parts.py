@@ -57,6 +57,11 @@ class TensorSpec:
         return self.stored[0].name
 
     @property
+    def weights(self) -> int:
+        """How many it has, in all its experts."""
+        return math.prod(self.shape) * (self.experts or 1)
+
+    @property
     def held(self) -> tuple[range, ...]:
         return self.window or tuple(map(range, self.shape))
 
@@ -155,9 +160,9 @@ def _part(
         names |= family.layer_names(layer, model.hidden)
 
     def placed(where: str | Stored) -> Stored:
-        stored = Stored(where) if isinstance(where, str) else where
-        name = stored.name[1:] if stored.name.startswith("/") else prefix + stored.name
-        return replace(stored, name=name.replace("{index}", str(index)))
+        name = where if isinstance(where, str) else where.name
+        name = _after(prefix, name).replace("{index}", str(index))
+        return Stored(name) if isinstance(where, str) else replace(where, name=name)
 
     def spec(role: str, storage: Storage, shape: tuple[int, ...]) -> TensorSpec:
         source = "embedding" if role == "head" and model.tied_head else role
@@ -165,12 +170,15 @@ def _part(
         stored = tuple(placed(where) for where in forms if where)
         if stored[0].shape and stored[0].pieces == (1,):  # other forms only have other names
             stored = tuple(replace(stored[0], name=form.name) for form in stored)
-        gguf_name = family.gguf_names.get(source, usual[source][1])
-        gguf_name = gguf_name[1:] if gguf_name.startswith("/") else gguf_prefix + gguf_name
+        gguf_name = _after(gguf_prefix, family.gguf_names.get(source, usual[source][1]))
         experts = model.router.experts if storage == "expert" else 0
         return TensorSpec(part_name(kind, index), role, storage, shape, experts, stored, gguf_name)
 
     return Part(kind, index, {each[0]: spec(*each) for each in tensors}, layer)
+
+
+def _after(prefix: str, name: str) -> str:
+    return name[1:] if name.startswith("/") else prefix + name
 
 
 def _mtp(model: Architecture) -> Tensors:

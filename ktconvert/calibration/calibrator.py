@@ -1,6 +1,5 @@
 """Runs the text through the source model, one part at a time, in step with the conversion."""
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -14,12 +13,10 @@ from torch import Tensor
 from ktconvert.calibration.device import CPU, Device
 from ktconvert.calibration.experts import round_experts
 from ktconvert.calibration.matrices import Listener, Rounder, Store
-from ktconvert.mapping.keymap import KeyMap, MappedPart
-from ktconvert.mapping.recipe import Recipe, can_calibrate
+from ktconvert.mapping.keymap import MappedPart
 from ktformats.architecture import Architecture
 from ktformats.codecs.codec import Codec
 from ktformats.errors import KtError
-from ktformats.pack.manifest import Manifest
 from ktformats.parts import ALL_ROWS, Part, TensorSpec, Weights
 from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.model.backend import Batch, Routing
@@ -28,10 +25,7 @@ from ktruntime.model.layers.layer import Layer, connector
 from ktruntime.model.layers.weights import PartWeights
 from ktruntime.model.mtp import MtpInput
 
-RARE_TOKENS = 32  # an expert with fewer tokens has next to no statistics of its own
 MOST_HEARD = 32  # windows whose inputs are kept for the dense matrices, which every token passes
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -152,32 +146,3 @@ def finite(values: Tensor, part: Part) -> Tensor:
             "Download the checkpoint again, or convert with --no-calibrate."
         )
     return values
-
-
-def warn_of_plain_rounding(keymap: KeyMap, recipe: Recipe) -> None:
-    experts, done, dense = list[Codec](), 0, False
-    for each in keymap.parts:
-        routed = {role for role, spec in each.part.tensors.items() if spec.experts}
-        experts += (codec for role, codec in recipe.codecs(each).items() if role in routed)
-        calibrated = set(recipe.calibrated(each))
-        done, dense = done + len(calibrated & routed), dense or bool(calibrated - routed)
-    why = "keep the source's 4-bit levels (except where new ones prove more accurate)"
-    if plain := [codec for codec in experts if not (codec.holds or can_calibrate(codec))]:
-        why = f"have {plain[0].bits} bits"
-    if not (done or dense):
-        log.warning("The experts %s, so --calibrate only records their routing counts.", why)
-    elif done < len(experts) and not recipe.remix:
-        log.warning(
-            "Only %d of %d expert projections are calibrated; the rest %s.", done, len(experts), why
-        )
-
-
-def warn_of_rare_experts(manifest: Manifest) -> None:
-    rounded = (part for part in manifest.parts if {"up", "down"} & set(part.calibrated or ()))
-    counts = [count for part in rounded for count in part.routing or ()]
-    if rare := sum(count < RARE_TOKENS for count in counts):
-        log.warning(
-            "%d of %d experts got fewer than %d tokens of the calibration text, so they rely on "
-            "their layer's statistics. A longer or more varied text reaches more of them.",
-            *(rare, len(counts), RARE_TOKENS),
-        )

@@ -101,13 +101,13 @@ def convert(
         raise click.UsageError("Give either --calibrate or --no-calibrate, not both.")
     from ktconvert.cli import summary
     from ktconvert.convert import Conversion
-    from ktconvert.flags import recipe_from_flags
+    from ktconvert.flags import default_shards, recipe_from_flags
     from ktconvert.mapping.keymap import open_keymap
     from ktconvert.output.disk import human
     from ktformats.pack.reader import Pack
 
     text = False if no_calibrate else calibrate
-    build = recipe_from_flags(numa=numa or _node_count(), calibrate=text, **formats)
+    build = recipe_from_flags(numa=numa or default_shards(), calibrate=text, **formats)
     recipe = build(keymap := open_keymap(source, mtp_from))
     conversion = Conversion(keymap, recipe, output, force, low_disk)
     if dry_run:
@@ -129,12 +129,7 @@ def convert(
 def inspect(name: str, as_json: bool) -> None:
     """Describe a pack, or map a checkpoint's tensors from its headers."""
     from ktconvert.cli import summary
+    from ktconvert.flags import default_shards
 
-    facts = summary.describe(name, _node_count())
+    facts = summary.describe(name, default_shards())
     click.echo(json.dumps(facts, indent=1) if as_json else summary.render(facts))
-
-
-def _node_count() -> int:
-    from ktkernels.threads.topology import read_topology
-
-    return min(len(read_topology().nodes), MOST_SHARDS)

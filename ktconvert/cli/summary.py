@@ -37,7 +37,7 @@ def describe_source(keymap: KeyMap, recipes: list[Recipe]) -> Report:
         for role in chosen[0]:
             spec = mapped.part.tensors[role]
             formats = "/".join(dict.fromkeys(codecs[role].name for codecs in chosen))
-            key = (mapped.part.kind, role, spec.shape, source.stored_type(spec), formats)
+            key = (mapped.part.kind, role, spec.shape, mapped.types[role], formats)
             if names := source.expected(spec):  # an optional factor may have none
                 groups[key] |= dict.fromkeys(names)
     sizes = {recipe.name: recipe.sizes(keymap) for recipe in recipes}
@@ -62,10 +62,10 @@ def describe_pack(pack: Pack) -> Report:
     errors: dict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
     for name, record in pack.records.items():
         for role, spec in pack.parts[name].tensors.items():
-            encoding, weights = record.encodings[role], math.prod(spec.shape) * (spec.experts or 1)
+            encoding = record.encodings[role]
             kept = encoding.codec.quantized and not encoding.rotated
             key = spec.storage, encoding.format + (", source levels kept" if kept else "")
-            errors[key].append((weights, record.errors.get(role, 0)))
+            errors[key].append((spec.weights, record.errors.get(role, 0)))
     experts = sum(n for key, sized in errors.items() for n, _ in sized if key[0] == "expert")
     return {
         "kind": "pack",

@@ -2,7 +2,9 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from ktconvert.mapping.mismatch import describe_mismatch
@@ -23,6 +25,11 @@ log = logging.getLogger(__name__)
 class MappedPart:
     part: Part  # without the optional tensors that its source lacks
     source: Source
+
+    @cached_property
+    def types(self) -> Mapping[str, str]:
+        """As stored, by role. They are kept, since finding one visits every expert."""
+        return {role: self.source.stored_type(spec) for role, spec in self.part.tensors.items()}
 
 
 @dataclass(frozen=True)

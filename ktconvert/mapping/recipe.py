@@ -31,7 +31,7 @@ def can_keep(codec: Codec, stored: str) -> bool:
 
 def stored_types(mapped: MappedPart) -> dict[str, str]:
     """By role. The experts' gate and up get one encoding, so they count as one tensor."""
-    types = {role: mapped.source.stored_type(spec) for role, spec in mapped.part.tensors.items()}
+    types = dict(mapped.types)
     if types.get("gate") != types.get("up"):
         types["gate"] = types["up"] = f"{types['gate']}+{types['up']}"
     return types

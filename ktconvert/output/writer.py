@@ -62,8 +62,7 @@ class PartWriter:
         for _ in self._write_roles({r for r in tried if tried[r] != self._encodings[r]}, pool):
             yield plain
         if self._calibrator:
-            specs = self._part.tensors.values()
-            total = sum(math.prod(spec.shape) * (spec.experts or 1) for spec in specs)
+            total = sum(spec.weights for spec in self._part.tensors.values())
             for done in accumulate(self._calibrate(self._calibrator, pool)):
                 yield plain + (1 - plain) * done / total
         yield 1

@@ -173,6 +173,10 @@ def read_decoder(
     )
 
 
+def read_mtp_layers(config: Config, *keys: str, default: int = 0) -> int:
+    return config.count(*keys, default=default, least=0, most=MOST_MTP_LAYERS)
+
+
 def with_layer_types(
     config: Config, model: Architecture, mixers: Mapping[str, Mixer], usual: Sequence[str]
 ) -> Architecture:
@@ -218,5 +222,5 @@ def read_shared_expert_decoder(config: Config, attention: Gqa | Mla) -> Architec
     model = read_decoder(
         config, attention, router, shared_experts=shared, is_dense=lambda layer: layer in dense
     )
-    keys = ("num_nextn_predict_layers", "num_mtp_layers")
-    return replace(model, mtp_layers=config.count(*keys, default=0, least=0, most=MOST_MTP_LAYERS))
+    mtp_layers = read_mtp_layers(config, "num_nextn_predict_layers", "num_mtp_layers")
+    return replace(model, mtp_layers=mtp_layers)

@@ -14,6 +14,7 @@ from ktformats.errors import KtError
 from ktformats.families.common import (
     read_decoder,
     read_hyper_connection,
+    read_mtp_layers,
     read_rope,
     read_router,
     rope_settings,
@@ -23,7 +24,7 @@ from ktformats.families.common import (
 )
 from ktformats.families.config import Config, require, require_width
 from ktformats.families.family import Family, Locations, Stored
-from ktformats.limits import MOST_LAYERS, MOST_MTP_LAYERS
+from ktformats.limits import MOST_LAYERS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -123,9 +124,7 @@ def read(config: Config) -> Architecture:
         model,
         layers=tuple(layers),
         mtp_layer=replace(model.mtp_layer, mixer=mixers[mtp_kind]),
-        mtp_layers=config.count(
-            "num_nextn_predict_layers", default=0, least=0, most=MOST_MTP_LAYERS
-        ),
+        mtp_layers=read_mtp_layers(config, "num_nextn_predict_layers"),
     )
     return with_connection(model, read_hyper_connection(config))
 

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from ktformats.architecture import Architecture
-from ktformats.families.common import read_decoder, read_gqa, read_router
+from ktformats.families.common import read_decoder, read_gqa, read_mtp_layers, read_router
 from ktformats.families.config import Config
 from ktformats.families.family import Family
 from ktformats.families.mixtral import MIXTRAL
-from ktformats.limits import MOST_MTP_LAYERS
 
 
 def read(config: Config) -> Architecture:
@@ -17,7 +16,7 @@ def read(config: Config) -> Architecture:
     attention = replace(read_gqa(config), qk_norm="all heads")
     router = replace(read_router(config), scoring="sigmoid", bias=True)
     model = read_decoder(config, attention, router)
-    declared = config.count("num_mtp_modules", default=0, least=0, most=MOST_MTP_LAYERS)
+    declared = read_mtp_layers(config, "num_mtp_modules")
     return replace(model, mtp_layers=declared if config.flag("use_mtp") else 0)
 
 

@@ -7,11 +7,16 @@ from ktformats.architecture import Architecture, LayerSpec
 from ktformats.blocks.block_sparse import BlockSparse
 from ktformats.blocks.dense import PROJECTIONS, Activation, Dense
 from ktformats.blocks.gqa import Gqa
-from ktformats.families.common import read_decoder, read_gqa, read_router, with_layer_types
+from ktformats.families.common import (
+    read_decoder,
+    read_gqa,
+    read_mtp_layers,
+    read_router,
+    with_layer_types,
+)
 from ktformats.families.config import Config, require, require_width
 from ktformats.families.family import Family, Stored, fused, plus_one
 from ktformats.families.minimax import M2
-from ktformats.limits import MOST_MTP_LAYERS
 
 BLOCK_SIZES = (64, 128, 256)  # whole pages of the cache, within one span of the CPU's attention
 MOST_BLOCKS = 256
@@ -58,7 +63,7 @@ def read(config: Config) -> Architecture:
     kinds = config.items("layer_types") or _kinds(sparse, "sparse_attention_freq", FULL, INDEXED)
     mixers = {FULL: attention, INDEXED: read_indexed(config, attention)}
     model = with_layer_types(Config({"layer_types": kinds}), model, mixers, [FULL])
-    mtp = config.count("num_mtp_modules", default=0, least=0, most=MOST_MTP_LAYERS)
+    mtp = read_mtp_layers(config, "num_mtp_modules")
     return replace(model, mtp_layers=mtp, mtp_layer=LayerSpec(mixers[INDEXED], model.moe))
 
 
@@ -66,10 +71,8 @@ def _with_mlps(config: Config, model: Architecture) -> Architecture:
     activation = Activation(config.number("swiglu_alpha"), config.number("swiglu_limit"), offset=1)
     shared = Dense(config.count("shared_intermediate_size"), "shared_", activation)
     moe = replace(model.moe, shared=shared, activation=activation)
-    dense, count = (
-        Dense(config.count("dense_intermediate_size"), "mlp_", activation),
-        len(model.layers),
-    )
+    dense = Dense(config.count("dense_intermediate_size"), "mlp_", activation)
+    count = len(model.layers)
     kinds = config.items("mlp_layer_types") or _kinds(config, "moe_layer_freq", DENSE, SPARSE)
     kinds = kinds or [SPARSE] * count
     valid = len(kinds) == count and all(kind in (DENSE, SPARSE) for kind in kinds)

@@ -10,13 +10,14 @@ from ktformats.blocks.dense import PROJECTIONS, Dense
 from ktformats.families.common import (
     read_decoder,
     read_gqa,
+    read_mtp_layers,
     read_router,
     with_layer_types,
     with_moe,
 )
 from ktformats.families.config import Config, require, require_width
 from ktformats.families.family import Family, Locations, Stored, fused, plus_one
-from ktformats.limits import MOST_LAYERS, MOST_MTP_LAYERS
+from ktformats.limits import MOST_LAYERS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,7 +54,7 @@ def read(config: Config) -> Architecture:
     usual = ["linear_attention"] * (interval - 1) + ["full_attention"]
     # Qwen3-Next has an MTP layer that its config does not mention.
     usual_mtp = int(config.values["model_type"] == "qwen3_next")
-    mtp = config.count("mtp_num_hidden_layers", default=usual_mtp, least=0, most=MOST_MTP_LAYERS)
+    mtp = read_mtp_layers(config, "mtp_num_hidden_layers", default=usual_mtp)
     return replace(with_layer_types(config, model, mixers, usual), mtp_layers=mtp)
 
 

@@ -1,6 +1,5 @@
 """An open pack: its manifest checked against its config and its files."""
 
-import math
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,7 +14,7 @@ from ktformats.codecs.floats import FP8
 from ktformats.errors import DamagedPackError, KtError
 from ktformats.families import read_architecture
 from ktformats.pack.folder import is_pack
-from ktformats.pack.layout import declarations
+from ktformats.pack.layout import Declaration, declarations
 from ktformats.pack.manifest import MANIFEST, Encoding, PartRecord, describe_file, read_manifest
 from ktformats.parts import MTP_FALLBACKS, Part, TensorSpec, model_parts, part_name
 from ktformats.tensorfile import Entry, read_header
@@ -138,9 +137,7 @@ class Pack:
             self._headers |= {name: self._header(name, declared[name]) for name in declared}
         return self._headers[file]
 
-    def _header(
-        self, file: str, declared: list[tuple[str, str, tuple[int, ...]]]
-    ) -> dict[str, Entry]:
+    def _header(self, file: str, declared: list[Declaration]) -> dict[str, Entry]:
         if file not in self.manifest.files:
             raise self.damaged(f"{MANIFEST} does not list {file}")
         entries = read_header(self.folder / file)
@@ -173,7 +170,7 @@ class Pack:
         if record.encodings.get("gate") != record.encodings.get("up"):
             raise self.damaged(f"gate and up are encoded differently in {part.name}")
         tensors = {role: spec for role, spec in part.tensors.items() if role in record.encodings}
-        weights = sum(math.prod(spec.shape) * (spec.experts or 1) for spec in tensors.values())
+        weights = sum(spec.weights for spec in tensors.values())
         size = sum(self.manifest.files[name].size for name in self.files(part.name))
         if weights * min(codec.bits for codec in CODECS.values()) > 8 * size:
             raise self.damaged(f"the files of {part.name} cannot hold what {CONFIG} implies")

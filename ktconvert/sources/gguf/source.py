@@ -1,6 +1,5 @@
 """Reads tensors from GGUF files, with llama.cpp's reorderings undone."""
 
-import math
 import re
 
 import numpy as np
@@ -75,8 +74,7 @@ class GgufSource(Source):
         tensors = [self.tensors[place.name] for place in self._holders(spec)]
         if len(tensors) != 1:
             return sum(tensor.size for tensor in tensors)
-        weights = math.prod(spec.shape) * (spec.experts or 1)
-        return tensors[0].row_bytes * weights // tensors[0].columns
+        return tensors[0].row_bytes * spec.weights // tensors[0].columns
 
     def stored_files(self, spec: TensorSpec) -> set[str]:
         # A first part without tensors is small, and a cached copy would be useless without it.

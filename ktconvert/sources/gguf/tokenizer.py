@@ -12,15 +12,10 @@ from ktformats.errors import KtError
 from ktformats.pack.reader import CHAT_TEMPLATE, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG
 
 # These end a reply wherever they are control tokens. Files often declare only one of them.
-STOP_TOKENS: tuple[str, ...] = (
-    "<|endoftext|>",
-    "<|im_end|>",
-    "[EOS]",
-    "[e~[",
-    "<|return|>",
-    "<|call|>",
+STOP_TOKENS = (
+    *("<|endoftext|>", "<|im_end|>", "[EOS]", "[e~[", "<|return|>", "<|call|>"),
+    *("<eos>", "<turn|>", "<|tool_response>"),
 )
-STOP_TOKENS += ("<eos>", "<turn|>", "<|tool_response>")
 GLM_STOP_TOKENS = ("<|user|>", "<|observation|>")
 NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # GGUF's names for them
 ADDED = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}

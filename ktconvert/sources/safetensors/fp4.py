@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktconvert.sources.safetensors.schemes import EXPONENTS, MX_GROUP, Plain, Stored, widen_fp8
+from ktconvert.sources.safetensors.schemes import EXPONENTS, MX_GROUP, Layout, Plain, widen_fp8
 
 NV_GROUP = 16
 SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -29,7 +29,7 @@ class Mxfp4(Fp4):
     def type(self) -> str:
         return "MXFP4"
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         scales = self.grouped(MX_GROUP), EXPONENTS
         return {self.codes: (self.grouped(2), ("U8", "I8")), self.scale: scales}
 
@@ -44,7 +44,7 @@ class Mxfp4(Fp4):
 class Mxfp4Blocks(Mxfp4):
     """As gpt-oss is published: each group has an axis of its own, and nothing is transposed."""
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         blocks = *self.grouped(MX_GROUP), MX_GROUP // 2
         return super().stored() | {self.codes: (blocks, ("U8",))}
 
@@ -64,7 +64,7 @@ class Nvfp4(Fp4):
     def type(self) -> str:
         return "NVFP4"
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         return {
             self.codes: (self.grouped(2), ("U8",)),
             self.scale: (self.grouped(NV_GROUP), ("F8_E4M3",)),

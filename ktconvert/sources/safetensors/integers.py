@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktconvert.sources.safetensors.schemes import FLOATS, Plain, Shape, Stored
+from ktconvert.sources.safetensors.schemes import FLOATS, Layout, Plain, Shape
 from ktformats.errors import damaged
 
 WORDS = ("I32",)
@@ -98,10 +98,10 @@ class Packed(Integers):
         name = f"{self.name}_g_idx"
         return name if not self.grid.ordered or name in self.shards.entries else None
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         *stacks, rows, columns = self.shape
         scales = self.grouped(self.group)
-        stored: Stored = {
+        stored: Layout = {
             f"{self.name}_packed": ((*stacks, rows, self.words(columns)), WORDS),
             f"{self.name}_scale": (scales, FLOATS),
             f"{self.name}_shape": ((len(self.shape),), ("I32", "I64")),
@@ -133,7 +133,7 @@ class Gptq(Integers):
     def packed_shape(self) -> Shape:
         return self.words(self.shape[-1]), self.shape[-2]
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         rows, groups = self.grouped(self.group)[-2:]
         return {
             f"{self.name}.qweight": (self.packed_shape(), WORDS),

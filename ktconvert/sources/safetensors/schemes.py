@@ -16,7 +16,7 @@ MX_GROUP = 32
 
 Shape = tuple[int, ...]
 # The shape and the allowed types of each stored tensor
-Stored = dict[str, tuple[Shape, tuple[str, ...]]]
+Layout = dict[str, tuple[Shape, tuple[str, ...]]]
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class Plain:
     def type(self) -> str:
         return self.shards.entries[self.name].dtype
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         return {self.name: (self.shape, FLOATS)}
 
     def read(self, stack: int, start: int, stop: int) -> Tensor:
@@ -47,7 +47,7 @@ class Plain:
         """Such items, repeated for each of their columns."""
         return items.repeat_interleave(size, 1)[:, : self.shape[-1]]
 
-    def scalar(self, name: str) -> Stored:
+    def scalar(self, name: str) -> Layout:
         """Libraries differ in how many axes they give a single number."""
         entry = self.shards.entries.get(name)
         return {name: (entry.shape if entry and math.prod(entry.shape) == 1 else (), FLOATS)}
@@ -69,14 +69,14 @@ class Vector(Plain):
 
 
 class IntegerVector(Vector):
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         return {self.name: (self.shape, ("I64", "I32"))}
 
 
 class Transposed(Plain):
     """Floats, with each matrix as `[columns, rows]`."""
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         *stacks, rows, columns = self.shape
         return {self.name: ((*stacks, columns, rows), FLOATS)}
 
@@ -94,7 +94,7 @@ class Fp8(Plain):
     def type(self) -> str:
         return "FP8"
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         *stacks, rows, columns = self.shape
         grid = (*stacks, -(-rows // self.block[0]), -(-columns // self.block[1]))
         return {self.name: (self.shape, ("F8_E4M3",)), self.scale: (grid, SCALES)}
@@ -113,7 +113,7 @@ class TensorFp8(Plain):
     def type(self) -> str:
         return "FP8"
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         return {self.name: (self.shape, ("F8_E4M3",)), **self.scalar(f"{self.name}_scale")}
 
     def read(self, stack: int, start: int, stop: int) -> Tensor:
@@ -130,7 +130,7 @@ class Mxfp8(Plain):
     def type(self) -> str:
         return "MXFP8"
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         scales = self.grouped(MX_GROUP), EXPONENTS
         return {self.name: (self.shape, ("F8_E4M3",)), self.scale: scales}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ktconvert.sources.safetensors.schemes import FLOATS, Plain, Stored, Vector, widen_fp8
+from ktconvert.sources.safetensors.schemes import FLOATS, Layout, Plain, Vector, widen_fp8
 from ktformats.blocks.state import LIMBS
 
 FP8 = "F8_E4M3"
@@ -26,11 +26,11 @@ class Table(Plain):
     def type(self) -> str:
         return self.shards.entries[self._piece(0)].dtype
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         (rows, width), length = self.shape, self._length()
         first = self.shards.entries.get(self._piece(0))
         types = (first.dtype,) if first and first.dtype in (*FLOATS, FP8) else (*FLOATS, FP8)
-        pieces: Stored = {
+        pieces: Layout = {
             self._piece(index): ((min(length, rows - start), width), types)
             for index, start in enumerate(range(0, rows, length))
         }
@@ -52,7 +52,7 @@ class OptionalFactor(Vector):
     def type(self) -> str:
         return "F32"
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         return self.scalar(self.name) if self.name in self.shards.entries else {}
 
     def read(self, stack: int, start: int, stop: int) -> Tensor:
@@ -62,7 +62,7 @@ class OptionalFactor(Vector):
 class Limbs(Vector):
     """64-bit integers, each read as four floats of 16 bits, the lowest first."""
 
-    def stored(self) -> Stored:
+    def stored(self) -> Layout:
         return {self.name: ((self.shape[0] // LIMBS,), ("I64",))}
 
     def read(self, stack: int, start: int, stop: int) -> Tensor:
