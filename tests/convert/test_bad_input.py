@@ -9,12 +9,12 @@ import torch
 import tiny
 from convert.tools import edit_json, edit_tensors
 from ktconvert.export.archive import zstd
-from ktconvert.output import disk
 from ktconvert.output.workspace import WORKSPACE
 
 SHARD = "model-00002-of-00003.safetensors"
 INDEX = "model.safetensors.index.json"
 EXPERT = "model.layers.1.mlp.experts.5.up_proj.weight"
+SMALL = {"hidden_size": 64, "moe_intermediate_size": 64}
 
 
 @pytest.fixture
@@ -144,9 +144,8 @@ def test_low_disk_is_not_silently_ignored(checkpoint, refused):
     assert "--low-disk is for a Hub id" in refused(checkpoint("qwen3_moe")[0], "--low-disk")
 
 
-def test_too_little_disk(checkpoint, refused, monkeypatch):
-    usage = shutil.disk_usage(".")._replace(free=2_000_000)
-    monkeypatch.setattr(disk.shutil, "disk_usage", lambda path: usage)
+def test_too_little_disk(checkpoint, refused, set_free_disk):
+    set_free_disk(2_000_000)
     assert "is needed and 2.00MB is free" in refused(checkpoint("qwen3_moe")[0])
 
 
@@ -162,7 +161,7 @@ def test_too_little_disk(checkpoint, refused, monkeypatch):
     ],
 )
 def test_weights_that_are_not_finite(editable, ktconvert, output, name, value):
-    folder = editable()
+    folder = editable(**SMALL)
     edit_tensors(folder, lambda tensors: tensors[name].view(-1)[-1:].fill_(value))
     message = ktconvert(folder, "-o", output, "--to", "amxint4", status=1).stderr
     assert f"Error: {name} " in message and "NaN" in message

@@ -9,14 +9,14 @@ import torch
 from tokenizers import Tokenizer
 
 import tiny
-from convert.tools import contents, edit_json, edit_tensors
+from convert.tools import SMALLEST, contents, edit_json, edit_tensors
 from ktconvert.output import disk
 from ktformats.pack.reader import Pack
 from ktkernels.threads.topology import read_topology
 
 
 def test_inside_the_checkpoint_folder(editable, ktconvert, monkeypatch):
-    folder = editable()
+    folder = editable("mixtral", **SMALLEST)
     before = contents(folder)
     monkeypatch.chdir(folder)
     result = ktconvert("--to", "AMXINT4", "--numa", "2")
@@ -73,12 +73,11 @@ def test_force_keeps_the_old_pack_when_the_last_weight_is_nan(
 
 
 def test_force_is_refused_without_room_for_both_packs(
-    checkpoint, tiny_pack, ktconvert, output, monkeypatch
+    checkpoint, tiny_pack, ktconvert, output, set_free_disk
 ):
     shutil.copytree(tiny_pack("mixtral"), output)
     size = sum(map(len, contents(output).values()))
-    usage = shutil.disk_usage(".")._replace(free=disk.SMALL_FILES_ALLOWANCE + size // 2)
-    monkeypatch.setattr(disk.shutil, "disk_usage", lambda path: usage)
+    set_free_disk(disk.SMALL_FILES_ALLOWANCE + size // 2)
     command = checkpoint("mixtral")[0], "-o", output, "--to", "amxint8", "--force"
     assert "unless you delete it" in ktconvert(*command, status=1).stderr
     assert contents(output) == contents(tiny_pack("mixtral"))
@@ -127,7 +126,7 @@ def test_small_files_become_clean_utf8(editable, tiny_pack, ktconvert, output):
     ],
 )
 def test_the_chat_template_is_found(editable, ktconvert, output, setting, file, text):
-    folder = editable()
+    folder = editable("mixtral", **SMALLEST)
     edit_json(folder / "tokenizer_config.json", chat_template=setting)
     (folder / file).write_text(text)
     ktconvert(folder, "-o", output, "--to", "amxint8")
@@ -135,7 +134,7 @@ def test_the_chat_template_is_found(editable, ktconvert, output, setting, file, 
 
 
 def test_a_base_model_without_a_template(editable, ktconvert, output):
-    folder = editable()
+    folder = editable("mixtral", **SMALLEST)
     (folder / "tokenizer_config.json").unlink()
     (folder / "special_tokens_map.json").write_text('{"eos_token": "<|end|>"}')
     assert "no chat template" in ktconvert(folder, "-o", output, "--to", "amxint8").stderr
@@ -143,7 +142,7 @@ def test_a_base_model_without_a_template(editable, ktconvert, output):
 
 
 def test_a_tiktoken_vocabulary_becomes_a_tokenizer(editable, ktconvert, output):
-    folder = editable("kimi_k2")
+    folder = editable("mixtral", **SMALLEST)
     (folder / "tokenizer.json").unlink()
     tokens = [*(bytes([byte]) for byte in range(256)), b"hi"]
     lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))

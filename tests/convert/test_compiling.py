@@ -6,6 +6,7 @@ import re
 import pytest
 from tqdm import tqdm
 
+from convert.tools import SMALLEST
 from ktkernels.codecs import int4, int8
 from ktkernels.compiler import native
 from ktruntime.common import console
@@ -36,16 +37,15 @@ def test_kernels_are_compiled_before_the_bar_appears(
 ):
     (text := tmp_path / "text.txt").write_text("A short text to calibrate on. " * 20)
     flags = ("--calibrate", text) if calibrated else ()
-    source = checkpoint("deepseek_v3", quant="fp8")[0]
+    source = checkpoint("mixtral", **SMALLEST)[0]
     log = ktconvert(source, "-o", output, "--to", "amxint4", *flags).stderr
     before, _, after = log.partition("0%|")
     assert re.search(r"(?m)^[\d:]{8} Compiling kernels", before)
     assert "100%|" in after and "Compil" not in after
 
 
-def test_a_message_gets_its_own_line_while_a_bar_is_shown(capsys, monkeypatch):
-    logger = logging.getLogger("bars")
-    monkeypatch.setattr(console, "PACKAGES", [logger.name])
+def test_a_message_gets_its_own_line_while_a_bar_is_shown(capsys):
+    logger = logging.getLogger("ktconvert")
     console.log_to_stderr()
     with tqdm(total=2, desc="Layers"):
         logger.info("Compiling kernels")

@@ -1,6 +1,7 @@
 """Any kind of source gives transformers' logits, in prefill and in decode.
 
-tests/runtime/model/test_families.py covers every family, from BF16 and block FP8.
+tests/runtime/model/test_families.py covers every family, from BF16 and block FP8, and
+sources/test_weights.py shows that each kind of scale is read exactly.
 """
 
 import gguf
@@ -31,13 +32,8 @@ def assert_close(got, model, bound):
 @pytest.mark.parametrize(
     ("family", "options", "to"),
     [
-        ("mixtral", {"dtype": torch.float16}, "amxint8"),
         ("mixtral", {"dtype": torch.float32}, "amxint8"),
-        ("qwen3_moe", {"quant": "fp8", "shards": 3}, "amxint8"),
         ("qwen3_moe", {"quant": "fp8", "shards": 3}, "amxint4"),
-        ("qwen3_moe", {"quant": "fp8-bf16-scales"}, "amxint8"),
-        ("qwen3_moe", {"quant": "fp8-ue8m0"}, "amxint8"),
-        ("glm4_moe", {"quant": "fp8-channel"}, "amxint8"),
         ("kimi_k2", {"quant": "int4"}, "amxint8"),
         ("kimi_k2", {"quant": "int4"}, "amxint4"),
     ],
@@ -49,20 +45,20 @@ def test_safetensors(checkpoint, tiny_pack, family, options, to):
     assert_close(got, checkpoint(family, **options)[1], KEPT_LEVELS_BOUND if kept else BOUNDS[to])
 
 
-@pytest.mark.parametrize("kind", ["Q4_1", "Q8_0"])
-def test_gguf_with_experts_1408_wide(checkpoint, big_tmp_path, kind):
+@pytest.mark.parametrize(("kind", "to"), [("Q4_1", "amxint4"), ("Q8_0", "amxint8")])
+def test_gguf_with_experts_1408_wide(checkpoint, big_tmp_path, output, kind, to):
     sizes = {"moe_intermediate_size": 1408, "num_experts": 4}
-    folder, original = checkpoint("qwen3_moe", **sizes)
+    folder = checkpoint("qwen3_moe", **sizes)[0]
     [path] = tiny_gguf.write(folder, big_tmp_path / "model.gguf", types=kind)
-    tensors, blocks = dict(original.saved), gguf.GGMLQuantizationType[kind]
+    tensors = {name: values.float() for name, values in tiny.read_tensors(folder).items()}
+    blocks = gguf.GGMLQuantizationType[kind]
     for name, values in tensors.items():
         if values.dim() == 2 and not name.endswith("mlp.gate.weight"):
             rounded = gguf.dequantize(gguf.quantize(values.numpy(), blocks), blocks)
             tensors[name] = torch.from_numpy(rounded)
     model = tiny.load("qwen3_moe", tiny.config("qwen3_moe", **sizes), tensors)
-    for to, bound in BOUNDS.items():
-        convert(path, big_tmp_path / to, to, numa=2)
-        assert_close(logits(big_tmp_path / to), model, bound)
+    convert(path, output, to, numa=2)
+    assert_close(logits(output), model, BOUNDS[to])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -50,7 +50,9 @@ def test_one_differing_weight_keeps_a_table(editable, output):
     assert TABLES & convert(folder, output).parts[-1].encodings.keys() == {"mtp_head"}
 
 
-def test_a_bf16_layer_in_an_extra_file_beside_fp8_shards(checkpoint, editable, ktconvert, output):
+def test_a_bf16_layer_in_an_extra_file_beside_fp8_shards(
+    checkpoint, editable, ktconvert, output, short_text
+):
     folder = editable("deepseek_v3", quant="fp8", shards=3)
     donor, model = checkpoint("deepseek_v3", mtp=True)
     layer = {name: t for name, t in tiny.read_tensors(donor).items() if name.startswith(MTP)}
@@ -62,7 +64,8 @@ def test_a_bf16_layer_in_an_extra_file_beside_fp8_shards(checkpoint, editable, k
     assert not open_keymap(folder).skipped
     convert(folder, output, "amxint8")
     assert "mtp_merge" in mtp_roles(output, model)
-    report = json.loads(ktconvert("verify", output, "--against", folder, "--json").stdout)
+    options = "--against", folder, "--text", short_text, "--json"
+    report = json.loads(ktconvert("verify", output, *options).stdout)
     assert report["layers"][-1]["part"] == "mtp-000" and 0 < report["layers"][-1]["error"] < 0.1
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 
 import pytest
 
@@ -16,12 +15,7 @@ KEPT = 8  # experts
 
 @pytest.mark.parametrize("release", ["Qwen3.5-35B-A3B", "Qwen3.6-35B-A3B", "Qwen3.6-35B-A3B-FP8"])
 def test_a_multimodal_release_is_converted_as_text(shared_models, ktconvert, big_tmp_path, release):
-    listing = read_listing(shared_models / release)
-    for name, (_, shape) in list(listing.items()):
-        if (expert := re.search(r"\.experts\.(\d+)\.", name)) and int(expert[1]) >= KEPT:
-            del listing[name]
-        elif name.endswith((".gate.weight", "experts.gate_up_proj", "experts.down_proj")):
-            shape[0] = KEPT
+    listing = read_listing(shared_models / release, KEPT)
     folder = sparse_release(shared_models / release, big_tmp_path, listing)
     text = json.loads((folder / "config.json").read_text())["text_config"]
     edit_json(folder / "config.json", text_config=text | {"num_experts": KEPT})
@@ -52,14 +46,8 @@ def test_the_weights_are_as_many_as_published(shared_models, release, billions, 
     assert weights / 1e9 == pytest.approx(billions, abs=within)
 
 
-@pytest.mark.parametrize(
-    ("release", "title"),
-    [
-        ("Kimi-K3", "Kimi-K3"),
-    ],
-)
-def test_other_releases_are_refused_by_name(shared_models, refused, release, title):
-    assert f"{title} is not supported" in refused(shared_models / release)
+def test_kimi_k3_is_refused_by_name(shared_models, refused):
+    assert "Kimi-K3 is not supported" in refused(shared_models / "Kimi-K3")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 A layer's experts are alike, so all tests but one keep only the first few of them.
 """
 
+import gzip
 import json
 import re
 
@@ -23,20 +24,13 @@ RELEASES = {
     "granite-3.1-1b-a400m-instruct": (218, 0, 0),
 }
 KEPT = 16
-EXPERT = re.compile(r"\.experts\.(\d+)\.")
-ROUTER = (".gate.weight", ".e_score_correction_bias")
 
 
 @pytest.fixture
 def dry_run(shared_models, ktconvert, big_tmp_path, output):
     def run(release, change=lambda listing: None, status=0):
-        listing, thinned = read_listing(shared_models / release), "granite" not in release
-        assert len(listing) == RELEASES[release][0]
-        for name in list(listing) if thinned else ():
-            if (expert := EXPERT.search(name)) and int(expert[1]) >= KEPT:
-                del listing[name]
-            elif name.endswith(ROUTER):
-                listing[name][1][0] = KEPT
+        thinned = "granite" not in release
+        listing = read_listing(shared_models / release, KEPT if thinned else None)
         change(listing)
         folder = sparse_release(shared_models / release, big_tmp_path / release, listing)
         if thinned:
@@ -52,8 +46,10 @@ def dry_run(shared_models, ktconvert, big_tmp_path, output):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_every_tensor_is_accounted_for(dry_run, release):
-    (_, mtp_layers, skipped), names = RELEASES[release], []
+def test_every_tensor_is_accounted_for(shared_models, dry_run, release):
+    (count, mtp_layers, skipped), names = RELEASES[release], []
+    listed = gzip.decompress((shared_models / release / "tensors.tsv.gz").read_bytes())
+    assert len(listed.splitlines()) == count
     text = dry_run(release, names.extend).stdout
     assert f"{mtp_layers} MTP layer(s)" in text and "on 2 node(s)" in text
     mapped = sum(
@@ -65,12 +61,9 @@ def test_every_tensor_is_accounted_for(dry_run, release):
     assert len(text.splitlines()) < 80
 
 
-@pytest.mark.parametrize("release", ["DeepSeek-R1", "GLM-5.1", "MiniMax-M2.7"])
+@pytest.mark.parametrize("release", ["DeepSeek-R1", "GLM-5.1"])  # FP8 and BF16
 def test_single_faults_are_found_among_all_the_others(dry_run, release):
-    expert = (
-        "block_sparse_moe.experts.{}.w2" if "MiniMax" in release else "mlp.experts.{}.down_proj"
-    )
-    removed, reshaped = (f"model.layers.40.{expert.format(n)}.weight" for n in (7, 15))
+    removed, reshaped = (f"model.layers.40.mlp.experts.{n}.down_proj.weight" for n in (7, 15))
     old, new = (f"model.layers.9.self_attn.{name}.weight" for name in ("o_proj", "out_proj"))
 
     def damage(listing):

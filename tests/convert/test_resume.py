@@ -10,7 +10,7 @@ from threading import Event
 import pytest
 
 import ktruntime
-from convert.tools import contents, edit_json, edit_tensors
+from convert.tools import contents, conversion_that_calls, edit_json, edit_tensors
 from forks import run_script
 from ktconvert.convert import convert
 from ktconvert.output.workspace import JOURNAL, WORKSPACE
@@ -133,7 +133,7 @@ def new_weights(source, output):
     ],
 )
 def test_a_change_is_noticed(editable, ktconvert, stop, output, change, flags, expected):
-    stop(source := editable())
+    stop(source := editable(hidden_size=64, moe_intermediate_size=256, num_experts=2))
     if change:
         change(source, output)
     before = contents(output / WORKSPACE)
@@ -144,19 +144,17 @@ def test_a_change_is_noticed(editable, ktconvert, stop, output, change, flags, e
     assert contents(output) == contents(fresh)
 
 
-def test_a_second_converter_is_kept_out(checkpoint, tiny_pack, output, monkeypatch):
+def test_a_second_converter_is_kept_out(checkpoint, tiny_pack, output):
     source, whole = checkpoint("qwen3_moe")[0], contents(tiny_pack("qwen3_moe"))
-    begun, proceed, write = Event(), Event(), PartWriter._write_rows
+    begun, proceed = Event(), Event()
 
-    def waiting(*args):
+    def wait(_):
         begun.set()
         proceed.wait()
-        write(*args)
 
-    monkeypatch.setattr(PartWriter, "_write_rows", waiting)
     with ThreadPoolExecutor(2) as pool:
         try:
-            first = pool.submit(convert, source, output, "amxint8", 2)
+            first = pool.submit(conversion_that_calls(wait, source, output, "amxint8").run)
             assert begun.wait(60)
             with pytest.raises(KtError, match="Another ktconvert"):
                 pool.submit(convert, source, output, "amxint4", force=True).result(60)

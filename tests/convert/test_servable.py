@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from convert.tools import edit_json
+from convert.tools import SMALLEST, edit_json
 from ktformats.pack.manifest import describe_file, read_manifest, write_manifest
 from ktformats.pack.reader import GENERATION_CONFIG, Pack
 from ktruntime.engine.defaults import default_sampling
@@ -32,13 +32,15 @@ def test_sampling_that_the_runtime_refuses(editable, tiny_pack, refused, ktconve
 
 
 def test_a_greedy_model_s_temperature_is_not_read(editable, ktconvert, output):
-    edit_json(file := editable() / GENERATION_CONFIG, temperature=-1, do_sample=False)
+    edit_json(
+        file := editable("mixtral", **SMALLEST) / GENERATION_CONFIG, temperature=-1, do_sample=False
+    )
     assert "Warning" not in ktconvert(file.parent, "-o", output, *OPTIONS).stderr
     assert default_sampling(Pack(output)).temperature == 0
 
 
 def test_a_template_that_does_not_compile_gets_a_warning(editable, ktconvert, output):
-    ((source := editable()) / "chat_template.jinja").write_text("{% if")
+    ((source := editable("mixtral", **SMALLEST)) / "chat_template.jinja").write_text("{% if")
     convert = source, "-o", output, *OPTIONS
     for command in ((*convert, "--dry-run"), convert, ("verify", output)):
         message = ktconvert(*command).stderr

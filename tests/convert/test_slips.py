@@ -4,12 +4,12 @@ import os
 import re
 import shlex
 import shutil
-from pathlib import Path
 
 import pytest
+from click import UsageError
 from click.testing import CliRunner
 
-from convert.tools import contents
+from convert.tools import SMALLEST, contents
 from ktconvert.cli import COMMANDS, main
 from pack_edits import edit_manifest
 from paths import ROOT
@@ -44,18 +44,14 @@ def test_usage_errors(ktconvert, line, expected, tmp_path, monkeypatch):
     assert "Usage: ktconvert" in message and expected in message
 
 
-def test_no_example_in_the_manual_is_a_usage_error(ktconvert, tmp_path, monkeypatch):
-    root = ROOT
-    text = "\n".join(page.read_text() for page in (root / "README.md", *root.glob("docs/*.md")))
+def test_no_example_in_the_manual_is_a_usage_error():
+    text = "\n".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
     lines = re.findall(r"(?m)^(?:\$ )?ktconvert (.*)", text.replace("\\\n", ""))
-    monkeypatch.chdir(tmp_path)
-    for command in (main, *COMMANDS.values()):
-        monkeypatch.setattr(command, "callback", None)  # so that the line is only parsed
-    Path("mine.txt").touch()
     for line in lines:
-        ktconvert(*shlex.split(line, comments=True))
+        main.make_context("ktconvert", shlex.split(line, comments=True))
     assert len(lines) > 15
-    ktconvert("model", "--to", "amxint5", status=2)
+    with pytest.raises(UsageError):
+        main.make_context("ktconvert", ["model", "--to", "amxint5"])
 
 
 def test_pack_and_source_exchanged(checkpoint, tiny_pack, ktconvert):
@@ -128,5 +124,7 @@ def test_a_closed_pipe_does_not_lose_the_report(tiny_pack, ktconvert, tmp_path, 
         raise BrokenPipeError(32, "Broken pipe")
 
     monkeypatch.setattr("click.echo", closed)
-    result = ktconvert("verify", tiny_pack("mixtral"), "--report", tmp_path / "a.html", status=1)
+    result = ktconvert(
+        "verify", tiny_pack("mixtral", **SMALLEST), "--report", tmp_path / "a.html", status=1
+    )
     assert "Error" not in result.stderr and "intact" in (tmp_path / "a.html").read_text()

@@ -178,13 +178,7 @@ def test_other_variants_are_refused(change, message):
 
 def test_flash_s_tensors_are_all_accounted_for(shared_models, ktconvert, big_tmp_path):
     """With 8 experts a layer, for time."""
-    release, beyond = shared_models / "DeepSeek-V4-Flash", re.compile(r"experts\.([89]|\d\d+)\.")
-    listing = {
-        name: each for name, each in read_listing(release).items() if not beyond.search(name)
-    }
-    for name in listing:
-        if name.endswith(("ffn.gate.weight", "ffn.gate.bias")):
-            listing[name][1][0] = 8
+    listing = read_listing(release := shared_models / "DeepSeek-V4-Flash", 8)
     edit_json(sparse_release(release, big_tmp_path, listing) / "config.json", n_routed_experts=8)
     facts = json.loads(ktconvert("inspect", big_tmp_path, "--json").stdout)
     assert sum(sum(entry["names"].values()) for entry in facts["map"]) == len(listing)

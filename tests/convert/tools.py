@@ -4,14 +4,23 @@ import gzip
 import json
 import math
 import os
+import re
 import shutil
+from itertools import filterfalse
 
 import tiny
+from ktconvert.convert import Conversion
+from ktconvert.flags import recipe_from_flags
+from ktconvert.mapping.keymap import map_keys
+from ktconvert.sources.files import open_folder
+from ktconvert.sources.safetensors.source import SafetensorsSource
 from ktformats.tensorfile import ITEM_BYTES
 
 # A Mixtral for tests in which the weights play no part
 SMALLEST = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 SMALLEST |= {"num_local_experts": 2}
+# The ends of the names of tensors whose first axis counts the experts
+BY_EXPERT = ".gate.weight", ".gate.bias", "correction_bias", ".gate_up_proj", ".down_proj"
 
 
 def contents(folder):
@@ -32,10 +41,31 @@ def distance(values, reference):
     return float((values - reference).norm() / reference.norm())
 
 
-def read_listing(folder):
-    with gzip.open(folder / "tensors.tsv.gz", "rt") as file:
-        rows = [line.split("\t") for line in file.read().splitlines()]
-    return {name: (dtype, [int(n) for n in shape.split(",")]) for name, dtype, shape in rows}
+def read_listing(folder, experts=None):
+    """A layer's experts are alike, so a test may keep only the first few, and their routers."""
+    text = gzip.decompress((folder / "tensors.tsv.gz").read_bytes()).decode()
+    lines = text.splitlines()
+    if experts:
+        kept = "|".join(map(str, range(experts)))
+        lines = filterfalse(re.compile(rf"\.experts\.(?!(?:{kept})\.)\d").search, lines)
+    listing = {}
+    for name, dtype, sizes in (line.split("\t") for line in lines):
+        listing[name] = dtype, (shape := [int(size) for size in sizes.split(",")])
+        if experts and name.endswith(BY_EXPERT):
+            shape[0] = experts
+    return listing
+
+
+def conversion_that_calls(hook, source, output, to, **flags):
+    """With each tensor's spec, before it is read. The pack has two shards."""
+
+    class Hooked(SafetensorsSource):
+        def read(self, spec, *where):
+            hook(spec)
+            return super().read(spec, *where)
+
+    keymap = map_keys(Hooked(open_folder(source)))
+    return Conversion(keymap, recipe_from_flags(to, 2, **flags)(keymap), output, force=False)
 
 
 def write_sparse(folder, listing, per_shard=600):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from ktformats.errors import KtError
-from ktformats.pack.manifest import read_manifest
+from ktformats.pack.manifest import read_manifest, write_manifest
 from ktformats.pack.reader import Pack
 from pack_edits import edit_manifest
 
@@ -72,12 +72,15 @@ def test_a_wrong_manifest(folder, change, expected):
         open_fully(folder)
 
 
-@pytest.mark.longest
 def test_every_flipped_bit_of_the_manifest_is_refused(tiny_pack, tmp_path):
-    pack = tiny_pack("qwen3_moe", num_hidden_layers=1)
-    sound, path = (pack / "manifest.json").read_bytes(), tmp_path / "manifest.json"
-    path.write_bytes(sound)
-    assert read_manifest(tmp_path) == Pack(pack).manifest
+    """One part and one file have every kind of field."""
+    whole, path = read_manifest(tiny_pack("qwen3_moe")), tmp_path / "manifest.json"
+    short = whole.model_copy(
+        update={"parts": whole.parts[-1:], "files": {SHARD: whole.files[SHARD]}}
+    )
+    write_manifest(tmp_path, short)
+    sound = path.read_bytes()
+    assert read_manifest(tmp_path) == short
     with path.open("r+b", buffering=0) as file:
         for at, byte in enumerate(sound):
             for bit in range(8):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -17,7 +18,7 @@ def released(shared_models, name):
 
 
 def last_layers(model, size):
-    layer = model_parts(model)[len(model.layers)]
+    layer = model_parts(replace(model, layers=model.layers[-1:]))[1]
     return [Partition(rank, size).parts([layer])[0].tensors for rank in range(size)]
 
 

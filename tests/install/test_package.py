@@ -1,6 +1,5 @@
 """The wheel: what it holds, what it declares, and that it works with no compiler."""
 
-import ast
 import os
 import re
 import shutil
@@ -18,6 +17,7 @@ from paths import ROOT
 
 PACKAGES = [ROOT / p for p in ("ktconvert", "ktruntime", "kernels/ktkernels", "formats/ktformats")]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+IMPORT = re.compile(r"(?m)^ *(?:import (\w+)[\w.]*(?: as |  #|$)|from (\w+)[\w.]* import )")
 BUILD = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
 LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
 
@@ -51,11 +51,7 @@ def test_the_wheel_holds_the_packages_with_their_data_and_nothing_else(installed
 
 
 def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield node.module.partition(".")[0]
+    return map("".join, IMPORT.findall(path.read_text()))
 
 
 def plain(requirement):
@@ -87,7 +83,7 @@ def test_the_wheel_converts_and_answers_with_no_compiler_and_no_home(
         return output, result.stderr
 
     source = checkpoint("qwen3_moe")[0]
-    _, log = run("ktconvert", source, "--to", "amxint4", HOME=os.devnull, TMPDIR=tmp_path)
+    _, log = run("ktconvert", source, "--to", "amxint8", HOME=os.devnull, TMPDIR=tmp_path)
     assert "XDG_CACHE_HOME" in log and "Compiling kernels" in log
 
     def stamps():

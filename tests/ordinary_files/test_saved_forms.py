@@ -64,7 +64,8 @@ def test_every_text_file_in_every_form(source, packed, big_tmp_path):
     texts = {path: path.read_text() for path in (text, *source.glob("*.j*"))}
     assert len(texts) == 7
     clean = packed(source, "--calibrate", text)
-    for name, (mark, ending, encoding) in FORMS.items():
+    for name in ("two boms", "cr", "notepad"):  # the last has both of the others
+        mark, ending, encoding = FORMS[name]
         for path, content in texts.items():
             path.write_bytes((mark + content.replace("\n", ending)).encode(encoding))
         assert packed(source, "--calibrate", text) == clean, name

@@ -3,15 +3,15 @@
 import logging
 import os
 import shutil
+from itertools import pairwise
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 
 import tiny
-from convert.tools import contents, wide_checkpoint
+from convert.tools import contents, conversion_that_calls, wide_checkpoint
 from ktconvert.calibration import BUILT_IN
-from ktconvert.calibration.calibrator import Calibrator
 from ktconvert.calibration.text import token_windows
 from ktconvert.convert import convert
 from ktconvert.output.workspace import STATES, WORKSPACE
@@ -36,19 +36,20 @@ def windows(source, text):
 
 
 @pytest.mark.parametrize(
-    "family",
+    ("family", "to"),
     [
-        "granitemoe",
-        "deepseek_v3",
-        "glm_moe_dsa_shared",
-        *tiny.STATEFUL[1:],
-        "gemma4_text",
-        "minimax_m3_vl_text",
+        ("granitemoe", "amxint4"),  # these two stack their experts, and gpt-oss transposes them
+        ("gpt_oss", "amxint4"),
+        ("deepseek_v3", "amxint8"),
+        ("glm_moe_dsa_shared", "amxint8"),
+        ("qwen3_5_moe_text", "amxint8"),
+        ("gemma4_text", "amxint4"),  # its experts read another input than its router
+        ("minimax_m3_vl_text", "amxint8"),
     ],
 )
-def test_routing_counts_are_those_of_transformers(family, checkpoint, text, output):
+def test_routing_counts_are_those_of_transformers(family, to, checkpoint, text, output):
     source, model = checkpoint(family)
-    manifest = convert(source, output, numa=2, calibrate=text)
+    manifest = convert(source, output, to, numa=2, calibrate=text)
     got = torch.tensor([part.routing for part in manifest.parts if part.routing])
     modules = [module for name, module in model.named_modules() if name.endswith(".experts")]
     expected = torch.zeros(len(modules), got.shape[1], dtype=torch.long)
@@ -77,27 +78,26 @@ def test_the_pack_is_closer_to_transformers(checkpoint, tiny_pack, text, output)
     assert miss(output) < 0.8 * miss(tiny_pack("qwen3_moe", "amxint4", dense="bf16"))
 
 
-def test_resumes_to_the_same_bytes_and_verifies(checkpoint, text, output, ktconvert, monkeypatch):
-    source, _ = checkpoint("glm_moe_dsa_shared", mtp=True)
+def test_resumes_to_the_same_bytes_and_verifies(checkpoint, text, output, ktconvert):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 192}
+    source, _ = checkpoint("glm_moe_dsa_shared", mtp=True, n_routed_experts=4, **sizes)
     whole = output.with_name("whole")
     manifest = convert(source, whole, numa=2, calibrate=text, threads=1)
     assert manifest.parts[-1].kind == "mtp"
     assert manifest.parts[-1].calibrated == ["gate", "up", "down"]
     ktconvert("verify", whole, "--text", text)
-    advance, begun = Calibrator.advance, []
+    names, read = ["embedding", "layer-000", "layer-001", "layer-002"], []
 
-    def one_part_only(self, mapped, *rest):
-        if begun:
+    def one_part_only(spec):
+        read.append(spec.part)
+        if spec.part != read[0]:
             raise KeyboardInterrupt
-        begun.append(mapped.part.name)
-        return advance(self, mapped, *rest)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Calibrator, "advance", one_part_only)
-        for name in ["embedding", "layer-000", "layer-001"]:
-            with pytest.raises(KeyboardInterrupt):
-                convert(source, output, numa=2, calibrate=text, threads=3)
-            assert begun.pop() == name
+    for both in pairwise(names):
+        read.clear()
+        with pytest.raises(KeyboardInterrupt):
+            conversion_that_calls(one_part_only, source, output, "amxint4", calibrate=text).run(3)
+        assert set(read) == set(both)
     with pytest.raises(KtError, match="--calibrate changed"):
         convert(source, output, numa=2)
     damaged = shutil.copytree(output, output.with_name("damaged"))

@@ -5,10 +5,15 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from ktconvert.calibration import rounding
 from ktconvert.calibration.device import CPU
 from ktconvert.calibration.gpu import Gpu, check_against_cpu, choose_device
-from ktconvert.calibration.rounding import covariances, factor, round_plainly, round_with_feedback
+from ktconvert.calibration.rounding import (
+    covariance,
+    factor,
+    round_plainly,
+    round_with_feedback,
+    spans,
+)
 from ktformats.codecs.int4 import INT4
 from ktformats.codecs.tiles import hadamard
 from ktformats.codecs.trellis import TRELLISES
@@ -32,8 +37,8 @@ def inputs(count, topic, seed):
     return noise[:, :24] @ basis + noise[:, 24:]
 
 
-def calibrated(weights, seen, codec=INT4):
-    factors = [factor(each, len(seen)) for each in covariances(seen)]
+def calibrated(weights, seen, codec=INT4, span=COLUMNS):
+    factors = [factor(covariance(each), len(seen)) for each in seen.split(span, 1)]
     return round_with_feedback(weights, factors, codec)
 
 
@@ -45,18 +50,24 @@ def weights():
 
 
 @pytest.mark.parametrize(
-    "span, codec", [(2048, INT4), (384, INT4), *((2048, c) for c in TRELLISES)]
+    "span, codec", [(COLUMNS, INT4), (384, INT4), *((COLUMNS, c) for c in TRELLISES)]
 )
-def test_outputs_improve_only_for_inputs_like_the_text(weights, span, codec, monkeypatch):
-    monkeypatch.setattr(rounding, "SPAN", span)
+def test_outputs_improve_only_for_inputs_like_the_text(weights, span, codec):
     unseen = inputs(500, topic=1, seed=1)
 
     def miss(result):
         return float((unseen @ (decoded(result) - weights).T).square().sum())
 
     plain = miss(quantize(weights.numpy(), codec.name, True))
-    assert miss(calibrated(weights, inputs(400, topic=1, seed=2), codec)) < 0.5 * plain
-    assert plain < miss(calibrated(weights, inputs(400, topic=2, seed=2), codec)) < 1.6 * plain
+    assert miss(calibrated(weights, inputs(400, topic=1, seed=2), codec, span)) < 0.5 * plain
+    assert (
+        plain < miss(calibrated(weights, inputs(400, topic=2, seed=2), codec, span)) < 1.6 * plain
+    )
+
+
+@pytest.mark.parametrize("widths", [[600], [2048], [1152, 948], [1792] * 4])
+def test_spans_are_about_equal_and_begin_at_blocks(widths):
+    assert [span.shape[1] for span in spans(torch.empty(1, sum(widths)))] == widths
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 8])

@@ -1,17 +1,23 @@
 import json
+import shutil
 
 import pytest
 from huggingface_hub import ModelCard
 
 import tiny_gguf
-from convert.tools import contents
+from convert.tools import SMALLEST, contents
 from ktconvert.convert import convert
 from pack_edits import exchange
 
 
 @pytest.fixture
+def pack(tiny_pack, output):
+    return shutil.copytree(tiny_pack("mixtral", **SMALLEST), output)
+
+
+@pytest.fixture
 def verify(ktconvert, checkpoint, pack, short_text):
-    source = checkpoint("mixtral")[0]
+    source = checkpoint("mixtral", **SMALLEST)[0]
     return lambda *args, status=0: ktconvert(
         "verify", pack, "--against", source, "--text", short_text, *args, status=status
     )
@@ -28,7 +34,7 @@ def verify(ktconvert, checkpoint, pack, short_text):
     ],
 )
 def test_the_source_and_its_licence(editable, big_tmp_path, readme, licence, shown):
-    source = editable("mixtral")
+    source = editable("mixtral", **SMALLEST)
     (source / "README.md").write_text(readme)
     convert(source, big_tmp_path / "out")
     card = ModelCard.load(big_tmp_path / "out" / "README.md")
@@ -37,7 +43,7 @@ def test_the_source_and_its_licence(editable, big_tmp_path, readme, licence, sho
 
 
 def test_the_licence_of_a_gguf_file(checkpoint, big_tmp_path):
-    source, file = checkpoint("qwen3_moe")[0], big_tmp_path / "model.gguf"
+    source, file = checkpoint("mixtral", **SMALLEST)[0], big_tmp_path / "model.gguf"
     tiny_gguf.write(source, file, edit=lambda writer, _: writer.add_license("mit"))
     convert(file, big_tmp_path / "out")
     assert ModelCard.load(big_tmp_path / "out" / "README.md").data.license == "mit"
@@ -45,7 +51,7 @@ def test_the_licence_of_a_gguf_file(checkpoint, big_tmp_path):
 
 def test_another_readme_survives_conversion(checkpoint, big_tmp_path):
     (big_tmp_path / "README.md").write_text("Mine")
-    convert(checkpoint("mixtral")[0], big_tmp_path, force=True)
+    convert(checkpoint("mixtral", **SMALLEST)[0], big_tmp_path, force=True)
     assert (big_tmp_path / "README.md").read_text() == "Mine"
 
 
@@ -68,6 +74,6 @@ def test_when_the_card_is_left_alone(verify, pack):
     pack.chmod(0o555)
     assert "the pack is read-only" in verify().stderr
     pack.chmod(0o755)
-    exchange(pack / "layer-001.experts-0.safetensors", "3.gate", "3.up")
+    exchange(pack / "layer-000.experts-0.safetensors", "0.gate", "0.up")
     verify(status=1)
     assert (pack / "README.md").read_text() == before

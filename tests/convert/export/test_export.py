@@ -23,11 +23,13 @@ MODEL = {"family": "glm4_moe", "mtp": "own", "moe_intermediate_size": 384, "gaus
 MTP_LAYER = 3
 
 
+needs_kt_kernel = pytest.mark.skipif(
+    not (find_spec("kt_kernel") and "avx512bw" in Path("/proc/cpuinfo").read_text()),
+    reason="it needs AVX-512, and kt-kernel: pip install --no-deps kt-kernel==0.7.2",
+)
+
+
 def kt_kernel(folder, shards, cases):
-    if not find_spec("kt_kernel"):
-        pytest.skip("kt-kernel is absent: pip install --no-deps kt-kernel==0.7.2")
-    if "avx512bw" not in Path("/proc/cpuinfo").read_text():
-        pytest.skip("kt-kernel's AMX formats need AVX-512")
     torch.save((shards, cases), file := folder / "cases.pt")
     status, log = run_script(Path(__file__).with_name("kt_layer.py"), file, seconds=120)
     if status == 77:
@@ -51,6 +53,7 @@ def layer_case(source, layer, bits):
     return case | {"experts": count, "width": gate.shape[1]}, weights, expected
 
 
+@needs_kt_kernel
 @pytest.mark.parametrize(("bits", "shards"), [(4, 3), (8, 2)])
 def test_kt_kernel_computes_an_exported_layer(
     ktconvert, checkpoint, tiny_pack, big_tmp_path, monkeypatch, bits, shards
@@ -76,6 +79,7 @@ def test_kt_kernel_computes_an_exported_layer(
         assert distance(wrong_layer, exact) > 1
 
 
+@needs_kt_kernel
 def test_kt_kernel_reads_rows_longer_than_a_panel(ktconvert, checkpoint, tiny_pack, big_tmp_path):
     model = {"family": "qwen3_moe", "hidden_size": 3840, "moe_intermediate_size": 256}
     model |= {"num_hidden_layers": 1, "mlp_only_layers": [], "decoder_sparse_step": 1}
@@ -129,6 +133,7 @@ def test_the_stated_error_is_the_true_one(ktconvert, checkpoint, tiny_pack, big_
         errors.append(distance(values, exact.flatten()[order]))
     stated = float(re.search(r"about ([\d.]+)% from the source", said)[1]) / 100
     assert stated == pytest.approx(np.mean(errors), rel=0.05) and "--source avoids" in said
+    assert "--kt-method AMXINT8 --kt-threadpool-count 1" in said
 
 
 def test_mtp_layers_from_another_checkpoint(ktconvert, checkpoint, big_tmp_path):

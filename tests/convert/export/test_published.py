@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from click.testing import CliRunner
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 
 import ktruntime
 from convert.sources.mock_hub import REPO
@@ -36,11 +36,11 @@ def logits(location):
         return engine.logits([1, 2, 3])
 
 
-def test_it_is_fetched_once_and_then_works_offline(published, pack, monkeypatch):
+def test_it_is_fetched_once_and_then_works_offline(published, pack, set_offline):
     assert torch.equal(logits(REPO), logits(pack))
     folder = locate(f"{REPO}@{published.commit}")
     assert sorted(published.downloads) == sorted(path.name for path in pack.glob("*.safetensors"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline()
     assert locate(REPO) == folder
 
 

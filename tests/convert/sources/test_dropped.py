@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 from click.testing import CliRunner
-from huggingface_hub import constants, file_download
+from huggingface_hub import file_download
 
 from convert.sources.mock_hub import REPO
 from convert.sources.test_hub import MODEL, OPTIONS, assert_same_pack, cache, hub  # noqa: F401
@@ -94,7 +94,7 @@ def test_a_published_pack_is_retried_and_resumed(server, xet, tiny_pack):
     assert tries[file] == 7 and tries["embedding.dense.safetensors"] == 1
 
 
-def test_plan_tells_packs_from_checkpoints(server, tiny_pack, cache, monkeypatch):  # noqa: F811
+def test_plan_tells_packs_from_checkpoints(server, tiny_pack, cache, set_offline):  # noqa: F811
     (cache.parent / "host.json").write_text(json.dumps({"nodes": [{"cores": 1, "free_gb": 8}]}))
 
     def plan(model):
@@ -102,9 +102,9 @@ def test_plan_tells_packs_from_checkpoints(server, tiny_pack, cache, monkeypatch
         return CliRunner().invoke(cli.main, words, catch_exceptions=False).output
 
     assert "int4 experts" in (expected := plan(f"{REPO}@v2"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline()
     assert plan(f"{REPO}@v2") == expected
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    set_offline(False)
 
     shutil.rmtree(cache)
     server.files["manifest.json"] = b"{}"

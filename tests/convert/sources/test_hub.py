@@ -1,5 +1,6 @@
 """Hub ids, through the real client library against a mock."""
 
+import functools
 import json
 import shutil
 import threading
@@ -8,7 +9,7 @@ from multiprocessing.dummy import DummyProcess
 
 import pytest
 from huggingface_hub import constants
-from safetensors.torch import save
+from safetensors.torch import load, save
 
 import tiny
 import tiny_gguf
@@ -32,26 +33,33 @@ def cache(big_tmp_path):
     return big_tmp_path / "cache"
 
 
-@pytest.fixture
-def hub(checkpoint, cache, monkeypatch):
-    """Serves a checkpoint with a shard per layer, and one for the rest."""
-    folder, shards = checkpoint(**MODEL)[0], defaultdict(dict)
-    for name, tensor in tiny.read_tensors(folder).items():
+@functools.cache
+def by_layer(folder):
+    """A checkpoint's files, with a shard per layer, and one for the rest."""
+    files, shards = contents(folder), defaultdict(dict)
+    for name, tensor in load(files.pop("model.safetensors")).items():
         number = name.split(".")[2] if ".layers." in name else "rest"
         shards[f"model-{number}.safetensors"][name] = tensor
     index = {"weight_map": {name: file for file, held in shards.items() for name in held}}
+    files["model.safetensors.index.json"] = json.dumps(index).encode()
+    return files | {file: save(held) for file, held in shards.items()}
+
+
+@pytest.fixture
+def hub(checkpoint, cache, monkeypatch):
     with MockHub() as server:
-        server.files = contents(folder) | {file: save(held) for file, held in shards.items()}
-        server.files["model.safetensors.index.json"] = json.dumps(index).encode()
-        del server.files["model.safetensors"]
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr("ktruntime.common.hub.WAITS", (0, 0, 0, 0), raising=False)
+        server.files = dict(by_layer(checkpoint(**MODEL)[0]))
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(cache),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr("ktruntime.common.hub.WAITS", (0, 0, 0, 0))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -92,14 +100,14 @@ def test_a_wrong_key_is_found_before_any_download(hub, refused):
     assert "Missing" in refused(REPO) and not hub.downloads
 
 
-def test_shards_stay_in_the_cache(hub, ktconvert, output, assert_same_pack, monkeypatch):
+def test_shards_stay_in_the_cache(hub, ktconvert, output, assert_same_pack, set_offline):
     ktconvert(REPO, "-o", output, *OPTIONS)
     assert_same_pack(output)
     origin = Pack(output).manifest.source
     assert (origin.name, origin.revision) == (REPO, hub.commit)
     ktconvert(f"{REPO}@{hub.commit}", "-o", output, *OPTIONS, "--force", "--low-disk")
     assert len(hub.downloads) == 8
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline()
     assert "cached copy" in ktconvert(REPO, "-o", output, *OPTIONS, "--force").stderr
     assert Pack(output).manifest.source == origin
     assert_same_pack(output)
@@ -144,7 +152,7 @@ def test_a_pack_s_sources_are_opened_at_their_recorded_revisions(hub, tiny_pack,
     assert hub.revisions == ["b" * 40, "c" * 40, "b" * 40, "other"]
 
 
-def test_refusals(hub, refused, monkeypatch):
+def test_refusals(hub, refused, set_offline):
     assert "neither a path here nor a model on the Hub" in refused("owner/other")
     hub.honours_ranges = False
     assert "hf download" in refused(REPO)
@@ -155,11 +163,11 @@ def test_refusals(hub, refused, monkeypatch):
     assert "is gated" in refused(REPO)
     hub.refusal = "RevisionNotFound"
     assert "no such revision" in refused(f"{REPO}@nope")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline()
     assert "could not be read from the Hub" in refused(REPO)
 
 
-def test_a_split_gguf_by_its_tag(hub, checkpoint, ktconvert, big_tmp_path, output, monkeypatch):
+def test_a_split_gguf_by_its_tag(hub, checkpoint, ktconvert, big_tmp_path, output, set_offline):
     folder, name = checkpoint("glm4_moe", **SIZES | {"num_hidden_layers": 2})[0], f"{REPO}:q8_0"
     parts = tiny_gguf.write(folder, big_tmp_path / "m-Q8_0.gguf", types="Q8_0", split=16)
     wanted = {f"Q8_0/{part.name}": part.read_bytes() for part in parts}
@@ -180,7 +188,7 @@ def test_a_split_gguf_by_its_tag(hub, checkpoint, ktconvert, big_tmp_path, outpu
     assert hub.revisions[-1] == hub.commit
     del hub.files[list(wanted)[1]]
     assert "must upload every part" in ktconvert("inspect", name, status=1).stderr
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline()
     assert "cached copy" in ktconvert("inspect", f"{REPO}@{hub.commit}:Q8_0").stderr
 
 

@@ -214,7 +214,7 @@ def test_a_pack_keeps_levels_that_have_zero_points(quantized, output, name):
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "modelopt nvfp4"])
-def test_a_pack_holds_fp4_exactly(quantized, ktconvert, output, name):
+def test_a_pack_holds_fp4_exactly(quantized, ktconvert, output, short_text, name):
     config, stored, weights = FORMATS[name][0]()
     source = quantized(config, stored)
     ktconvert(source, "-o", output, "--to", "amxint4", "--numa", "2", "--dense", "bf16")
@@ -222,7 +222,7 @@ def test_a_pack_holds_fp4_exactly(quantized, ktconvert, output, name):
     assert [pack.codec(specs[role]).name for role in ("up", "down")] == [name[-5:], "int4"]
     assert pack.manifest.version == 2
     torch.testing.assert_close(PackWeights(pack).read(specs["up"], 1), weights, rtol=1e-6, atol=0)
-    ktconvert("verify", output, "--against", source)
+    ktconvert("verify", output, "--against", source, "--text", short_text)
 
     ktconvert(
         source, "-o", output, "--to", "amxint4", "--no-keep-nibbles", "--dense", "bf16", "--force"

@@ -106,9 +106,11 @@ def test_a_file_whose_tokens_do_not_fit(check, saved, tmp_path, windows, expecte
     assert expected in check(saved[0], 1, tmp_path / "odd.npz")["faults"][0]
 
 
-def test_the_command_saves_only_after_a_pass(ktconvert, check, checkpoint, tiny_pack, tmp_path):
+def test_the_command_saves_only_after_a_pass(
+    ktconvert, check, checkpoint, tiny_pack, tmp_path, short_text
+):
     pack, file = tiny_pack("mixtral", "amxint4"), tmp_path / "saved.npz"
-    command = ("verify", pack, "--no-card", "--save-reference", file)
+    command = ("verify", pack, "--no-card", "--text", short_text, "--save-reference", file)
     ktconvert(*command, status=2)
     ktconvert(*command, "--against", checkpoint("minimax_m2")[0], status=1)
     assert not file.exists()

@@ -78,9 +78,9 @@ def test_routes_are_the_pack_s_own_against_those_of_transformers(
     assert facts["layers"][1]["route_agreement"] < 0.995
 
 
-def test_without_a_source_names_stay_text(report, pack):
+def test_without_a_source_names_stay_text(report, pack, short_text):
     edit_manifest(pack, source={"name": MARKUP, "format": "safetensors"})
-    page, _ = report(pack.rename(pack.with_name("<img src=x>")))
+    page, _ = report(pack.rename(pack.with_name("<img src=x>")), "--text", short_text)
     assert "its accuracy is unknown" in page.text and page.text.count("Not measured") == 3
     assert page.text.count(MARKUP) == 2 and "Verification of <img src=x>" in page.text
 

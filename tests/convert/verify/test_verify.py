@@ -18,6 +18,7 @@ from peak_memory import MB
 from stepping import opened, oracle_logits, run
 
 SHARD = "layer-001.experts-0.safetensors"
+ONE_LAYER = {"num_hidden_layers": 1, "num_local_experts": 2}
 
 
 @pytest.fixture
@@ -38,7 +39,11 @@ def pair(checkpoint, tiny_pack, tmp_path):
     return pack, "--against", checkpoint("minimax_m2")[0]
 
 
-@pytest.mark.parametrize("family", [*tiny.FAMILIES, "qwen3_next", "gpt_oss", "gemma4_text"])
+# The others have only blocks that these have, and tests/runtime runs the kernels on every family.
+DISTINCT = "deepseek_v3", "glm_moe_dsa_shared", "glm4_moe", "minimax_m2", "granitemoe"
+
+
+@pytest.mark.parametrize("family", [*DISTINCT, "qwen3_next", "gpt_oss", "gemma4_text"])
 def test_a_good_pack_passes(verify, checkpoint, tiny_pack, family, short_text):
     options = {"mtp": "own"} if family in tiny.MTP_FAMILIES else {}
     pack = tiny_pack(family, "amxint4", **options)
@@ -205,7 +210,7 @@ def test_a_small_file_that_is_not_the_source_s(verify, pair, tmp_path, name, cha
 def test_a_matrix_that_rounds_exactly_passes_and_a_slight_fine_tune_does_not(
     verify, editable, output, short_text
 ):
-    name, source = "model.layers.0.self_attn.o_proj.weight", editable("mixtral")
+    name, source = "model.layers.0.self_attn.o_proj.weight", editable("mixtral", **ONE_LAYER)
     identity = torch.eye(*tiny.read_tensors(source)[name].shape)
     edit_tensors(source, lambda tensors: tensors.update({name: identity}))
     convert(source, output, to="amxint8")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tiny_gguf
+from convert.tools import SMALLEST
 from ktconvert.convert import convert
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
@@ -25,13 +26,13 @@ def test_safetensors_and_gguf_give_the_same_weights(tiny_pack, gguf_pack, family
     assert_same_weights(gguf_pack(family), tiny_pack(family))
 
 
-def test_a_split_file_gives_the_same_pack(written, big_tmp_path):
-    options = {"whole": {}, "split": {"split": 4}, "other": {"types": "Q4_0"}}
-    files = {
-        name: convert(written(**{"types": "Q4_1"} | extra), big_tmp_path / name).files
-        for name, extra in options.items()
-    }
-    assert files["whole"] == files["split"] != files["other"]
+def test_a_split_file_gives_the_same_pack(checkpoint, big_tmp_path):
+    def files(name, **options):
+        folder, path = checkpoint("mixtral", **SMALLEST)[0], big_tmp_path / f"{name}.gguf"
+        return convert(tiny_gguf.write(folder, path, **options)[0], big_tmp_path / name).files
+
+    whole = files("whole", types="Q4_1")
+    assert files("split", types="Q4_1", split=4) == whole != files("other", types="Q4_0")
 
 
 @pytest.mark.parametrize("donor", ["gguf", "safetensors"])

@@ -45,11 +45,7 @@ def test_every_tensor_and_the_architecture_survive(checkpoint, big_tmp_path, fam
         config
     )
     assert not differing(source, model.saved)
-    names = {
-        (s.name if isinstance(s.name, str) else s.name.name).format(expert=e)
-        for s, e in stored_specs(source)
-    }
-    assert names == set(model.saved)
+    assert {spec.name.format(expert=e) for spec, e in stored_specs(source)} == set(model.saved)
 
 
 @pytest.mark.parametrize("kv_b", ["whole", "pair", "all"])

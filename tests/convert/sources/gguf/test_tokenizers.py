@@ -73,6 +73,12 @@ def rebuilt(path):
     return Tokenizer.from_buffer(files_of(path)["tokenizer.json"])
 
 
+@pytest.fixture(scope="module")
+def by_rule(scratch):
+    folder = scratch()
+    return cache(lambda pre: rebuilt(vocabulary_file(folder, pre)))
+
+
 def ids(tokenizer, text):
     return tokenizer.encode(text, add_special_tokens=False).ids
 
@@ -86,46 +92,46 @@ def llama_cpp_ids(path, text):
 
 # llama.cpp departs from the originals for Kimi (at capitals) and Granite (at digits).
 @pytest.mark.parametrize("pre", ["deepseek-v3", "glm4", "gpt-4o", "minimax-m2", "qwen2"])
-def test_ids_are_those_of_llama_cpp(tmp_path, pre):
+def test_ids_are_those_of_llama_cpp(tmp_path, by_rule, pre):
     path, text = vocabulary_file(tmp_path, pre), TEXT + "<think> a<|im_end|>."
     expected = llama_cpp_ids(path, text)
     assert ids(rebuilt(path), text) == expected
     for other in RULES:
         # The Qwens differ only at combining marks, which this text lacks.
         if RULES[other].splits != RULES[pre].splits and {pre, other} != {"qwen2", "qwen35"}:
-            assert ids(rebuilt(vocabulary_file(tmp_path, other)), text) != expected
+            assert ids(by_rule(other), text) != expected
 
 
 @pytest.mark.parametrize(
     ("pre", "name"),
     [("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer"), ("refact", "GPT2Tokenizer")],
 )
-def test_ids_are_those_of_transformers(tmp_path, pre, name):
+def test_ids_are_those_of_transformers(by_rule, pre, name):
     import transformers
 
     model, text = trained()["model"], TEXT + DECOMPOSED + " unreachable"
     original = getattr(transformers, name)(
         vocab=model["vocab"], merges=[tuple(m) for m in model["merges"]]
     )
-    assert ids(rebuilt(vocabulary_file(tmp_path, pre)), text) == original.encode(text)
-    assert ids(rebuilt(vocabulary_file(tmp_path, "glm4")), text) != original.encode(text)
+    assert ids(by_rule(pre), text) == original.encode(text)
+    assert ids(by_rule("glm4"), text) != original.encode(text)
 
 
 @pytest.mark.parametrize("pre", RULES)
-def test_only_rules_from_tiktoken_take_whole_words(tmp_path, pre):
-    pieces = ids(rebuilt(vocabulary_file(tmp_path, pre)), " unreachable")
+def test_only_rules_from_tiktoken_take_whole_words(by_rule, pre):
+    pieces = ids(by_rule(pre), " unreachable")
     assert (len(pieces) == 1) == (pre in ("glm4", "glm5", "gpt-4o", "kimi-k2"))
 
 
 @pytest.mark.parametrize("pre", RULES)
-def test_text_comes_back(tmp_path, pre):
-    tokenizer = rebuilt(vocabulary_file(tmp_path, pre))
+def test_text_comes_back(by_rule, pre):
+    tokenizer = by_rule(pre)
     assert tokenizer.decode(ids(tokenizer, f"<think>{TEXT}<|im_end|>")) == f"<think>{TEXT}"
 
 
-def test_qwen35_keeps_combining_marks_in_their_words(tmp_path):
+def test_qwen35_keeps_combining_marks_in_their_words(by_rule):
     def pieces(pre):
-        split = rebuilt(vocabulary_file(tmp_path, pre)).pre_tokenizer.pre_tokenize_str
+        split = by_rule(pre).pre_tokenizer.pre_tokenize_str
         return [span for _, span in split(DECOMPOSED)]
 
     from transformers import Qwen3_5Tokenizer
@@ -156,17 +162,17 @@ def kimi():
     return file, {"added_tokens_decoder": named}, oracle
 
 
-def test_kimi_is_tokenized_as_by_tiktoken(tmp_path):
+def test_kimi_is_tokenized_as_by_tiktoken(by_rule):
     file, config, oracle = kimi()
     tokenizer = Tokenizer.from_buffer(tokenizer_json(file, config))
-    from_gguf = rebuilt(vocabulary_file(tmp_path, "kimi-k2"))
+    from_gguf = by_rule("kimi-k2")
     for text in (TEXT, DECOMPOSED, " unreachable", "〆々〇〡𠀀⺀a", *map(shuffled, range(1, 9))):
         assert ids(tokenizer, text) == ids(from_gguf, text) == oracle.encode(text)
         assert tokenizer.decode(ids(tokenizer, text)) == text
     marked = " a".join(sorted(oracle.special_tokens_set))
     assert ids(tokenizer, marked) == oracle.encode(marked, allowed_special="all")
     assert tokenizer.decode(ids(tokenizer, "[BOS]a[PAD]")) == "a[PAD]"
-    assert ids(rebuilt(vocabulary_file(tmp_path, "minimax-m2")), TEXT) != oracle.encode(TEXT)
+    assert ids(by_rule("minimax-m2"), TEXT) != oracle.encode(TEXT)
 
 
 @pytest.mark.parametrize(
