@@ -31,7 +31,7 @@ def can_keep(codec: Codec, stored: str) -> bool:
 
 def stored_types(mapped: MappedPart) -> dict[str, str]:
     """By role. The experts' gate and up get one encoding, so they count as one tensor."""
-    types = {role: mapped.source.stored_type(spec) for role, spec in mapped.part.tensors.items()}
+    types = dict(mapped.types)
     if types.get("gate") != types.get("up"):
         types["gate"] = types["up"] = f"{types['gate']}+{types['up']}"
     return types
@@ -54,6 +54,9 @@ class Recipe:
         types = stored_types(mapped)
         specs = (s for s in mapped.part.tensors.values() if (s.part, s.role) not in self.copies)
         return {s.role: self._codec(s, types[s.role]) for s in specs if s.storage != "tied"}
+
+    def codec_names(self, keymap: KeyMap) -> set[str]:
+        return {codec.name for mapped in keymap.parts for codec in self.codecs(mapped).values()}
 
     def _codec(self, spec: TensorSpec, stored: str) -> Codec:
         if spec.storage in CHOSEN:
