@@ -66,12 +66,12 @@ def run(
     host, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     server = Server(service, loopback := ipaddress.ip_address(host).is_loopback)
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again after draining
+        signal.signal(number, server.handle_exit)
     log.info("Listening on %s as %s", url, service.name)
     log.info("Open that address in a browser to chat, and for the settings of coding agents")
     if not options.api_key and not loopback:
         log.warning("Anyone who can reach this address can use the server. Consider --api-key.")
-    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again after draining
-        signal.signal(number, server.handle_exit)
     asyncio.run(server.run_with_engine(listener, connection))
     if link.failure:
         raise KtError(link.failure)

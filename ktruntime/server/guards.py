@@ -1,6 +1,7 @@
 """What a request passes before its endpoint sees it: the API key, and the limits on its body."""
 
 import asyncio
+import codecs
 import os
 import secrets
 from collections.abc import Callable, Coroutine
@@ -66,7 +67,7 @@ class JsonRequest(Request):
         return self._body
 
     async def json(self) -> Any:
-        data = await self.body()
+        data = (await self.body()).removeprefix(codecs.BOM_UTF8)  # as from `curl -d @FILE`
         # Those inside strings count too, because the arguments of earlier calls get parsed.
         if data.count(b"{") + data.count(b"[") + data.count(b'"') // 2 > MOST_BODY_PARTS:
             message = f"The body may have {MOST_BODY_PARTS:,} objects, arrays and strings."

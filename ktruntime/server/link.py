@@ -7,8 +7,8 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 
 from starlette.datastructures import Headers
@@ -67,8 +67,8 @@ class EngineLink:
         assert self.limits
         return self.limits
 
-    @asynccontextmanager
-    async def arrival(self) -> AsyncIterator[Ready]:
+    @contextmanager
+    def arrival(self) -> Iterator[None]:
         """Limits the requests that wait for the model or to be prepared, as each holds its body."""
         if self._arriving >= self.capacity:
             self.metrics.requests.labels("refused").inc()
@@ -76,7 +76,7 @@ class EngineLink:
         self._arriving += 1
         self._stop_idle_prefill()
         try:
-            yield await self.ready()
+            yield
         finally:
             self._arriving -= 1
 

@@ -72,9 +72,14 @@ class Service:
 
     async def run(self, http: Request, model: str | None, work: Callable[[int], Result]) -> Result:
         """Calls `work(context)` beside the event loop, unless the client leaves before its turn."""
+
+        async def in_turn() -> Result:
+            limits = await self.link.ready()
+            return await asyncio.wrap_future(self._text_thread.submit(work, limits.context))
+
         self.check_model(model)
-        async with self.link.arrival() as limits:
-            result = asyncio.wrap_future(self._text_thread.submit(work, limits.context))
+        with self.link.arrival():
+            result = asyncio.create_task(in_turn())
             # After the body, only a disconnect can come.
             leaving: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
             try:
@@ -82,6 +87,6 @@ class Service:
             finally:
                 leaving.cancel()
                 result.cancel()
-        if result.cancelled():
+        if not result.done():
             raise ApiError(CLIENT_LEFT, 499)
         return result.result()

@@ -37,30 +37,40 @@ class Writer(ABC):
     def failed(self, error: ApiError) -> Iterable[Json]: ...
 
 
-class LazyArray:
+class Encoded:
+    """A value that is JSON already."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self.pieces = pieces
+
+
+def lazy_array(items: Iterable[object]) -> Encoded:
     """Its items are made only as they are encoded."""
 
-    def __init__(self, items: Iterable[object]) -> None:
-        self.items = items
+    def pieces() -> Iterator[bytes]:
+        yield b"["
+        for at, item in enumerate(items):
+            if at:
+                yield b","
+            yield from json_pieces(item)
+        yield b"]"
+
+    return Encoded(pieces())
 
 
 def json_pieces(value: object) -> Iterator[bytes]:
     """In pieces, so that the event loop can serve others while a large answer is encoded."""
-    arrays: list[LazyArray] = []
+    parts: list[Encoded] = []
 
-    def set_aside(array: LazyArray) -> str:
-        arrays.append(array)
+    def set_aside(part: Encoded) -> str:
+        parts.append(part)
         return _PLACEHOLDER
 
     first, *rest = to_json(value, fallback=set_aside).split(to_json(_PLACEHOLDER))
     yield first
-    for array, after in zip(arrays, rest, strict=True):
-        yield b"["
-        for at, item in enumerate(array.items):
-            if at:
-                yield b","
-            yield from json_pieces(item)
-        yield b"]" + after
+    for part, after in zip(parts, rest, strict=True):
+        yield from part.pieces
+        yield after
 
 
 def event_pieces(events: Iterable[Json]) -> Iterator[bytes]:

@@ -4,12 +4,10 @@ import re
 import secrets
 from collections.abc import Iterator
 
-from pydantic_core import from_json
-
 from ktruntime.engine.generation import Delta, Generation
 from ktruntime.server.anthropic.body import MessagesBody
 from ktruntime.server.errors import TOO_LONG, ApiError
-from ktruntime.server.writer import Json, Writer, event_pieces
+from ktruntime.server.writer import Encoded, Json, Writer, event_pieces
 from ktruntime.text.parsing.pieces import Piece
 
 ERROR_TYPES = {
@@ -53,8 +51,8 @@ class MessagesWriter(Writer):
         for piece in reply.pieces():
             if piece.kind != "arguments":
                 blocks.append(_block(piece))
-            elif reply.is_whole(blocks[-1]["id"]):
-                blocks[-1]["input"] = from_json(piece.text)
+            elif reply.is_whole(blocks[-1]["id"]):  # as streamed: parsers refuse some valid JSON
+                blocks[-1]["input"] = Encoded([piece.text.encode()])
         return self._head | {"content": blocks, **self._ending(), "usage": self._usage()}
 
     def begin(self) -> Iterator[Json]:

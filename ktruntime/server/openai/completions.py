@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ktruntime.engine.generation import Choice, Delta, Generation, Scored
 from ktruntime.server.errors import ApiError
 from ktruntime.server.openai.protocol import ChatBody, ChoicesBody, CompletionBody
-from ktruntime.server.writer import Json, LazyArray, Writer
+from ktruntime.server.writer import Json, Writer, lazy_array
 from ktruntime.text.parsing.pieces import joined
 from ktruntime.text.tokenizer import Detokenizer
 
@@ -74,7 +74,7 @@ class ChatWriter(ChoicesWriter):
             self._choice(one, message=_message(one, self._hides_reasoning))
             for one in self._generation.choices
         )
-        return self._with_usage(object="chat.completion", choices=LazyArray(choices))
+        return self._with_usage(object="chat.completion", choices=lazy_array(choices))
 
     def begin(self) -> Iterator[Json]:
         for choice in self._generation.choices:
@@ -106,7 +106,7 @@ class ChatWriter(ChoicesWriter):
             return {"token": _token_text(data), "logprob": logprob, "bytes": list(data)}
 
         scored, choice.scored = choice.scored, []
-        content = LazyArray(
+        content = lazy_array(
             entry(token, scores.chosen) | {"top_logprobs": [entry(*one) for one in scores.top]}
             for token, scores in scored
             if scores and token not in choice.request.stop_ids
@@ -125,7 +125,7 @@ class CompletionWriter(ChoicesWriter):
 
     def whole(self) -> Json:
         choices = (self._choice(one, one.reply.text("content")) for one in self._generation.choices)
-        return self._with_usage(choices=LazyArray(choices))
+        return self._with_usage(choices=lazy_array(choices))
 
     def delta(self, delta: Delta) -> Iterator[Json]:
         choice, pieces = delta
@@ -159,13 +159,13 @@ class CompletionWriter(ChoicesWriter):
             return _token_text(self._tokenizer.token_bytes(token))
 
         return {
-            "tokens": LazyArray(text(token) for token, _ in scored),
-            "token_logprobs": LazyArray(scores and scores.chosen for _, scores in scored),
-            "top_logprobs": LazyArray(
+            "tokens": lazy_array(text(token) for token, _ in scored),
+            "token_logprobs": lazy_array(scores and scores.chosen for _, scores in scored),
+            "top_logprobs": lazy_array(
                 scores and {text(id): value for id, value in (*scores.top, (token, scores.chosen))}
                 for token, scores in scored
             ),
-            "text_offset": LazyArray(offsets()),
+            "text_offset": lazy_array(offsets()),
         }
 
 

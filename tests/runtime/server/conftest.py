@@ -3,7 +3,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from runtime.server.harness import PASSWORD, TEMPLATE, VOCAB, byte_tokenizer, repack, serving
+from runtime.server.harness import (
+    PASSWORD,
+    SCRIPTED,
+    TEMPLATE,
+    VOCAB,
+    byte_tokenizer,
+    repack,
+    serving,
+)
 from runtime.server.scripted import ScriptedModel
 
 
@@ -33,7 +41,8 @@ def pack(pack_with):
 
 @pytest.fixture(scope="session")
 def server(pack):
-    with serving(pack, "--chunk-size", 96, "--no-idle-prefill") as server:
+    """Not forked, so that one server starts just as a user's does."""
+    with serving(pack, "--chunk-size", 96, "--no-idle-prefill", program=SCRIPTED) as server:
         yield server
 
 

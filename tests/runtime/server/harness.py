@@ -17,6 +17,7 @@ import requests
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from ktformats.pack.manifest import describe_file, read_manifest, write_manifest
+from runtime.server.forked import Forked
 
 SCRIPTED = [sys.executable, str(Path(__file__).with_name("scripted.py"))]
 REAL = [sys.executable, "-c", "from ktruntime.cli import main; main()"]
@@ -103,10 +104,15 @@ class Server:
 
 
 @contextmanager
-def serving(pack, *flags, program=SCRIPTED, env=None):
+def serving(pack, *flags, program=None, env=None):
+    """Without a program, it has the scripted model, and is forked to save time."""
     with tempfile.NamedTemporaryFile() as log:
-        command = [*program, "serve", str(pack), "--port", "0", *map(str, flags)]
-        process = subprocess.Popen(command, stderr=log, env=os.environ | (env or {}))
+        arguments = ["serve", str(pack), "--port", "0", *map(str, flags)]
+        env = os.environ | (env or {})
+        if program:
+            process = subprocess.Popen([*program, *arguments], stderr=log, env=env)
+        else:
+            process = Forked(arguments, log.name, env)
         try:
             yield (server := Server(process, Path(log.name)))
             server.client.close()

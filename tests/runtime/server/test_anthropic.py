@@ -84,6 +84,13 @@ def test_a_round_of_tools_with_thinking_finds_the_cache(ask):
     assert second.usage.output_tokens == 6
 
 
+def test_a_call_s_input_is_passed_on_as_the_model_wrote_it(server):
+    written = r'{"half a pair": "\ud83d", "huge": 1e999}'
+    asked = request(say(CALLS.replace(OSLO, written)), tools=TOOLS)
+    answer = server.post("/v1/messages", asked)
+    assert answer.json()["stop_reason"] == "tool_use" and f'"input":{written}' in answer.text
+
+
 def test_count_tokens_agrees_with_usage(client, create):
     options = {"system": "Be brief.", "tools": TOOLS}
     usage = create("Hi", max_tokens=1, **options).usage

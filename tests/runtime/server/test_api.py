@@ -302,6 +302,12 @@ def test_bad_bodies(server, data, status):
     assert answer.json()["error"].keys() == {"message", "type", "param", "code"}
 
 
+def test_a_body_from_a_file_with_a_byte_order_mark(server):
+    data = json.dumps({"prompt": say("ok")}, indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    answer = server.post("/v1/completions", data=data, headers={"content-type": "application/json"})
+    assert answer.json()["choices"][0]["text"] == "ok"
+
+
 def test_unknown_paths_and_content_types(server):
     assert server.get("/v1/nothing").json()["error"]["message"] == "Not Found"
     assert server.post("/v1/completions", data='{"prompt": "a"}').status_code == 415

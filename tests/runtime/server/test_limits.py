@@ -9,7 +9,7 @@ import pytest
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.common.errors import ContextExceededError
-from ktruntime.server import guards
+from ktruntime.server import bodies, guards
 from ktruntime.server.openai import protocol, routes
 from ktruntime.text import chat, grammar
 from ktruntime.text.templates import jinja as rendering
@@ -94,7 +94,7 @@ def test_too_much_is_refused_under_a_memory_cap(capped, case):
     assert after.choices[0].message.content == "null"
 
 
-def test_only_the_beginning_of_a_huge_text_is_tokenized(pack, monkeypatch):
+def test_only_the_beginning_of_a_huge_text_is_tokenized(pack):
     tokenizer, lengths = Tokenizer(Pack(pack)), []
     ids = tokenizer._ids
 
@@ -102,7 +102,7 @@ def test_only_the_beginning_of_a_huge_text_is_tokenized(pack, monkeypatch):
         lengths.append(len(text))
         return ids(text, *more)
 
-    monkeypatch.setattr(tokenizer, "_ids", measured)
+    tokenizer._ids = measured
     with pytest.raises(ContextExceededError, match=r"2048 tokens.* about 1000000 tokens"):
         tokenizer.encode("a" * 10**6, context=2048)
     assert lengths == [SLICE]
@@ -135,7 +135,7 @@ def test_the_manual_states_every_limit():
     table = (ROOT / "docs" / "api.md").read_text().split("| Limit |")[1]
     stated = {int(number.replace(",", "")) for number in re.findall(r"\d[\d,]*", table)}
     stated |= {int(number) << 20 for number in re.findall(r"(\d+) MiB", table)}
-    for module in (guards, protocol, routes, chat, grammar, rendering, template):
+    for module in (bodies, guards, protocol, routes, chat, grammar, rendering, template):
         for name, value in vars(module).items():
             if name.startswith(("MOST_", "LONGEST_", "DEEPEST_")):
                 assert value in stated, name

@@ -1,10 +1,10 @@
 """The server under load, under failure, and as a process."""
 
 import json
+import os
 import random
 import signal
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,14 +14,15 @@ import openai
 import psutil
 import pytest
 import requests
-import schemathesis
 from hypothesis import HealthCheck, given, settings
 
-from runtime.server.harness import SCRIPTED, TEMPLATE, serving, until
+from runtime.server.forked import Forked
+from runtime.server.harness import serving, until
 from runtime.server.scripted import do, say
 
 ENDLESS = {"max_tokens": 2000, "ignore_eos": True}
-SLOW = {"messages": [{"role": "user", "content": "slow"}], "max_tokens": 1}
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+REFUSED = 'requests_total{outcome="refused"}'
 
 
 @contextmanager
@@ -35,11 +36,25 @@ def posted(server, body, path="/v1/completions"):
         yield client
 
 
+def status_of(client):
+    return int(client.recv(len("HTTP/1.1 200"))[-3:])
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+@contextmanager
+def crowd(server, visits, places):
+    """Gives a client for each visit, once the server has refused all that have no place."""
+    refused = server.metric(REFUSED) + len(visits) - places
+    with ExitStack() as stack:
+        clients = [stack.enter_context(posted(server, body, path)) for path, body in visits]
+        until(lambda: server.metric(REFUSED) == refused, 20)
+        yield clients
 
 
 @pytest.fixture(scope="module")
@@ -135,11 +150,10 @@ def test_random_disconnects_leak_nothing(pack):
 
 def test_requests_that_overlap_start_no_more_threads(server):
     """Each thread that tokenizes would keep several MiB for good."""
-    long, messages = "many words " * 2000, [{"role": "user", "content": "Hi"}]
     visits = [
-        ("/tokenize", {"prompt": long}),
+        ("/tokenize", {"prompt": "many words " * 2000}),
         ("/detokenize", {"tokens": [9] * 20_000}),
-        ("/v1/chat/completions", {"messages": messages, "max_tokens": 1}),
+        ("/v1/chat/completions", CHAT),
     ]
     assert all(server.post(*visit).ok for visit in visits)
     front = psutil.Process(server.process.pid)
@@ -162,6 +176,8 @@ def test_requests_that_overlap_start_no_more_threads(server):
 @pytest.mark.longest
 def test_schemathesis_finds_no_server_error(server, path, sound):
     """Few random prompts are valid, so each body is also sent with a sound one."""
+    import schemathesis  # slow, and no other test needs it
+
     operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"]
     statuses = set()
 
@@ -210,15 +226,15 @@ def test_loading_shows_in_health_limits_the_queue_and_can_be_interrupted(pack):
     bodies = {"/v1/responses": {"input": "Hi"}, "/tokenize": {"prompt": "Hi"}}
     bodies["/detokenize"] = {"tokens": [9]}
     loading = {"SCRIPTED_LOAD_SECONDS": "600"}
-    with serving(pack, "--max-queued-requests", 3, env=loading) as server, ExitStack() as stack:
+    with serving(pack, "--max-queued-requests", 3, env=loading) as server:
         health, engine = server.get("/health"), server.engine
         assert (health.status_code, health.json()) == (503, {"status": "loading"})
-        clients = [
-            stack.enter_context(posted(server, bodies[path], path)) for path in [*bodies] * 2
-        ]
-        until(lambda: server.metric('requests_total{outcome="refused"}') == 2, 20)
-        server.process.send_signal(signal.SIGINT)
-        assert sorted(int(c.recv(12)[-3:]) for c in clients) == 2 * [429] + 4 * [503]
+        with crowd(server, [*bodies.items()] * 2, places=4):
+            pass
+        until(lambda: server.log.count("status 499") == 4, 20)  # and their places are free again
+        with crowd(server, [*bodies.items()] * 2, places=4) as clients:
+            server.process.send_signal(signal.SIGINT)
+            assert sorted(map(status_of, clients)) == 2 * [429] + 4 * [503]
         assert server.process.wait(60) == 0 and has_ended(engine)
 
 
@@ -234,48 +250,52 @@ def test_sigterm_drains_until_the_deadline(pack):
         assert server.process.wait(60) == 0
 
 
-@pytest.fixture(scope="module")
-def slow_pack(pack_with):
-    """Its template takes about a tenth of a second for the message "slow"."""
-    loops = "{% for _ in range(99999) %}{% for _ in range(33) %}{% endfor %}{% endfor %}"
-    slow = "{% if messages[0].content == 'slow' %}" + loops + "{% endif %}"
-    return pack_with({"chat_template.jinja": slow + TEMPLATE})
+CHATS = [("/v1/chat/completions", CHAT)] * 6
 
 
-def test_a_request_whose_client_has_left_is_not_prepared(slow_pack):
-    with serving(slow_pack) as server:
-        server.chat("Hi", max_tokens=1)
-        (helper,) = set(psutil.Process(server.process.pid).children()) - {server.engine}
-        before = helper.io_counters().write_count  # one for each answer that it gives
-        with ExitStack() as clients:
-            for _ in range(20):
-                clients.enter_context(posted(server, SLOW, "/v1/chat/completions"))
-            until(lambda: helper.io_counters().write_count > before)
-        server.complete("Hi", max_tokens=1)
-        assert helper.io_counters().write_count - before < 10
+@contextmanager
+def stalled_template(server):
+    """Stops the process that renders it, so that no chat is prepared until the block ends."""
+    server.chat("Hi", max_tokens=1)
+    (sandbox,) = set(psutil.Process(server.process.pid).children()) - {server.engine}
+    sandbox.suspend()
+    try:
+        yield sandbox
+    finally:
+        sandbox.resume()
 
 
-def test_only_so_many_requests_wait_to_be_prepared(slow_pack):
-    flags = ["--max-running-requests", 2, "--max-queued-requests", 2]
-    with serving(slow_pack, *flags) as server, ExitStack() as stack:
-        server.chat("Hi", max_tokens=1)
-        chats = [posted(server, SLOW, "/v1/chat/completions") for _ in range(12)]
-        statuses = [int(c.recv(12)[-3:]) for c in list(map(stack.enter_context, chats))]
-        assert set(statuses) == {200, 429} and statuses.count(200) >= 4
-        assert server.metric('requests_total{outcome="refused"}') == statuses.count(429)
-        assert server.post("/tokenize", {"prompt": "Hi"}).ok
+def test_a_request_whose_client_has_left_is_not_prepared(narrow):
+    def answers():
+        return sandbox.io_counters().write_count
+
+    with stalled_template(narrow) as sandbox:
+        before, left = answers(), narrow.log.count("status 499")
+        with crowd(narrow, CHATS, places=2):
+            pass
+        until(lambda: narrow.log.count("status 499") == left + 2, 20)
+    narrow.complete("Hi", max_tokens=1)
+    begun = answers() - before  # for the first, whose turn had come
+    narrow.chat("Hi", max_tokens=1)
+    assert 0 < begun == answers() - before - begun
 
 
-def test_requests_that_have_not_reached_the_engine_get_503_after_draining(slow_pack):
-    with serving(slow_pack, "--drain-seconds", 0.01) as server, ExitStack() as stack:
-        server.chat("Hi", max_tokens=1)
-        chats = [posted(server, SLOW, "/v1/chat/completions") for _ in range(100)]
-        *_, last = map(stack.enter_context, chats)
-        server.get("/health")
-        server.process.terminate()
-        answer = last.makefile().read()
-        assert answer.startswith("HTTP/1.1 503") and "shutting down" in answer
-        assert server.process.wait(60) == 0
+def test_only_so_many_requests_wait_to_be_prepared(narrow):
+    with ExitStack() as stack:
+        with stalled_template(narrow):
+            clients = stack.enter_context(crowd(narrow, CHATS, places=2))
+        assert sorted(map(status_of, clients)) == 2 * [200] + 4 * [429]
+    assert narrow.post("/tokenize", {"prompt": "Hi"}).ok
+
+
+def test_requests_that_have_not_reached_the_engine_get_503_after_draining(pack):
+    flags = ["--drain-seconds", 0.01, "--max-running-requests", 1, "--max-queued-requests", 1]
+    with serving(pack, *flags) as server:
+        with stalled_template(server), crowd(server, CHATS, places=2) as clients:
+            server.process.terminate()
+            answers = [client.makefile().read() for client in clients]
+        told = [one for one in answers if one.startswith("HTTP/1.1 503") and "shutting down" in one]
+        assert len(told) == 2 and server.process.wait(60) == 0
 
 
 def test_a_dead_engine_fails_requests_and_the_server(pack):
@@ -313,6 +333,7 @@ def test_a_bad_start_is_one_message(pack, server, tmp_path, fault):
         "template": ([pack, "--port", "0", "--chat-template", tmp_path / "x"], "No such file"),
         "hosts": ([pack, "--port", "0", "--allowed-hosts", "https://a.test/"], "takes names"),
     }[fault]
-    result = subprocess.run([*SCRIPTED, "serve", *arguments], capture_output=True, text=True)
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
-    assert message in result.stderr
+    (log := tmp_path / "log").touch()
+    status = Forked(["serve", *map(str, arguments)], str(log), dict(os.environ)).wait(60)
+    assert (status, log.read_text().count("\n")) == (1, 1)
+    assert message in log.read_text()
