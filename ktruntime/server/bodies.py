@@ -9,6 +9,7 @@ from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, F
 from ktruntime.common.errors import ParameterError
 from ktruntime.text.chat import Conversation
 from ktruntime.text.schemas import Schema, Tool
+from ktruntime.text.templates.template import Effort
 
 MOST_MESSAGES = 16_384
 MOST_STOPS = 64
@@ -49,7 +50,6 @@ Length = Annotated[StrictInt, Field(ge=1)]
 Count = Annotated[StrictInt, Field(ge=0)]
 Limit = Annotated[Count | None, BeforeValidator(_unlimited)]
 LengthLimit = Annotated[Length | None, BeforeValidator(_unlimited)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Body(BaseModel, extra="allow", allow_inf_nan=False):

@@ -31,6 +31,10 @@ class ApiError(KtError):
         return JSONResponse(body, self.status, HEADERS.get(self.status))
 
 
+def too_many_tokens(most: int) -> ApiError:
+    return ApiError(f"The text has more than {most:,} tokens. Send it in parts.")
+
+
 async def refuse(request: Request, cause: Exception) -> Response:
     if isinstance(cause, RequestValidationError):
         error = _invalid(list(cause.errors()))

@@ -56,7 +56,7 @@ class Chat:
         self.has_template = template is not None
         self.dialect = template.dialect if template else None
         self._think = think = template.think if template else USUAL_THINK
-        self._has_think_block = think.end in (source or "")
+        self._has_think_block = bool(template and template.has_think_block)
         self._headers = headers = self.dialect.headers if self.dialect else None
         if headers and (missing := set(headers.tokens) - tokenizer.added.keys()):
             raise KtError(

@@ -39,7 +39,7 @@ def answer_grammar(
     thinking: bool | None,
     calls: tuple[Dialect, list[Tool], bool, bool] | None,
     schema: Schema | None,
-    think: Think = USUAL_THINK,
+    think: Think,
 ) -> str:
     """`thinking` says whether the think block is open; with None the model may open it.
 
@@ -213,7 +213,7 @@ class Grammar:
         if isinstance(words, list) and words and all(isinstance(word, str) for word in words):
             choices = " | ".join(self._literal(word + tags.after) for word in words)
             return self._rule(f"{before_text} ({choices})")
-        value = self.json(tool.standalone(key), tool.strict)
+        value = self.json(tool.embedding(schema), tool.strict)
         return self._rule(f"{before_json} {value} {self._literal(tags.after)}")
 
     def _split(self, text: str) -> list[str]:

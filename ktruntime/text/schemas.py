@@ -28,11 +28,6 @@ class Tool:
         rest = {key: value for key, value in self.parameters.items() if key != "$ref"}
         return target | rest if isinstance(target, dict) else self.parameters
 
-    def standalone(self, key: str) -> Schema:
-        """One argument's schema, as `embedding` gives it."""
-        schema = self.properties[key]
-        return self.embedding(schema if isinstance(schema, dict) else {})
-
     def target(self, schema: Schema) -> Schema | None:
         """What a part of the tool's schema refers to, if anything."""
         reference = schema.get("$ref")

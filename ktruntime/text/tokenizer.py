@@ -18,15 +18,16 @@ from ktruntime.text.control_tokens import MARK, any_of
 from ktruntime.text.dialects import DIALECTS
 
 # These end a turn wherever a vocabulary has them, though some configs leave them out.
-TURN_ENDS: tuple[str, ...] = (
+TURN_ENDS = (
     "<|im_end|>",
     "<|endoftext|>",
     "[EOS]",
     "<|user|>",
     "<|observation|>",
     "[e~[",
+    "<turn|>",
+    "<|tool_response>",
 )
-TURN_ENDS += ("<turn|>", "<|tool_response>")
 # Many control tokens are not flagged as special, such as <think> and DeepSeek's roles.
 MARKUP = re.compile(r"[<\[\]|｜].+[>\[\]|｜]")
 USUAL_TOKEN_BYTES = 4

@@ -13,6 +13,7 @@ from ktruntime.server.bodies import Items, paragraphs
 from ktruntime.server.writer import Json
 from ktruntime.text import schemas
 from ktruntime.text.schemas import as_json
+from ktruntime.text.templates.template import Effort
 
 
 class Tool(BaseModel):
@@ -50,7 +51,7 @@ class ToolChoice(BaseModel):
 
 
 class OutputConfig(BaseModel):
-    effort: bodies.Effort | None = None
+    effort: Effort | None = None
     format: bodies.Format | None = None
 
 

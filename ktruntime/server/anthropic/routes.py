@@ -5,7 +5,7 @@ from fastapi import FastAPI, Request, Response
 from ktruntime.common.errors import ContextExceededError
 from ktruntime.server.anthropic.body import CountBody, MessagesBody
 from ktruntime.server.anthropic.messages import MessagesWriter
-from ktruntime.server.errors import ApiError
+from ktruntime.server.errors import too_many_tokens
 from ktruntime.server.service import MOST_TOKENIZED, Service
 from ktruntime.server.writer import Json
 
@@ -24,8 +24,6 @@ def add_routes(app: FastAPI, service: Service) -> None:
             try:
                 return service.processor.prepare(body.to_request(), most + 1).usage.prompt
             except ContextExceededError:
-                raise ApiError(
-                    f"The text has more than {most:,} tokens. Send it in parts."
-                ) from None
+                raise too_many_tokens(most) from None
 
         return {"input_tokens": await service.run(request, body.model, count)}

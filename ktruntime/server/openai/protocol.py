@@ -13,7 +13,6 @@ from ktruntime.server.bodies import (
     MOST_TOOLS,
     Body,
     Count,
-    Effort,
     Format,
     Function,
     Items,
@@ -31,6 +30,7 @@ from ktruntime.server.bodies import (
     unseen,
 )
 from ktruntime.text.chat import Conversation
+from ktruntime.text.templates.template import Effort
 
 MOST_BIASES = 65_536
 MOST_CHOICES = 128

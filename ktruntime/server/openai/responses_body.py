@@ -14,6 +14,7 @@ from ktruntime.server.openai.protocol import Content, text_of
 from ktruntime.server.openai.responses_tools import INPUT, AnyTool, Offer, full_name, offers
 from ktruntime.server.writer import Json
 from ktruntime.text.schemas import as_json
+from ktruntime.text.templates.template import Effort
 
 Tools = Annotated[Items[AnyTool], Field(max_length=bodies.MOST_TOOLS)]
 # What `include` may ask for: no answer has it, as no hosted tool runs and nothing is encrypted.
@@ -129,7 +130,7 @@ class Text(BaseModel):
 
 
 class Reasoning(BaseModel):
-    effort: bodies.Effort | None = None
+    effort: Effort | None = None
 
 
 class ResponsesBody(bodies.Body):

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 
 from ktruntime.common.errors import ContextExceededError
 from ktruntime.engine.request import check_ids
-from ktruntime.server.errors import ApiError
+from ktruntime.server.errors import ApiError, too_many_tokens
 from ktruntime.server.openai.completions import ChatWriter, CompletionWriter
 from ktruntime.server.openai.protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from ktruntime.server.openai.responses import ResponsesWriter, too_long_stream
@@ -73,7 +73,7 @@ def _tokenize(service: Service, body: TokenizeBody, context: int) -> Json:
     with suppress(ContextExceededError):
         if len(ids := encode(most)) <= most:
             return {"tokens": ids, "count": len(ids), "max_model_len": context}
-    raise ApiError(f"The text has more than {most:,} tokens. Send it in parts.")
+    raise too_many_tokens(most)
 
 
 def _detokenize(service: Service, ids: list[int], context: int) -> Json:

@@ -6,7 +6,8 @@ Every tag begins with a token of its own, so none is text. An array's members ar
 from dataclasses import dataclass
 
 from ktruntime.text.parsing.scanner import CutTextError, Reading, Sink, UnexpectedTextError
-from ktruntime.text.parsing.xml_arguments import Value, XmlReader
+from ktruntime.text.parsing.values import Value
+from ktruntime.text.parsing.xml_arguments import XmlReader
 from ktruntime.text.schemas import ITEM, Parameter, Tool, as_json
 
 DEEPEST = 32

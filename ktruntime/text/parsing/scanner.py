@@ -7,6 +7,7 @@ their result cannot depend on where the text was cut.
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Generator
+from functools import lru_cache
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -69,7 +70,7 @@ class Scanner:
 
     def copy_run(self, sink: Sink, characters: re.Pattern[str]) -> Reading[None]:
         """Passes text on while it is of the pattern, which has the form `[...]*`."""
-        while (yield from self.has(1)):
+        while self.text or (yield from self.has(1)):
             run = characters.match(self.text)
             if run and run.end():
                 sink(self.take(run.end()))
@@ -77,14 +78,16 @@ class Scanner:
                 return
 
     def read_run(self, characters: re.Pattern[str] = SPACE) -> Reading[str]:
+        run = characters.match(self.text)
+        if run and run.end() < len(self.text):  # as nearly always, it ends in the text at hand
+            return self.take(run.end())
         parts: list[str] = []
         yield from self.copy_run(parts.append, characters)
         return "".join(parts)
 
     def copy_until(self, sink: Sink, *markers: str) -> Reading[str | None]:
         """Passes text on up to a marker, which it leaves unread, or to the end."""
-        firsts = re.escape("".join(sorted({marker[0] for marker in markers})))
-        plain = re.compile(f"[^{firsts}]*" if markers else "(?s:.*)")
+        plain = _before_any(markers)
         while True:
             yield from self.copy_run(sink, plain)
             if not self.text:
@@ -95,12 +98,14 @@ class Scanner:
 
     def here(self, *markers: str) -> Reading[str | None]:
         """The longest marker that begins at this very place. Nothing is read."""
-        more = yield from self.has(1)
-        while more and any(one.startswith(self.text) and one != self.text for one in markers):
+        more = self.text or (yield from self.has(1))
+        while more and _may_grow(self.text, markers):
             more = yield from self.has(len(self.text) + 1)
             if not more and not self.text.startswith(markers):
                 raise CutTextError
-        return max(filter(self.text.startswith, markers), key=len, default=None)
+        if not self.text.startswith(markers):
+            return None
+        return max(filter(self.text.startswith, markers), key=len)
 
     def accept(self, *markers: str) -> Reading[str | None]:
         """Reads a marker, if one is next after any white space."""
@@ -142,3 +147,15 @@ class Scanner:
     def require(self, condition: object) -> Reading[None]:
         if not condition:
             raise CutTextError if (yield from self.at_end()) else UnexpectedTextError
+
+
+@lru_cache(256)
+def _before_any(markers: tuple[str, ...]) -> re.Pattern[str]:
+    """A run of characters with which no marker begins."""
+    firsts = re.escape("".join(sorted({marker[0] for marker in markers})))
+    return re.compile(f"[^{firsts}]*" if markers else "(?s:.*)")
+
+
+def _may_grow(text: str, markers: tuple[str, ...]) -> bool:
+    """Whether more text could make it a marker, or a longer one."""
+    return any(one.startswith(text) and one != text for one in markers)

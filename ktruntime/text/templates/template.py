@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 from ktformats.errors import KtError
 from ktruntime.text import sandbox
@@ -15,7 +15,8 @@ from ktruntime.text.templates import jinja
 
 SWITCHES = ("enable_thinking", "thinking")  # templates use one or the other
 EFFORT = "reasoning_effort"
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS = get_args(Effort)
 # These keep the reasoning of earlier turns, as the makers of GLM and Qwen advise for agents.
 KEEPERS = {"clear_thinking": False, "preserve_thinking": True}
 RESERVED = frozenset({"messages", "tools", "add_generation_prompt"})

@@ -16,7 +16,7 @@ from ktruntime.engine.request import Request, Sampling
 from ktruntime.model.inputs import Capacity
 from runtime.backends.cuda.hybrid import load_hybrid
 from runtime.backends.cuda.simulated import Immediate
-from runtime.engine.speculation.answers import answers
+from runtime.engine.speculation.answers import answers, behind_an_engine
 from stepping import inner, random_ids
 
 # Latent attention rounds differently in longer steps.
@@ -63,16 +63,12 @@ def test_evicted_pages_and_snapshots_come_back_also_after_a_restart(
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gpt_oss"])
-def test_a_gpu_s_pages_and_snapshots_come_back(tiny_pack, tmp_path, monkeypatch, family):
-    capacity, asked = Capacity(128, 2, 64, 1, 8), [request(0, PAGE + 10, 1)]
-
-    def load_model(pack, *_):
-        return load_hybrid(pack, 0, Immediate(), capacity=capacity, cuda_graphs=False)
-
-    monkeypatch.setattr("ktruntime.loading.load_model", load_model)
-    runs = []
+def test_a_gpu_s_pages_and_snapshots_come_back(tiny_pack, tmp_path, family):
+    capacity, asked, runs = Capacity(128, 2, 64, 1, 8), [request(0, PAGE + 10, 1)], []
+    pack = Pack(tiny_pack(family))
     for _ in range(2):
-        with ktruntime.load(tiny_pack(family), kv_disk=tmp_path, chunk_size=PAGE) as loaded:
+        model = load_hybrid(pack, 0, Immediate(), capacity=capacity, cuda_graphs=False)
+        with behind_an_engine(model, pack.folder, kv_disk=tmp_path, chunk_size=PAGE) as loaded:
             runs.append(computed(loaded, asked))
     assert runs == [(runs[0][0], PAGE + 10), (runs[0][0], 10)]
 

@@ -1,11 +1,8 @@
 """The engine with a GPU: sampling there, pages that go to RAM, and running out of memory."""
 
-from unittest import mock
-
 import pytest
 import torch
 
-import ktruntime
 import tiny
 from ktformats.pack.reader import Pack
 from ktruntime.engine.request import Request, Sampling
@@ -13,7 +10,7 @@ from ktruntime.model.inputs import Capacity
 from runtime.backends.cuda.conftest import one_thread  # noqa: F401
 from runtime.backends.cuda.hybrid import load_hybrid
 from runtime.backends.cuda.simulated import Immediate, Simulated
-from runtime.engine.speculation.answers import acceptance, answers
+from runtime.engine.speculation.answers import acceptance, answers, behind_an_engine
 from stepping import inner, random_ids
 
 DEAD_END = 'start: /[e-h]{3}/ loop\nloop: "," loop2\nloop2: loop2'
@@ -36,8 +33,8 @@ def with_mtp(tiny_pack, device, capacity, drafts, bits=16, **options):
     pack = Pack(tiny_pack("glm4_moe", mtp=True))
     settings = {"mtp": pack.parts["mtp-000"], "kv_bits": bits, "cuda_graphs": False}
     model = load_hybrid(pack, 0, device, capacity=capacity, check=False, **settings)
-    with mock.patch("ktruntime.loading.load_model", lambda *_: model):
-        return ktruntime.load(pack.folder, speculate="mtp", speculative_num_steps=drafts, **options)
+    options |= {"speculate": "mtp", "speculative_num_steps": drafts}
+    return behind_an_engine(model, pack.folder, **options)
 
 
 @pytest.fixture(scope="module")

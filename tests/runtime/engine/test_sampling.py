@@ -1,3 +1,5 @@
+from functools import lru_cache
+
 import numpy as np
 import pytest
 import torch
@@ -24,7 +26,8 @@ def softmax(logits):
 @pytest.mark.parametrize("varied", ["seed", "position"])
 def test_draws_follow_the_distribution(varied):
     pairs = [(n, 7) if varied == "seed" else (7, n) for n in range(DRAWS)]
-    draws = [Sampler(Sampling(0.8, seed=seed), []).pick(LOGITS, at) for seed, at in pairs]
+    sampler = lru_cache(1)(lambda seed: Sampler(Sampling(0.8, seed=seed), []))
+    draws = [sampler(seed).pick(LOGITS, at) for seed, at in pairs]
     counts = np.bincount(draws, minlength=len(LOGITS))
     assert chi_square_p(counts, softmax(LOGITS / 0.8)) > 0.001
     assert chi_square_p(counts, softmax(LOGITS / 0.9)) < 1e-6

@@ -1,23 +1,30 @@
 """The scheduler and its pages, with a table of token prefixes in place of a model."""
 
 import random
+from collections import defaultdict
+from itertools import chain
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ktformats.blocks.state import PAGE
+from ktformats.blocks.state import PAGE, pages_for
 from ktruntime.engine.cache.pages import PageCache
 from ktruntime.engine.scheduler import Scheduler, Sequence
 from ktruntime.model.step import NOWHERE
+
+
+def pages_of_prefixes():
+    """By page and offset: the prefix that it was computed from."""
+    return defaultdict(lambda: [None] * PAGE)
 
 
 class Simulation:
     def __init__(self, pages=8, chunk=128, running=4, keep=True, stages=1, host_pages=0):
         self.scheduler = Scheduler(PageCache(pages, keep, host_pages), chunk, running, stages)
         self.open = []
-        self.slots = {}  # by page and offset: the prefix that it was computed from
-        self.on_host = {}  # by host page: those of a whole page
+        self.pages, self.on_host = pages_of_prefixes(), {}
+        self._prefixes = defaultdict(list)  # by sequence
         self.lengths = {}
         self.computed = self.copied = 0
 
@@ -31,9 +38,9 @@ class Simulation:
         return [*self.scheduler.running, *self.scheduler.waiting]
 
     def copy(self, page, save_to, load_from):
-        saved = [self.slots.get((page, at)) for at in range(PAGE)]
+        saved = self.pages[page][:]
         if load_from != NOWHERE:
-            self.slots |= {(page, at): each for at, each in enumerate(self.on_host[load_from])}
+            self.pages[page] = self.on_host[load_from][:]
         self.on_host[save_to] = saved
         self.copied += 1
 
@@ -49,14 +56,28 @@ class Simulation:
             self.copy(*copy)
         assert sum(len(segment.tokens) for _, segment in plan) <= self.scheduler.chunk_size
         for sequence, segment in plan:
-            for at in range(segment.start, segment.start + len(segment.tokens)):
-                self.slots[segment.pages[at // PAGE], at % PAGE] = bytes(sequence.tokens[: at + 1])
-                self.computed += 1
+            self.write(self.pages, segment.pages, sequence, segment)
+            self.computed += len(segment.tokens)
         for sequence, segment in plan:
-            tokens = bytes(sequence.tokens)
-            for at in range(segment.start + len(segment.tokens)):
-                assert self.slots[segment.pages[at // PAGE], at % PAGE] == tokens[: at + 1]
+            self.check(self.pages, segment.pages, sequence, 0, segment.start + len(segment.tokens))
         return plan
+
+    def prefixes(self, sequence):
+        """By position: the tokens up to it."""
+        known, tokens = self._prefixes[sequence], bytes(sequence.tokens)
+        known += (tokens[: at + 1] for at in range(len(known), len(tokens)))
+        return known
+
+    def write(self, memory, places, sequence, segment):
+        prefixes = self.prefixes(sequence)
+        for at in range(segment.start, segment.start + len(segment.tokens)):
+            memory[places[at // PAGE]][at % PAGE] = prefixes[at]
+
+    def check(self, memory, places, sequence, start, end):
+        read = places[start // PAGE : pages_for(end)]
+        assert NOWHERE not in read
+        found = [*chain.from_iterable(memory[place] for place in read)]
+        assert found[start % PAGE :][: end - start] == self.prefixes(sequence)[start:end]
 
     def step(self):
         while len(self.open) < self.scheduler.stages and (plan := self.begin()):
@@ -70,8 +91,11 @@ class Simulation:
             sequence.tokens += [end % 3] * segment.logits
             if len(sequence.tokens) == self.lengths[sequence]:
                 self.scheduler.remove(sequence)
-        self.scheduler.audit()
+        self.audit()
         return {sequence: len(segment.tokens) for sequence, segment in plan}
+
+    def audit(self):
+        self.scheduler.audit()
 
     def run(self):
         while self.live():
@@ -223,7 +247,7 @@ def test_freed_pages_are_used_before_untouched_ones():
     for token in range(5):
         simulation.add([token] * 100)
         simulation.run()
-    assert {page for page, _ in simulation.slots} == {0, 1}
+    assert set(simulation.pages) == {0, 1}
 
 
 @pytest.mark.parametrize(

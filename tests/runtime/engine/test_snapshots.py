@@ -10,7 +10,7 @@ from ktruntime.engine.cache.snapshots import STRIDE, SnapshotCache
 from ktruntime.engine.scheduler import Scheduler
 from ktruntime.model.slots import SlotKind
 from ktruntime.model.step import NOWHERE
-from runtime.engine.test_scheduler import Simulation
+from runtime.engine.test_scheduler import Simulation, pages_of_prefixes
 
 WINDOW = 100
 RECURRENT, WINDOWED = KINDS = SlotKind(True, 1), SlotKind(False, 2)
@@ -21,17 +21,18 @@ class Stateful(Simulation):
         super().__init__()
         slots = kind.for_steps(chunk, stages) + sequences * kind.per_sequence(stages)
         cache = SnapshotCache(pages, keep, host_pages, kind, slots, chunk, stages)
-        self.scheduler, self.kind, self.states = Scheduler(cache, chunk, 4, stages), kind, {}
+        self.scheduler, self.kind = Scheduler(cache, chunk, 4, stages), kind
+        self.states = {} if kind.recurrent else pages_of_prefixes()
 
     def begin(self):
         plan = super().begin()
         for sequence, segment in plan:
             check = self.recur if self.kind.recurrent else self.slide
-            check(bytes(sequence.tokens), segment, segment.start + len(segment.tokens))
+            check(sequence, segment, segment.start + len(segment.tokens))
         return plan
 
-    def recur(self, tokens, segment, end):
-        source, target, position = segment.carry
+    def recur(self, sequence, segment, end):
+        tokens, (source, target, position) = bytes(sequence.tokens), segment.carry
         assert position == segment.start
         assert not position or self.states[source] == tokens[:position]
         for page in range(position // PAGE, end // PAGE):
@@ -39,26 +40,38 @@ class Stateful(Simulation):
         assert target not in (source, NOWHERE)
         self.states[target] = tokens[:end]
 
-    def slide(self, tokens, segment, end):
-        for at in range(max(0, segment.start + 1 - WINDOW), end):
-            slot = segment.slots[at // PAGE]
-            assert slot != NOWHERE
-            if at >= segment.start:
-                self.states[slot, at % PAGE] = tokens[: at + 1]
-            assert self.states[slot, at % PAGE] == tokens[: at + 1]
+    def slide(self, sequence, segment, end):
+        self.write(self.states, segment.slots, sequence, segment)
+        self.check(self.states, segment.slots, sequence, max(0, segment.start + 1 - WINDOW), end)
 
 
 class Counting(Stateful):
-    """Quick enough for long prompts, since it checks nothing."""
+    """Quick enough for long prompts, since it checks only the books, and only after a turn."""
 
     def begin(self):
         return self.scheduler.schedule()
+
+    def audit(self):
+        pass
 
     def turn(self, prompt, answer=1, opens_turn=False):
         sequence = self.add(prompt, answer)
         sequence.table.opens_turn = opens_turn
         self.run()
+        self.scheduler.audit()
         return sequence
+
+
+def stir(simulation, dice, most_steps):
+    """A request arrives, some steps run, and one may be cancelled, paused or resumed."""
+    runs = [[dice.randrange(2)] * dice.choice([64, 65, 100]) for _ in range(3)]
+    simulation.add([*chain(*runs[: dice.randint(1, 3)])], dice.choice([1, 5, 70]))
+    for _ in range(dice.randrange(most_steps)):
+        simulation.step()
+    if (live := simulation.live()) and dice.random() < 0.3:
+        simulation.scheduler.remove(dice.choice(live))
+    if (live := simulation.live()) and dice.random() < 0.3:
+        dice.choice(live).paused ^= True
 
 
 @pytest.mark.parametrize("stages", [1, 3])
@@ -71,14 +84,7 @@ def test_every_step_reads_its_own_state_and_no_slot_is_lost(kind, stages):
         sizes = dice.randint(1, 6), dice.randint(7, 16), dice.choice([30, 200])
         simulation = Stateful(kind, *sizes, keep, stages, host_pages)
         for _ in range(12):
-            runs = [[dice.randrange(2)] * dice.choice([64, 65, 100]) for _ in range(3)]
-            simulation.add([*chain(*runs[: dice.randint(1, 3)])], dice.choice([1, 5, 70]))
-            for _ in range(dice.randrange(12)):
-                simulation.step()
-            if (live := simulation.live()) and dice.random() < 0.3:
-                simulation.scheduler.remove(dice.choice(live))
-            if (live := simulation.live()) and dice.random() < 0.3:
-                dice.choice(live).paused ^= True
+            stir(simulation, dice, most_steps=12)
             if not simulation.open:  # a step that is cancelled before it runs
                 for sequence, _ in simulation.scheduler.schedule():
                     simulation.scheduler.unschedule(sequence)

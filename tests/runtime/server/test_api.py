@@ -67,6 +67,15 @@ def test_a_stop_string_may_have_a_special_token(server, stop):
     assert server.complete(say("a<s>b<|im_start|>cd"), stop=stop).choices[0].text == "ab"
 
 
+def test_drafts_are_counted_and_a_stop_string_cuts_a_step_of_several_tokens(pack):
+    text = "one two three " * 9
+    with serving(pack, "--speculate", "ngram", "--speculative-num-steps", 7) as server:
+        answer = server.complete(say(f"{text}! {text}"), max_tokens=300, stop="! one two three o")
+        assert answer.choices[0].text == text
+        drafted = server.metric("draft_tokens_total")
+        assert len(text) / 2 < server.metric("accepted_draft_tokens_total") < drafted
+
+
 def test_characters_arrive_whole(server):
     assert deltas(server.chat(say("你好 🙂"), stream=True))[0] == ["你", "好", " ", "🙂"]
     assert server.chat(say("你好 🙂")).choices[0].message.content == "你好 🙂"

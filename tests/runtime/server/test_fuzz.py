@@ -19,7 +19,7 @@ from ktruntime.text.schemas import Tool
 from ktruntime.text.templates.template import Template
 from ktruntime.text.tokenizer import Tokenizer
 from runtime.server.harness import TEMPLATE, VOCAB
-from runtime.text.dialects import BY_NAME, CALLS, MARKERS, PARAMETERS, SAMPLES, parse
+from runtime.text.dialects import BY_NAME, CALLS, DISTINCT, MARKERS, PARAMETERS, SAMPLES, parse
 
 SCALE = int(os.environ.get("KTPACK_FUZZ", 1))
 ODD = [None, True, False, 0, -1, 1, 2, 0.5, VOCAB, 2**31, 2**64, -(10**30), 1e308, "", "x", "你\0"]
@@ -63,7 +63,7 @@ def mutated(dice, value):
     return value
 
 
-@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize("name", DISTINCT)
 def test_any_text_reads_the_same_however_it_is_cut(name, outcomes):
     fragments = [*MARKERS, *'<>"{}[],:\\\n `', "", " \n" * 9, "null", "1e999", '"\\ud800"']
     fragments += ["[" * 300, '{"a": ' * 70, "9" * 50, SAMPLES[name], SAMPLES[name][:-9]]

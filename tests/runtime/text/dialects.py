@@ -8,6 +8,7 @@ from ktruntime.text.parsing.pieces import joined
 from ktruntime.text.schemas import Tool
 
 BY_NAME = {one.name: one for one in DIALECTS if not (one.headers or one.quote or one.namespace)}
+DISTINCT = [name for name in BY_NAME if name != "DeepSeek-V4"]  # which only renames a tag of V3.2
 SAMPLES = {  # f(s="x")
     "DeepSeek-V3": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n"
     '```json\n{"s": "x"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>',

@@ -3,20 +3,18 @@
 import json
 import string
 
-import numpy as np
 import pytest
 from jsonschema_rs import validate
 from transformers import GemmaTokenizer
 
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import ChatOptions
-from ktruntime.engine.constraint import Constraint
 from ktruntime.server.openai.protocol import Function
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.dialects.gemma import GEMMA
 from ktruntime.text.tokenizer import Tokenizer
 from runtime.text.dialects import CALLS, PARAMETERS
-from runtime.text.test_grammar import BOUNDED, allows
+from runtime.text.test_grammar import BOUNDED, allows, random_answers
 from runtime.text.test_prompts import agent_session, call, turn
 
 PAIRS = "turn", "channel", "tool", "tool_call", "tool_response"
@@ -186,11 +184,6 @@ def test_grammars(chat, tokenizer):
 def test_random_tokens_under_the_grammar_give_a_valid_call(chat, tokenizer, answer, schema):
     tools = [Function(name="f", parameters=schema, strict=True).tool()]
     grammar = chat.prompt(Conversation(QUESTION, tools, tools, parallel_calls=False)).grammar
-    random = np.random.default_rng(0)
-    for _ in range(6):
-        constraint, ids = Constraint(tokenizer.for_grammars, grammar), []
-        while not tokenizer.stop_ids.intersection(ids):
-            ids.append(int(constraint.masked(random.random(tokenizer.vocab)).argmax()))
-            constraint.advance(ids[-1])
+    for ids in random_answers(tokenizer, grammar, 6):
         ((_, arguments),) = calls_of(answer(ids, tools))
         validate(schema, arguments)

@@ -1,6 +1,7 @@
 """Every dialect's grammar, with its markers as plain text and as special tokens."""
 
 import json
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -37,7 +38,12 @@ def tokenizer(request, pack_with):
     return Tokenizer(Pack(pack_with({"tokenizer.json": backend.to_str()})))
 
 
+# While one constraint lives, others with its grammar need no compiling.
+_keep_compiled = lru_cache(1)(Constraint)
+
+
 def allows(tokenizer, grammar, text):
+    _keep_compiled(tokenizer.for_grammars, grammar)
     constraint = Constraint(tokenizer.for_grammars, grammar)
     ids = tokenizer.encode(text) if isinstance(text, str) else text
     for token in [*ids, min(tokenizer.stop_ids)]:
@@ -45,6 +51,17 @@ def allows(tokenizer, grammar, text):
             return False
         constraint.advance(token)
     return True
+
+
+def random_answers(tokenizer, grammar, count):
+    """The ids of answers that the grammar alone has shaped, each with its stop id."""
+    random = np.random.default_rng(0)
+    for _ in range(count):
+        constraint, ids = Constraint(tokenizer.for_grammars, grammar), []
+        while tokenizer.stop_ids.isdisjoint(ids[-1:]):
+            ids.append(int(constraint.masked(random.random(tokenizer.vocab)).argmax()))
+            constraint.advance(ids[-1])
+        yield ids
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -66,21 +83,10 @@ def test_the_grammar_allows_what_the_dialect_writes(tokenizer, name, optional):
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_random_tokens_under_the_grammar_give_valid_calls(tokenizer, name):
-    dialect, builder, tools = (
-        BY_NAME[name],
-        Grammar(tokenizer.atoms),
-        [Tool("f", BOUNDED, strict=True)],
-    )
+    dialect, builder = BY_NAME[name], Grammar(tokenizer.atoms)
+    tools = [Tool("f", BOUNDED, strict=True)]
     grammar = builder.finish(builder.calls(dialect, tools, several=False, optional=False))
-    random = np.random.default_rng(0)
-    for _ in range(3):
-        constraint, ids = Constraint(tokenizer.for_grammars, grammar), []
-        while True:
-            token = int(constraint.masked(random.random(tokenizer.vocab)).argmax())
-            if token in tokenizer.stop_ids:
-                break
-            constraint.advance(token)
-            ids.append(token)
+    for *ids, _ in random_answers(tokenizer, grammar, 3):
         call, arguments = joined(
             AnswerParser(False, dialect, tools).add(tokenizer.decode(ids), True)
         )

@@ -10,7 +10,7 @@ import pytest
 from ktruntime.text.output import Reply
 from ktruntime.text.parsing.parser import AnswerParser
 from ktruntime.text.schemas import Tool
-from runtime.text.dialects import BY_NAME, MARKERS, PARAMETERS, SAMPLES
+from runtime.text.dialects import BY_NAME, DISTINCT, MARKERS, PARAMETERS, SAMPLES
 
 TEXT = {"type": "string"}
 MOVE = Tool("move", {"properties": {"old": TEXT, "new": TEXT}, "required": ["old", "new"]})
@@ -22,8 +22,8 @@ MARKER = re.compile(
     "|".join(re.escape(marker) for marker in MARKERS if marker[0] == "<")
     + r"|</[^<>]+>|<｜DSML｜\w+_calls>|<[^<> =]+(?: name)?=|```(?:json)?"
 )
-TAGGED = [name for name, dialect in BY_NAME.items() if dialect.tags]
-every_dialect = pytest.mark.parametrize("name", BY_NAME)
+TAGGED = [name for name in DISTINCT if BY_NAME[name].tags]
+every_dialect = pytest.mark.parametrize("name", DISTINCT)
 
 
 def read(name, chunks, thinking=False, finish="stop", stops=()):

@@ -2,21 +2,19 @@
 
 import json
 
-import numpy as np
 import pytest
 from jsonschema_rs import validate
 
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktruntime.config.options import ChatOptions
-from ktruntime.engine.constraint import Constraint
 from ktruntime.server.openai.protocol import Function
 from ktruntime.text.chat import Chat, Conversation
 from ktruntime.text.dialects.minimax import M3, NAMESPACE
 from ktruntime.text.tokenizer import Tokenizer
 from runtime.server.harness import byte_tokenizer
 from runtime.text.dialects import PARAMETERS
-from runtime.text.test_grammar import BOUNDED, allows
+from runtime.text.test_grammar import BOUNDED, allows, random_answers
 
 THINKING = ["<mm:think>", "</mm:think>", "[e~[", "]~b]"]
 EDIT = {"type": "object", "properties": {"old": {"type": "string"}, "at": {"type": "integer"}}}
@@ -158,13 +156,6 @@ def test_whatever_a_strict_grammar_allows_fits_the_schema(chat, tokenizer, answe
     schema = BOUNDED | {"properties": properties, "required": ["a", "b"]}
     tools = [Function(name="f", parameters=schema, strict=True).tool()]
     grammar = chat.prompt(Conversation(QUESTION, tools, tools, False, thinking=False)).grammar
-    for seed in range(6):
-        constraint, ids = Constraint(tokenizer.for_grammars, grammar), []
-        noise = np.random.default_rng(seed).random
-        while (
-            id := int(constraint.masked(noise(tokenizer.vocab)).argmax())
-        ) not in tokenizer.stop_ids:
-            constraint.advance(id)
-            ids.append(id)
+    for *ids, _ in random_answers(tokenizer, grammar, 6):
         ((_, arguments),) = calls_of(answer(ids, tools))
         validate(schema, arguments)

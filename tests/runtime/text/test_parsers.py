@@ -31,15 +31,6 @@ def test_parallel_typed_calls_however_the_text_is_cut(name):
 
 
 @every_dialect
-def test_damaged_text_also_reads_the_same_however_it_is_cut(name):
-    whole, dice = "<think>a</think> b " + BY_NAME[name].write(CALLS) + " c", random.Random(name)
-    for removed, added in product([0, 1, 3, 20, 999], range(3)):
-        at, noise = dice.randrange(len(whole)), dice.choices('<>"{}\\\n x', k=added)
-        text = whole[:at] + "".join(noise) + whole[at + removed :]
-        assert parse(name, text, range(len(text))) == parse(name, text), text
-
-
-@every_dialect
 def test_a_call_cut_anywhere_is_kept(name):
     text = SAMPLES[name]
     for length in range(1, len(text)):

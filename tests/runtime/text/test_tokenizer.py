@@ -63,9 +63,9 @@ def test_stop_ids_come_from_every_source(pack_with):
     assert tokenizer.encode("a", add_special_tokens=True) == [1, *tokenizer.encode("a")]
 
 
+@pytest.mark.parametrize("tokenizer", ["bytes"], indirect=True)
 @given(st.lists(st.integers(0, 383), max_size=200))
-def test_any_bytes_are_streamed_as_the_library_decodes_them(pack, ids):
-    tokenizer = Tokenizer(Pack(pack))
+def test_any_bytes_are_streamed_as_the_library_decodes_them(tokenizer, ids):
     ids += tokenizer.encode(".")
     assert streamed(tokenizer, ids) == tokenizer.decode(ids) != streamed(tokenizer, ids[:-1])
 

@@ -1,8 +1,16 @@
 """Runs requests together, and checks the pages after every step."""
 
 from collections import defaultdict
+from unittest import mock
 
+import ktruntime
 from stepping import inner
+
+
+def behind_an_engine(model, folder, **options):
+    """As `ktruntime.load`, with a model that is loaded already."""
+    with mock.patch("ktruntime.loading.load_model", lambda *_: model):
+        return ktruntime.load(folder, **options)
 
 
 def answers(loaded, requests):

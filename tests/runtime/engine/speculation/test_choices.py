@@ -149,7 +149,7 @@ def test_refusals(tiny_pack, options, message):
         ktruntime.load(tiny_pack("mixtral"), threads=1, **options)
 
 
-def test_a_long_step_is_cancelled_only_for_those_who_fill_most_of_it(tiny_pack, monkeypatch):
+def test_a_long_step_is_cancelled_only_for_those_who_fill_most_of_it(tiny_pack):
     long, short = (Request(random_ids(n, 300, n), 3, Sampling(0)) for n in (90, 10))
     with ktruntime.load(tiny_pack("mixtral"), threads=1, prefix_cache=False) as loaded:
         expected, engine = loaded.generate(short.prompt, 3, temperature=0), inner(loaded)
@@ -160,8 +160,7 @@ def test_a_long_step_is_cancelled_only_for_those_who_fill_most_of_it(tiny_pack, 
                 raise StepCancelled
             return begin(segments)
 
-        monkeypatch.setattr(engine.model, "begin", as_a_gpu_does)
-        monkeypatch.setattr(engine.model.backend, "stream_threshold", 50)
+        engine.model.begin, engine.model.backend.stream_threshold = as_a_gpu_does, 50
         engine.submit(long), engine.submit(short)
         engine.abandoned = lambda: [long.id]
         assert engine.step() == []

@@ -1,6 +1,7 @@
 """The MTP layer against transformers' own decoder layer, given the same input."""
 
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
@@ -11,10 +12,10 @@ import tiny
 import tiny_gguf
 from ktconvert.convert import convert
 from ktformats.pack.reader import Pack
-from ktruntime.config.options import ModelOptions
 from ktruntime.model.step import Segment
 from runtime.backends.cuda.hybrid import load_hybrid
 from runtime.backends.cuda.simulated import Simulated
+from runtime.engine.speculation.answers import behind_an_engine
 from stepping import inner, opened, random_ids, token_errors
 
 IDS, PROMPT, MTP = random_ids(37, tiny.VOCAB), 28, "model.layers.3."
@@ -63,11 +64,8 @@ def oracle(family, model, ids=IDS, further=(), *, swapped=False, shift=1, **made
     return layer(inputs_embeds=x).logits[0, PROMPT - 1 :]
 
 
-def on_a_gpu(pack, options, on_failure=None, slots=10):
-    given = {
-        name: getattr(options, name) for name in ("gpu_prefill_threshold", "gpu_prefill_tokens")
-    }
-    return load_hybrid(pack, slots, Simulated(), mtp=pack.parts["mtp-000"], **given)
+def on_a_gpu(pack, slots=10, **options):
+    return load_hybrid(pack, slots, Simulated(), mtp=pack.parts["mtp-000"], **options)
 
 
 def drafted(model):
@@ -118,7 +116,7 @@ def test_qwen_s_layer_has_other_names_and_norms(checkpoint, tiny_pack):
 def test_on_a_gpu_its_experts_come_first(checkpoint, tiny_pack, family, slots, options):
     made = {"mtp": True, "quant": "fp8", **settings(family)}
     pack = Pack(tiny_pack(family, **made))
-    with closing(on_a_gpu(pack, ModelOptions(**options), slots=slots)) as model:
+    with closing(on_a_gpu(pack, slots, **options)) as model:
         errors = token_errors(drafted(model), oracle(family, checkpoint(family, **made)[1]))
         assert errors.max() < INT8_BOUND
         assert len(model.backend.layers["mtp-000"].residents) == min(slots, 8)
@@ -129,17 +127,14 @@ def test_on_a_gpu_its_experts_come_first(checkpoint, tiny_pack, family, slots, o
 
 
 @pytest.mark.parametrize("gpu", [False, True])
-def test_the_engine_drafts_further_from_the_layers_own_output(
-    checkpoint, tiny_pack, monkeypatch, gpu
-):
+def test_the_engine_drafts_further_from_the_layers_own_output(checkpoint, tiny_pack, gpu):
     family, rows = "deepseek_v3", []
     made = {"mtp": True, "quant": "fp8", **settings(family)}
     options = {"gpu_prefill_threshold": 0} if gpu else {"threads": 1, "chunk_size": 11}
-    if gpu:
-        monkeypatch.setattr("ktruntime.loading.load_model", on_a_gpu)
     # Each draft adds its rounding to the next one's input, so the dense matrices stay in floats.
     pack = tiny_pack(family, dense="bf16", **made)
-    with ktruntime.load(pack, speculate="mtp", speculative_num_steps=3, **options) as engine:
+    load = partial(behind_an_engine, on_a_gpu(Pack(pack), **options)) if gpu else ktruntime.load
+    with load(pack, speculate="mtp", speculative_num_steps=3, **options) as engine:
         real = inner(engine).model.draft_logits
         inner(engine).model.draft_logits = lambda outputs, draws: (
             rows.append(real(outputs).clone()) or real(outputs, draws)

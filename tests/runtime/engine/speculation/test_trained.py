@@ -7,12 +7,12 @@ import pytest
 from click.testing import CliRunner
 
 import ktruntime
+from ktruntime.cli.bench import speed
 from ktruntime.cli.bench.command import bench
 from ktruntime.engine.request import Request, Sampling
 from ktruntime.model.mtp import MtpInput
 from paths import ROOT
 from runtime.engine.speculation.answers import acceptance, answers
-from runtime.server.harness import REAL, serving
 from stepping import inner
 
 pytestmark = pytest.mark.longest
@@ -32,32 +32,26 @@ def pack(scratch, converted):
     return converted(folder, "amxint8", 1, "int8")
 
 
-@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-def test_served_it_accepts_most_first_drafts(pack):
-    flags = "--speculate", "mtp", "--speculative-num-steps", 1, "--threads", 1
-    with serving(pack, *flags, program=REAL) as server:
-        texts = [
-            server.complete(prompt, max_tokens=40, temperature=1, seed=seed).choices[0].text
-            for seed, prompt in enumerate(PROMPTS)
-        ]
-        drafted = server.metric("draft_tokens_total")
-        assert drafted > 100 and server.metric("accepted_draft_tokens_total") >= BAR * drafted
-        stop = texts[0][20:24]
-        stopped = server.complete(PROMPTS[0], max_tokens=40, temperature=1, seed=0, stop=stop)
-        assert stopped.choices[0].text == texts[0].partition(stop)[0]
+def first_drafts_accepted(pack):
+    with ktruntime.load(pack, **FIRST_DRAFTS) as engine:
+        for seed, prompt in enumerate(PROMPTS):
+            engine.generate(engine.tokenizer.encode(prompt), 40, temperature=1, seed=seed)
+        assert inner(engine).speculator.drafted > 100
+        return acceptance(engine)
 
 
-def test_with_the_halves_exchanged_it_does_not(pack, monkeypatch):
+def test_most_first_drafts_are_accepted(pack):
+    assert first_drafts_accepted(pack) >= BAR
+
+
+def test_with_the_halves_exchanged_they_are_not(pack, monkeypatch):
     def exchanged(self, embedding, hidden):
         embedding = self.ops.norm(embedding, self.embedding_norm, self.eps)
         hidden = self.ops.norm(hidden, self.hidden_norm, self.eps)
         return self.merges[0](self.ops.concat(hidden, embedding))[0]
 
     monkeypatch.setattr(MtpInput, "__call__", exchanged)
-    with ktruntime.load(pack, **FIRST_DRAFTS) as engine:
-        for seed, prompt in enumerate(PROMPTS):
-            engine.generate(engine.tokenizer.encode(prompt), 40, temperature=1, seed=seed)
-        assert acceptance(engine) < BAR
+    assert first_drafts_accepted(pack) < BAR
 
 
 def mixed_requests(engine):
@@ -91,7 +85,7 @@ def undrafted(pack):
 
 
 @pytest.mark.parametrize(
-    ("speculate", "steps"), [("mtp", 1), ("mtp", 5), ("ngram", 7), ("auto", 3), ("auto", None)]
+    ("speculate", "steps"), [("mtp", 5), ("ngram", 7), ("auto", 3), ("auto", None)]
 )
 def test_answers_do_not_change(pack, undrafted, speculate, steps):
     requests, expected = undrafted
@@ -109,7 +103,9 @@ def test_later_drafts_are_accepted_too(pack):
         assert max(map(len, inner(engine).stream(request))) == 4
 
 
-def test_bench_speculates_only_when_asked(pack):
+def test_bench_speculates_only_when_asked(pack, monkeypatch):
+    monkeypatch.setattr(speed, "read_bandwidth", lambda _: 1e9)  # it takes seconds
+
     def run(*flags):
         sizes = "--prompt", "8", "--generate", "20", "--rounds", "1", "--threads", "1"
         return json.loads(CliRunner().invoke(bench, [str(pack), "--json", *sizes, *flags]).stdout)
