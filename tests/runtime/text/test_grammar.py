@@ -1,7 +1,6 @@
 """Every dialect's grammar, with its markers as plain text and as special tokens."""
 
 import json
-from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -38,12 +37,7 @@ def tokenizer(request, pack_with):
     return Tokenizer(Pack(pack_with({"tokenizer.json": backend.to_str()})))
 
 
-# While one constraint lives, others with its grammar need no compiling.
-_keep_compiled = lru_cache(1)(Constraint)
-
-
 def allows(tokenizer, grammar, text):
-    _keep_compiled(tokenizer.for_grammars, grammar)
     constraint = Constraint(tokenizer.for_grammars, grammar)
     ids = tokenizer.encode(text) if isinstance(text, str) else text
     for token in [*ids, min(tokenizer.stop_ids)]:
