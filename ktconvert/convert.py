@@ -124,8 +124,8 @@ class Conversion:
         return files, windows
 
     def _codecs(self) -> set[str]:
-        """All that it may come to use, since calibration mixes the codecs of --size anew."""
-        remixed = self.recipe.remix and self.recipe.calibration is not None
+        """All that it may come to use, since the codecs of --size may be mixed anew."""
+        remixed = self.recipe.remix and (self.recipe.calibration is not None or self.recipe.copies)
         return self.recipe.codec_names(self.keymap) | {codec.name for codec in LADDER if remixed}
 
     def _drop_copies(self, threads: int) -> None:
