@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
 from ktformats.partition import Partition
 from ktformats.parts import part_name
+from ktkernels.isa import KernelSet
 from ktkernels.threads.thread_pool import ThreadPool
+from ktkernels.threads.topology import Pool
 from ktruntime.backends.cpu.backend import CpuBackend
 from ktruntime.backends.cpu.self_check import checked_kernels
 from ktruntime.backends.loader import PackReader
@@ -68,6 +70,7 @@ class Platform:
     open_gpu: "Callable[[str], tuple[CudaDevice, PlainKernels]]" = open_cuda
     gpu_collectives: str = "nccl"
     launch: Callable[[Path, ModelOptions, int], LocalRanks] = LocalRanks
+    cpu_kernels: Callable[[Pack, Sequence[Pool], int], KernelSet] = checked_kernels
 
 
 NATIVE = Platform()
@@ -159,7 +162,7 @@ def _load(
 
     for label, text in decisions(plan):
         log.log(logging.WARNING if label == MAPPED else logging.INFO, "%s: %s", label, text)
-    kernels = checked_kernels(pack, plan.pools, options.kv_bits)
+    kernels = platform.cpu_kernels(pack, plan.pools, options.kv_bits)
     log.info("Kernels: %s, which passed their self-check.", kernels.name)
     weights = plan.host.dense + plan.host.experts
     # A small pack may stay in the file cache, which makes the next start quick. Otherwise the
@@ -172,8 +175,8 @@ def _load(
     thread_pool = ThreadPool(plan.pools)
     try:
         if gpu := plan.gpu:
+            from ktruntime.backends.cuda.counts_file import cached_counts
             from ktruntime.backends.cuda.loading import load_on_gpu
-            from ktruntime.backends.cuda.placement import cached_counts
 
             settings = planned_settings(plan, options)
             if not settings.counts_file:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from contextlib import closing
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -45,6 +46,11 @@ def copy_rows(target: np.ndarray, origin: int = 0, columns: slice = slice(None))
             target[low - origin : high - origin] = rows[low - first : high - first, columns]
 
     return sink
+
+
+def stacked_starts(specs: Iterable[TensorSpec]) -> list[int]:
+    """The first row of each quantized matrix in a stack of them, and then the stack's end."""
+    return [0, *accumulate(BLOCK * blocks(len(spec.held[0])) for spec in specs)]
 
 
 class PackReader:

@@ -42,7 +42,7 @@ class SelfCheck:
         self,
         pack: Pack,
         kv_bits: int,
-        expert_bound: float | None = None,
+        expert_bound: float = EXPERT_BOUND,
         more: Iterable[Probe] = (),
     ) -> None:
         self.pack, reference = pack, ReferenceBackend(PackWeights(pack))
@@ -58,11 +58,9 @@ class SelfCheck:
         }.values()
         self._parts = {spec.part for spec in dense} | {part.name for part in self.expert_parts}
         top_k, bound = pack.architecture.router.top_k, ATTENTION_BOUNDS[kv_bits]
-        self.experts = [
-            _expert(part, top_k, expert_bound or EXPERT_BOUND) for part in self.expert_parts
-        ]
+        self.experts = [_expert(part, top_k, expert_bound) for part in self.expert_parts]
         self.probes = [*map(_dense, dense), *self.experts, *_mixers(layers, bound), *more]
-        self._expected = {probe: probe.build(reference)(TOKENS) for probe in self.probes}
+        self._expected = {probe.build: probe.build(reference)(TOKENS) for probe in self.probes}
 
     def load(
         self, ops: Backend, probes: Sequence[Probe], counts: Sequence[int] = (1, TOKENS)
@@ -75,8 +73,9 @@ class SelfCheck:
             for probe, function in zip(probes, functions):
                 replay = ops.record(function, max(counts))
                 bound = probe.bound + probe.bf16_bound * (ops.product_dtype == torch.bfloat16)
+                expected = self._expected[probe.build].flatten(1).float()
                 for count in counts:
-                    right = self._expected[probe][torch.arange(count) % TOKENS].flatten(1).float()
+                    right = expected[torch.arange(count) % TOKENS]
                     distances = (ops.download(replay(count)).flatten(1) - right).norm(dim=1)
                     error = float((distances / (right.norm(dim=1) + 1e-30)).max())
                     if not error <= bound:  # NaN fails too
@@ -93,8 +92,8 @@ class SelfCheck:
         for part in sorted(self._parts):
             for name in self.pack.files(part):
                 self.pack.check_file(name)
-        for probe, result in self._expected.items():
-            if not result.isfinite().all():
+        for probe in self.probes:
+            if not self._expected[probe.build].isfinite().all():
                 raise self.pack.damaged(f"{probe.label} has weights that are not finite")
 
 

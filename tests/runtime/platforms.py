@@ -1,9 +1,11 @@
 """Machines to load on in place of this one."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import ktruntime
+from ktkernels.isa import choose_kernels
 from ktruntime import loading
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.hardware.machine import Gpu, read_hardware
@@ -24,6 +26,11 @@ def open_simulated(_):
 
 
 SIMULATED_GPU = Platform(one_gpu, open_simulated)
+
+
+def unchecked(platform, kernels=None):
+    """With these CPU kernels, or the best, and without their self-check."""
+    return replace(platform, cpu_kernels=lambda *_: kernels or choose_kernels())
 
 
 def load_on(platform, pack, **options):

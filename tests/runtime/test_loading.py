@@ -55,12 +55,12 @@ def test_without_mbind_pages_are_first_touched_from_their_nodes(pack):
     assert status == 0, log
 
 
-@pytest.mark.parametrize("pools", [1, 4, 8])
-def test_a_pack_of_two_shards_runs_on_any_pool_count(pack, pools):
+def test_a_pack_of_two_shards_runs_on_any_pool_count(pack):
     """The median, since a rounding can flip the route of a single token."""
-    got, expected = (logits(pack, threads=n, pools=n, oversubscribe=True) for n in (pools, 2))
-    assert token_errors(got, expected).median() < 0.03
-    assert token_errors(got, expected.roll(1, 0)).median() > 0.3
+    expected, *others = (logits(pack, threads=n, pools=n, oversubscribe=True) for n in (2, 1, 4, 8))
+    for got in others:
+        assert token_errors(got, expected).median() < 0.03
+        assert token_errors(got, expected.roll(1, 0)).median() > 0.3
 
 
 WATCH_THREADS = """
@@ -73,12 +73,15 @@ with ktruntime.load(sys.argv[1], threads=3, oversubscribe=True) as engine:
     engine.generate([5, 6, 7], max_tokens=3)
     masks = [os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")]
 assert len(masks) >= 3 and all(mask == {cpu} for mask in masks), masks
+with ktruntime.load(sys.argv[1], device="cpu", threads=1) as engine:
+    engine.logits([1])
+assert "triton" not in sys.modules
 gpu_modules = [name for name in sys.modules if name.startswith("ktruntime.backends.cuda.")]
 assert {name.split(".")[-1] for name in gpu_modules} == {"attention_memory", "settings"}  # planning
 """
 
 
-def test_an_engine_keeps_every_thread_on_its_own_core(pack):
+def test_an_engine_keeps_every_thread_on_its_own_core_and_imports_nothing_of_the_gpu(pack):
     """On the last core, where a pool that ignored the mask would not begin."""
     command = [sys.executable, "-c", WATCH_THREADS, pack, str(max(os.sched_getaffinity(0)))]
     done = subprocess.run(command, capture_output=True, text=True)

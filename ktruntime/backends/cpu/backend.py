@@ -22,7 +22,7 @@ from ktkernels.isa import KernelSet
 from ktkernels.ops import floatmul, gated_streams, hyper, moe, ngrams, rowwise, scaling
 from ktkernels.ops.router import route, route_by_roots, split_lightest
 from ktkernels.threads.thread_pool import ThreadPool
-from ktruntime.backends.cpu.cache import CpuCache, cache_rotation
+from ktruntime.backends.cpu.cache import CpuCache
 from ktruntime.backends.cpu.compressed import CpuCompressed
 from ktruntime.backends.cpu.experts import CpuExperts
 from ktruntime.backends.cpu.latent import LatentWeights
@@ -34,6 +34,7 @@ from ktruntime.backends.cpu.recurrence import CpuRecurrence
 from ktruntime.backends.cpu.runs import CpuRunIndexer
 from ktruntime.backends.host_state import HostStateMemory
 from ktruntime.backends.loader import PackReader
+from ktruntime.backends.rotation import cache_rotation
 from ktruntime.model.backend import (
     Absorbed,
     Backend,

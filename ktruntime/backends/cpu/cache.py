@@ -20,14 +20,9 @@ from ktkernels.ops.pair_product import choose_pair_product
 from ktkernels.threads.thread_pool import ThreadPool
 from ktruntime.backends.cpu.memory import padded, page_bytes, partial_records
 from ktruntime.backends.cpu.recorder import Recorder
-from ktruntime.backends.rotated_cache import rotation_block
+from ktruntime.backends.rotation import cache_rotation
 from ktruntime.model.backend import Batch
 from ktruntime.model.inputs import Capacity
-
-
-def cache_rotation(dim: int, bits: int) -> int:
-    """8 bits are rotated, so that one large channel does not set a token's scale."""
-    return rotation_block(dim) if bits == 8 else 1
 
 
 def allocate_by_head(
@@ -70,10 +65,8 @@ class CpuCache:
         return batch.positions, batch.tables, batch.pages
 
     def layer(self, batch: Batch, sinks: Tensor | None = None) -> tuple[Any, ...]:
-        caches, kernels = (
-            (self.keys, self.values, self.rope_keys),
-            (self.matmul, attend_span.address),
-        )
+        caches = self.keys, self.values, self.rope_keys
+        kernels = self.matmul, attend_span.address
         return *caches, batch.selection, *kernels, self.shape.window, sinks
 
     def partials(self, queries: int, dim: int) -> Tensor:

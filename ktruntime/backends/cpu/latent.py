@@ -43,20 +43,15 @@ class LatentWeights:
         if most_rows >= FEWEST_TOKENS:
             # Now, since the compiler's garbage would keep a recording's buffers from being reused.
             compile_kernels(choose_forms, attend_expanded)
-            array, rows = (
-                recorder.thread_pool.shared.array,
-                padded(mla.nope_dim) + padded(mla.value_dim),
-            )
+            array = recorder.thread_pool.shared.array
+            rows = padded(mla.nope_dim) + padded(mla.value_dim)
             words = array((heads, rows // PANEL, padded(rank) // 2, PANEL), np.int32)
             self.expansion = words, array((heads, rows), np.float32)
         reader.request_plain(spec, self._fill, mla.nope_dim + mla.value_dim)
 
     def _fill(self, first_row: int, rows: np.ndarray) -> None:
-        nope, size, rank = (
-            self.mla.nope_dim,
-            self.mla.nope_dim + self.mla.value_dim,
-            self.mla.kv_rank,
-        )
+        nope, rank = self.mla.nope_dim, self.mla.kv_rank
+        size = nope + self.mla.value_dim
         heads, first = rows.view(self.to_latent.dtype).reshape(-1, size, rank), first_row // size
         self.to_latent.fill(first * self.to_latent.head_panels, heads[:, :nope].transpose(0, 2, 1))
         self.to_value.fill(first * self.to_value.head_panels, heads[:, nope:])

@@ -1,7 +1,6 @@
 """Dense matrices, split by rows over the pools."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from math import gcd
 
 import numpy as np
@@ -17,7 +16,7 @@ from ktkernels.ops.floatmul import FLOAT_KINDS, multiply_floats
 from ktkernels.ops.linear import exact_linear, quantize_rows, quantized_linear
 from ktkernels.threads.program import PerPool
 from ktruntime.backends.cpu.recorder import Recorder
-from ktruntime.backends.loader import PackReader, copy_rows
+from ktruntime.backends.loader import PackReader, copy_rows, stacked_starts
 from ktruntime.model.backend import Lookup
 
 MOST_TERMS = 32  # into which long rows are cut
@@ -44,7 +43,7 @@ class QuantizedMatrices:
     def __init__(self, recorder: Recorder, reader: PackReader, specs: Sequence[TensorSpec]) -> None:
         self.recorder, self.specs = recorder, specs
         self.encoding, self.units = reader.pack.encoding(specs[0]), blocks(len(specs[0].held[1]))
-        self.starts = [0, *accumulate(blocks(len(spec.held[0])) * BLOCK for spec in specs)]
+        self.starts = stacked_starts(specs)
         self.codec = CODEC_KERNELS[self.encoding.format].dispatch(recorder.kernels)
         arenas, self.matrices = recorder.thread_pool.arenas, PerPool()
         # Runs of 64 rows, which the kernels for many tokens take at once.

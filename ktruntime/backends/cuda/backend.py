@@ -17,10 +17,11 @@ from ktformats.blocks.run_sparse import RunSparse
 from ktformats.blocks.state import Paged, Recurrent
 from ktformats.parts import Part, TensorSpec
 from ktruntime.backends.cuda.balancer import ExpertBalancer
-from ktruntime.backends.cuda.cache import gpu_absorbed, gpu_cache
+from ktruntime.backends.cuda.cache import GpuCache, gpu_absorbed
 from ktruntime.backends.cuda.compressed import GpuStore
 from ktruntime.backends.cuda.experts import HybridExperts
-from ktruntime.backends.cuda.host import Host, HostExperts
+from ktruntime.backends.cuda.host import Host
+from ktruntime.backends.cuda.host_experts import HostExperts
 from ktruntime.backends.cuda.host_mlp import HostMlp
 from ktruntime.backends.cuda.host_pages import GpuStateMemory, HostPages, paged_tensors
 from ktruntime.backends.cuda.matrices import (
@@ -40,7 +41,6 @@ from ktruntime.model.backend import (
     Absorbed,
     Backend,
     Batch,
-    Cache,
     CompressedCache,
     EntryCache,
     Experts,
@@ -163,9 +163,9 @@ class GpuBackend(Backend):
         self._slotted += states.matrices, states.inputs
         return lambda x, weights, batch: self.gpu.kernels.delta_rule(states, x, weights, batch)
 
-    def cache(self, shape: Paged) -> Cache:
+    def cache(self, shape: Paged) -> GpuCache:
         pages = self.slots if shape.window else self.pages
-        cache = gpu_cache(self.gpu, shape, pages + 1, self.kv_bits)  # the last is for padding
+        cache = GpuCache(self.gpu, shape, pages + 1, self.kv_bits)  # the last is for padding
         (self._slotted if shape.window else self.paged).extend(paged_tensors(cache))
         return cache
 

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from ktruntime.backends.cuda.counts_file import write_counts
 from ktruntime.backends.cuda.device import CudaDevice
 from ktruntime.backends.cuda.experts import HybridExperts
-from ktruntime.backends.cuda.placement import improve, write_counts
+from ktruntime.backends.cuda.placement import improve
 
 log = logging.getLogger(__name__)
 

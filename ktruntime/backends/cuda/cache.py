@@ -5,7 +5,6 @@ A selection is `[tokens, n]` positions. Those past the token do not count, and c
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,9 +12,10 @@ from torch import Tensor
 from ktformats.blocks.block_sparse import BlockSparse
 from ktformats.blocks.mla import Mla
 from ktformats.blocks.state import PAGE, Paged
+from ktformats.codecs.tiles import BLOCK
 from ktruntime.backends.cuda.context import GpuContext
-from ktruntime.backends.rotated_cache import RotatedCache
-from ktruntime.model.backend import Absorbed, Batch, Blocks, Cache, best_blocks
+from ktruntime.backends.rotation import cache_rotation
+from ktruntime.model.backend import Absorbed, Batch, Blocks, best_blocks
 from ktruntime.model.indices import bounded_pieces, counting
 
 LARGEST_HALF = torch.finfo(torch.float16).max
@@ -65,22 +65,34 @@ class GpuCache:
     """Takes and gives float32. No position of a batch reaches `gpu.span`."""
 
     def __init__(self, gpu: GpuContext, shape: Paged, pages: int, bits: int) -> None:
+        self.gpu, self.shape, self.bits = gpu, shape, 16 if shape.precise else bits
+
         def paged(width: int, rope_dim: int = 0) -> CacheTensors:
             zeros, size = gpu.device.zeros, (pages * shape.rows, shape.heads)
-            entries = zeros((*size, width), torch.float16 if bits == 16 else torch.int8)
+            entries = zeros((*size, width), torch.float16 if self.bits == 16 else torch.int8)
             rope = zeros((*size, rope_dim), torch.float16) if rope_dim else None
-            return CacheTensors(entries, None if bits == 16 else zeros(size), rope)
+            return CacheTensors(entries, None if self.bits == 16 else zeros(size), rope)
 
-        self.gpu, self.shape = gpu, shape
         self.keys = paged(shape.key_dim - shape.rope_dim, shape.rope_dim)
         self.values = self.keys if shape.latent else paged(shape.value_dim)
+
+    def rotated(self, x: Tensor, width: int) -> Tensor:
+        """Each head's first `width` channels. That keeps dot products, and is its own inverse."""
+        if (block := cache_rotation(width, self.bits)) == 1:
+            return x
+        matrix = self.gpu.hadamard[:block, :block] * (BLOCK / block) ** 0.5
+        rotated = x[..., :width].unflatten(-1, (-1, block)) @ matrix
+        return torch.cat([rotated.flatten(-2), x[..., width:]], -1)
+
+    def _like_keys(self, x: Tensor) -> Tensor:
+        return self.rotated(x, self.shape.key_dim - self.shape.rope_dim)
 
     def _store(self, k: Tensor, v: Tensor | None, batch: Batch) -> Tensor:
         """Returns the selection of all positions, or of those within the window."""
         slots = _slots(batch.pages, batch.tables, batch.positions)
-        self.keys.write(slots, k)
+        self.keys.write(slots, self._like_keys(k))
         if v is not None:
-            self.values.write(slots, v)
+            self.values.write(slots, self.rotated(v, self.shape.value_dim))
         if not self.shape.window:
             return counting(self.gpu.span, k).expand(len(k), -1)
         count = min(self.shape.window, self.gpu.span)
@@ -95,14 +107,22 @@ class GpuCache:
         batch: Batch,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        everything, shape, results = self._store(k, v, batch), self.shape, []
+        everything, q = self._store(k, v, batch), self._like_keys(q)
         if batch.blocks:
-            return self._attend_blocks(q * scale, batch.blocks, batch)
-        wanted = everything if batch.selection is None else batch.selection
+            out = self._attend_blocks(q * scale, batch.blocks, batch)
+        else:
+            wanted = everything if batch.selection is None else batch.selection
+            out = self._attend_positions(q, scale, wanted, batch, sinks)
+        return self.rotated(out, self.shape.value_dim)
+
+    def _attend_positions(
+        self, q: Tensor, scale: float, wanted: Tensor, batch: Batch, sinks: Tensor | None
+    ) -> Tensor:
+        shape, results = self.shape, []
         width = shape.heads * shape.key_dim + q.shape[1]
         for rows, slots, visible in _contexts(batch, wanted, width):
             keys, own = self.keys.read(slots), (q[rows] * scale).unflatten(1, (shape.heads, -1))
-            values = keys[..., : shape.value_dim] if v is None else self.values.read(slots)
+            values = keys[..., : shape.value_dim] if shape.latent else self.values.read(slots)
             scores = torch.einsum("thgd,tshd->thgs", own, keys)
             scores = scores.masked_fill(~visible[:, None, None], -torch.inf)
             weights = scores.softmax(-1)
@@ -125,35 +145,20 @@ class GpuCache:
         return torch.cat(results)
 
     def select_blocks(self, q: Tensor, k: Tensor, spec: BlockSparse, batch: Batch) -> Tensor:
-        everything, results = self._store(k, None, batch), []
+        everything, q, results = self._store(k, None, batch), self._like_keys(q), []
         for rows, slots, _ in _contexts(batch, everything, q.shape[1] + q.shape[2]):
             scores = q[rows] @ self.keys.read(slots)[:, :, 0].mT
             results.append(best_blocks(scores, batch.positions[rows], spec))
         return torch.cat(results)
 
     def select(self, q: Tensor, k: Tensor, weights: Tensor, top_k: int, batch: Batch) -> Tensor:
-        everything, results = self._store(k, None, batch), []
+        everything, q, results = self._store(k, None, batch), self._like_keys(q), []
         for rows, slots, visible in _contexts(batch, everything, q.shape[1] + q.shape[2]):
             products = torch.einsum("thd,tsd->ths", q[rows], self.keys.read(slots)[:, :, 0]).relu()
             scores = torch.einsum("th,ths->ts", weights[rows], products)
             best = scores.masked_fill(~visible, -torch.inf).topk(min(top_k, self.gpu.span))
             results.append(best.indices.int())
         return torch.cat(results)
-
-
-def gpu_cache(gpu: GpuContext, shape: Paged, pages: int, bits: int) -> Cache:
-    def hadamard(x: Tensor, width: int, block: int) -> Tensor:
-        matrix = gpu.hadamard[:block, :block] * (len(gpu.hadamard) / block) ** 0.5
-        rotated = x[..., :width].unflatten(-1, (-1, block)) @ matrix
-        return torch.cat([rotated.flatten(-2), x[..., width:]], -1)
-
-    cache = GpuCache(gpu, shape, pages, bits := 16 if shape.precise else bits)
-    return cache if bits == 16 else RotatedCache(cache, shape, hadamard)
-
-
-def unrotated(cache: Cache) -> GpuCache:
-    """What `gpu_cache` made, for kernels that rotate by themselves."""
-    return cast(GpuCache, cache.inner if isinstance(cache, RotatedCache) else cache)
 
 
 @dataclass(frozen=True)

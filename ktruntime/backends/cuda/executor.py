@@ -13,13 +13,10 @@ from ktruntime.backends.cuda.settings import STREAMED_CHUNK
 from ktruntime.model.backend import Batch
 from ktruntime.model.decoder import Decoder
 from ktruntime.model.executor import Interrupted
+from ktruntime.model.indices import pieces
 from ktruntime.model.inputs import StepInputs
 from ktruntime.model.layers.connection import Residual
 from ktruntime.model.step import Draw, StepCancelled
-
-
-def _runs(total: int, size: int) -> list[slice]:
-    return [slice(first, min(first + size, total)) for first in range(0, total, size)]
 
 
 class GpuExecutor:
@@ -38,7 +35,7 @@ class GpuExecutor:
         positions, tables, slots, ids = (torch.from_numpy(x[:total]) for x in where)
         pages = torch.from_numpy(inputs.pages[: inputs.listed_pages])
         streamed = ops.stream_threshold is not None and total >= ops.stream_threshold
-        runs = _runs(total, STREAMED_CHUNK if streamed else self.rows)
+        runs = pieces(0, total, STREAMED_CHUNK if streamed else self.rows)
         with ops.host.running():
             chunks = self._input_chunks(states, runs)
             if not streamed and self.graphs and self.graphs.takes(total):
@@ -76,12 +73,12 @@ class GpuExecutor:
             states = device.zeros((max(rows) + 1, width)) if states is None else states
             logits = (
                 self.decoder.logits(states, device.upload(torch.tensor(rows[some]).int()))
-                for some in _runs(len(rows), self.rows)
+                for some in pieces(0, len(rows), self.rows)
             )
             if draws:
                 return draw_tokens(device, logits, draws)
-            pieces = list(map(device.download, logits))
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            parts = list(map(device.download, logits))
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _input_chunks(self, states: Sequence[Tensor], runs: list[slice]) -> list[Tensor]:
         """Nothing but these chunks may hold the input on the GPU, so that a layer can free it."""
@@ -91,16 +88,13 @@ class GpuExecutor:
 
         def given(rows: slice) -> Tensor:
             if whole is None:
-                return self._zeros(rows.stop - rows.start)
+                return self.device.zeros((rows.stop - rows.start, decoder.width))
             return self.device.upload(whole[rows]) if decoder.states_on_host else whole[rows]
 
         ids = torch.from_numpy(self.inputs.ids)
         if decoder.comm.partition.leads:
             return [decoder.embed(ids[rows], partial(given, rows)).float() for rows in runs]
         return list(map(given, runs))
-
-    def _zeros(self, rows: int) -> Tensor:
-        return self.device.zeros((rows, self.decoder.width))
 
     def _checkpoint(self, interrupted: Interrupted) -> Callable[[], None]:
         """Keeps Python one layer ahead of the GPU: enough to overlap, and quick to cancel."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ktruntime.backends.cuda.context import GpuContext
-from ktruntime.backends.cuda.host import HostExperts
+from ktruntime.backends.cuda.host_experts import HostExperts
 from ktruntime.backends.cuda.operands import Placement
 from ktruntime.backends.loader import PackReader
 from ktruntime.model.backend import FeedForward, Routing, Scores, Wait

@@ -6,17 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ktruntime.backends.cuda.cache import unrotated
+from ktruntime.backends.cuda.cache import GpuCache
 from ktruntime.backends.cuda.device import CudaDevice
 from ktruntime.backends.cuda.settings import STAGING_BYTES
-from ktruntime.model.backend import Cache
 from ktruntime.model.step import NOWHERE, PageCopy
 
 
-def paged_tensors(cache: Cache) -> list[Tensor]:
+def paged_tensors(cache: GpuCache) -> list[Tensor]:
     """All that the cache holds."""
-    own = unrotated(cache)
-    parts = [own.keys] if own.values is own.keys else [own.keys, own.values]
+    parts = [cache.keys] if cache.shape.latent else [cache.keys, cache.values]
     return [t for part in parts for t in (part.entries, part.scales, part.rope) if t is not None]
 
 

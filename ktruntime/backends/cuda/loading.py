@@ -17,11 +17,13 @@ from ktkernels.threads.thread_pool import ThreadPool
 from ktruntime.backends.cuda.backend import GpuBackend
 from ktruntime.backends.cuda.balancer import ExpertBalancer
 from ktruntime.backends.cuda.context import GpuContext
+from ktruntime.backends.cuda.counts_file import read_cached_counts, read_counts, writable
 from ktruntime.backends.cuda.device import CudaDevice
 from ktruntime.backends.cuda.executor import GpuExecutor
-from ktruntime.backends.cuda.host import Host, whole_pages
+from ktruntime.backends.cuda.host import Host
+from ktruntime.backends.cuda.host_experts import whole_pages
 from ktruntime.backends.cuda.host_pages import HostPages
-from ktruntime.backends.cuda.placement import place, read_cached_counts, read_counts, writable
+from ktruntime.backends.cuda.placement import place
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.backends.cuda.self_check import check_kernels
 from ktruntime.backends.cuda.settings import GpuSettings

@@ -1,20 +1,17 @@
 """Loads quantized dense matrices onto the GPU, and multiplies by them."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from ktformats.blocks.dense import Activation
-from ktformats.codecs.tiles import BLOCK, PANEL, blocks
+from ktformats.codecs.tiles import BLOCK, PANEL
 from ktformats.parts import TensorSpec
 from ktkernels.compiler.native import compile_kernels
 from ktkernels.ops.embedding import SCRATCH_FLOATS, look_up_here, packed_table
 from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.operands import Bank, Packed, PackedShape
-from ktruntime.backends.loader import PackReader, Sink, copy_rows
+from ktruntime.backends.loader import PackReader, Sink, copy_rows, stacked_starts
 from ktruntime.model.backend import FeedForward, Matrices, Wait
 
 LOGITS = "head", "mtp_head"  # roles whose output keeps float32
@@ -35,12 +32,8 @@ def copy_to(target: Tensor, origin: int = 0, columns: slice = slice(None)) -> Si
     return sink
 
 
-def _starts(specs: Sequence[TensorSpec]) -> list[int]:
-    return [0, *accumulate(BLOCK * blocks(len(spec.held[0])) for spec in specs)]
-
-
 def _stacked(gpu: GpuContext, reader: PackReader, *specs: TensorSpec) -> Packed:
-    starts = _starts(specs)
+    starts = stacked_starts(specs)
     shape = PackedShape(starts[-1], len(specs[0].held[1]), reader.pack.encoding(specs[0]))
     matrix = shape.view(gpu.device.empty((shape.size,), torch.uint8), 1)
     for spec, start in zip(specs, starts):
@@ -52,7 +45,7 @@ def _stacked(gpu: GpuContext, reader: PackReader, *specs: TensorSpec) -> Packed:
 def quantized_matrices(gpu: GpuContext, reader: PackReader, *specs: TensorSpec) -> Matrices:
     """Matrices that share their input and encoding, as one product."""
     matrix = _stacked(gpu, reader, *specs)
-    runs = [slice(start, start + len(spec.held[0])) for spec, start in zip(specs, _starts(specs))]
+    runs = [slice(at, at + len(spec.held[0])) for spec, at in zip(specs, stacked_starts(specs))]
     dtype = torch.float32 if specs[0].role in LOGITS else torch.bfloat16
 
     def product(x: Tensor) -> list[Tensor]:

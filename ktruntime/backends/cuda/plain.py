@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ktformats.blocks.compressed import FLOATS_AT_ONCE
 from ktformats.blocks.dense import Activation
 from ktformats.blocks.hyper import HyperConnection
 from ktformats.codecs.tiles import BLOCK, PANEL, hadamard
@@ -24,8 +25,6 @@ from ktruntime.backends.cuda.plain_delta import scan
 from ktruntime.model import hyper
 from ktruntime.model.backend import Batch, DeltaWeights, Routing, Scores, route, swiglu
 from ktruntime.model.indices import counting
-
-FLOATS_AT_ONCE = 1 << 24
 
 
 def product(x: Quantized, matrices: Packed, which: Tensor | slice) -> Tensor:
@@ -136,7 +135,7 @@ class PlainKernels:
         out.index_copy_(0, tokens, self.collect(base, base, terms, None))
 
     def route(self, scores: Scores) -> Routing:
-        return route(*scores)
+        return route(scores)
 
     def send(
         self, x: Tensor, choice: Routing | Scores, placement: Placement, task: Task | None

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ktformats.blocks.state import CARRY_FIELDS, PAGE, Recurrent, pages_for
-from ktruntime.model.backend import Batch, DeltaWeights, runs_of
+from ktformats.blocks.state import PAGE, Recurrent
+from ktruntime.backends.reference.slots import listed_slots
+from ktruntime.model.backend import Batch, DeltaWeights
 from ktruntime.model.step import NOWHERE
 
 
@@ -70,13 +71,8 @@ class ReferenceRecurrence:
         self.slots: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, x: Tensor, weights: DeltaWeights, batch: Batch) -> Tensor:
-        assert batch.slots is not None
-        outputs = []
-        for row, tokens, start in runs_of(batch.positions, batch.slots):
-            table = batch.pages[batch.slots[row] - len(CARRY_FIELDS) :]
-            listed = table[: len(CARRY_FIELDS) + pages_for(start + tokens)].tolist()
-            outputs.append(self._sequence(x[row : row + tokens], weights, *listed))
-        return torch.cat(outputs)
+        sequences = listed_slots(batch)
+        return torch.cat([self._sequence(x[rows], weights, *listed) for rows, listed in sequences])
 
     def _sequence(self, x: Tensor, weights: DeltaWeights, *listed: int) -> Tensor:
         source, target, position, start, settled, *snapshots = listed

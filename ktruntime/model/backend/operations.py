@@ -17,7 +17,6 @@ from ktformats.blocks.dense import SWIGLU, Activation
 from ktformats.blocks.gqa import Gqa
 from ktformats.blocks.hyper import HyperConnection
 from ktformats.blocks.mla import Mla
-from ktformats.blocks.moe import Router
 from ktformats.blocks.ngrams import Delays, Ngrams
 from ktformats.blocks.pooled import PooledMla
 from ktformats.blocks.run_sparse import RunSparse
@@ -354,7 +353,7 @@ class Backend(ABC):
         return torch.cat([a * cos - b * sin, b * cos + a * sin, x[..., dim:]], -1)
 
     def route(self, scores: Scores) -> Routing:
-        return route(*scores)
+        return route(scores)
 
     def split_lightest(self, routing: Routing, count: int) -> tuple[Routing, Routing]:
         """Each token's experts without its `count` lightest, and then only those."""
@@ -385,7 +384,8 @@ def swiglu(gate: Tensor, up: Tensor, activation: Activation = SWIGLU) -> Tensor:
     )
 
 
-def route(logits: Tensor, router: Router, bias: Tensor | None, chosen: Tensor | None) -> Routing:
+def route(given: Scores) -> Routing:
+    logits, router, bias, chosen = given
     if router.scoring == "sqrtsoftplus":
         scores = functional.softplus(logits).sqrt()
     else:

@@ -14,10 +14,8 @@ from ktruntime.model.layers.weights import PartWeights
 class GroupedQueryAttention:
     def __init__(self, spec: Gqa, weights: PartWeights) -> None:
         self.spec, self.ops, self.comm = spec, weights.ops, weights.comm
-        self.qkv, self.o = (
-            weights.linear(*spec.inputs, *"z" * spec.output_gate),
-            weights.linear("o"),
-        )
+        self.qkv = weights.linear(*spec.inputs, *"z" * spec.output_gate)
+        self.o = weights.linear("o")
         self.sinks = weights.optional("sinks")
         *self.biases, self.o_bias = (weights.optional(f"{role}_bias") for role in "qkvo")
         normed = "" if spec.qk_norm == "none" else "qk"

@@ -33,5 +33,4 @@ class Rotary:
     def prepare(self, batch: Batch) -> None:
         """Puts the angles into the batch, where all layers with this rope share them."""
         if (rope := self.rope) not in batch.angles:
-            amplitude = rope.amplitude
-            batch.angles[rope] = self.ops.angles(batch.positions, self.frequencies, amplitude)
+            batch.angles[rope] = self.ops.angles(batch.positions, self.frequencies, rope.amplitude)

@@ -13,7 +13,6 @@ from ktformats.errors import KtError
 from ktformats.pack.layout import shard_file
 from ktformats.pack.reader import Pack
 from ktformats.partition import Partition
-from ktkernels.isa import choose_kernels
 from ktkernels.threads.memory import Arena
 from ktruntime.backends.cpu.backend import CpuBackend
 from ktruntime.backends.cuda.loading import load_on_gpu
@@ -29,6 +28,7 @@ from ktruntime.planning.planner import plan_hosts
 from pack_edits import flip_byte
 from runtime.backends.cuda.hybrid import CAPACITY, thread_pool_of
 from runtime.backends.cuda.simulated import Simulated
+from runtime.platforms import unchecked
 from stepping import opened, random_ids, run
 
 LAYER, IDS = "layer-001", random_ids(44, tiny.VOCAB)
@@ -116,12 +116,11 @@ def test_a_pack_larger_than_ram_starts_within_it(tiny_pack, monkeypatch, caplog)
         return result
 
     monkeypatch.setattr(Arena, "array", counting)
-    monkeypatch.setattr("ktruntime.loading.checked_kernels", lambda *_: choose_kernels())
     sizes, logits = [], []
     for platform in Platform(lambda _: hardware), short:
         assert "Mapped" not in caplog.text
         taken.clear()
-        with opened(pack, platform, **options) as model:
+        with opened(pack, unchecked(platform), **options) as model:
             logits.append(run(model, IDS, [16, 16, 1]))
             sizes.append(sum(taken))
     assert torch.equal(*logits) and sizes[0] - sizes[1] > missing

@@ -35,6 +35,7 @@ from runtime.backends.cuda.hybrid import REAL_GPU, plain_kernels, triton_device,
 
 BACKENDS = "cpu", "torch", "triton"  # the last two on the GPU back end
 LAYER, PAGES = "layer-001", 32
+LONG, SHORT = 530, 130  # tokens. The first is more than two of the CPU's spans.
 # Bounds on the worst token's relative error, on the CPU and on the GPU.
 FLOAT = 1e-5, 1e-5
 NORM = 1e-5, 2**-8  # the GPU gives BF16
@@ -128,6 +129,8 @@ def experts(tokens, ops, pack, slip):
 
 def two_sequences(ops, first):
     """So many tokens and 70 on scattered pages, then a step with two and one more."""
+    if isinstance(ops, GpuBackend):
+        ops.gpu.span = first + 46
     pages = ops.upload(randn(PAGES).argsort().int())
     for positions, tables in (
         ([*range(first), *range(70)], [0] * first + [16] * 70),
@@ -137,10 +140,10 @@ def two_sequences(ops, first):
         yield len(positions), Batch(*where, pages)
 
 
-def attention(heads, state, top_k, ops, pack, slip):
+def attention(heads, state, top_k, tokens, ops, pack, slip):
     cache, index = ops.cache(state), ops.cache(Paged(1, 24, 0, latent=True))
     scale = state.key_dim**-0.5 * (1.5 if top_k else 1.5 + slip / 2)
-    for n, batch in two_sequences(ops, 530):
+    for n, batch in two_sequences(ops, tokens):
         q, k = randn(n, heads, state.key_dim), randn(n, state.heads, state.key_dim, seed=1)
         inputs = [*map(ops.upload, (q, k)), None if state.latent else ops.upload(k.flip(2) + 1)]
         # Exact in 16 bits, or a close choice would flip.
@@ -157,7 +160,7 @@ def attention(heads, state, top_k, ops, pack, slip):
 
 def windowed(window, ops, pack, slip):
     cache, sinks = ops.cache(Paged(2, 64, 64, window=window + slip)), ops.upload(randn(6) * 3)
-    for n, batch in two_sequences(ops, 530):
+    for n, batch in two_sequences(ops, LONG):
         inputs = [ops.upload(randn(n, heads, 64, seed=i)) for i, heads in enumerate((6, 2, 2))]
         yield n, lambda x=inputs, batch=batch: cache.attend(*x, 0.2, batch, sinks)
 
@@ -178,7 +181,7 @@ def recurrence(shape, tokens, ops, pack, slip):
 def large_channels(case, ops, pack, slip):
     """Without the values' outlier, which would hide the error of all other channels."""
     cache = ops.cache(realistic.LARGE_CHANNELS[case][0])
-    for n, batch in two_sequences(ops, 130):
+    for n, batch in two_sequences(ops, SHORT):
         inputs = [x if x is None else ops.upload(x) for x in realistic.attention_inputs(case, n)]
         yield n, lambda x=inputs, batch=batch: cache.attend(*x, 1 + slip / 2, batch)[..., 8:]
 
@@ -206,6 +209,12 @@ STATES = {
     "odd": (15, Paged(3, 24, 24)),
     "latent": (20, Paged(1, 576, 512, latent=True)),
     "odd latent": (40, Paged(1, 88, 72, latent=True)),
+}
+ATTENTION = {
+    f"{length} {name}": (partial(attention, *shape, 0, tokens), {"only": backend})
+    for name, shape in STATES.items()
+    # Plain torch has no spans, and gathers all keys anew for each token.
+    for length, tokens, backend in (("long", LONG, "cpu"), ("short", SHORT, "torch"))
 }
 INT4, GQA = {"to": "amxint4", "dense": "int4"}, {"family": "glm4_moe"}
 # Name: (case, bounds, settings)
@@ -241,12 +250,16 @@ CASES = {
     },
     "streamed experts": (partial(experts, 20), EXPERTS, {"streaming": True}),
     **{
-        f"{name} attention {bits}": (partial(attention, *shape, 0), CACHE[bits], {"bits": bits})
-        for name, shape in STATES.items()
+        f"{name} attention {bits}": (case, CACHE[bits], {"bits": bits} | settings)
+        for name, (case, settings) in ATTENTION.items()
         for bits in (16, 8)
     },
     **{
-        f"top {top_k}": (partial(attention, 2, Paged(1, 32, 16, latent=True), top_k), CACHE[16], {})
+        f"top {top_k}": (
+            partial(attention, 2, Paged(1, 32, 16, latent=True), top_k, LONG),
+            CACHE[16],
+            {},
+        )
         for top_k in (1, 17, 300)
     },
     **{
@@ -298,10 +311,18 @@ def results(case, ops, pack, slip=0, before_last=lambda: None):
         yield ops.download(ops.record(lambda _, step=step: step(), tokens)(tokens)).double()
 
 
+class Watched(ReferenceBackend):
+    used = set()  # noqa: RUF012
+
+    def __getattribute__(self, name):
+        Watched.used.add(name)
+        return super().__getattribute__(name)
+
+
 @cache
-def reference_results(name, folder, slip):
+def reference_results(case, folder, slip):
     pack = Pack(folder)
-    return list(results(CASES[name][0], ReferenceBackend(PackWeights(pack)), pack, slip))
+    return list(results(case, Watched(PackWeights(pack)), pack, slip))
 
 
 def worst_error(got, expected, overall):
@@ -314,7 +335,10 @@ def worst_error(got, expected, overall):
 
 def runs_on(name, backend):
     """Triton attends only in the fused operations. cuda/test_attention.py has their shapes."""
-    case = getattr(CASES[name][0], "func", CASES[name][0])
+    case, _, settings = CASES[name]
+    if "only" in settings:
+        return backend == settings["only"]
+    case = getattr(case, "func", case)
     if backend == "triton" and name in ("delta rule", "odd delta rule"):
         return bool(REAL_GPU)  # too slow in the interpreter
     return backend != "triton" or case not in (absorbed, attention, windowed, large_channels)
@@ -331,12 +355,12 @@ def test_an_operation(name, backend, pack_of, thread_pool, host):
         ops = CpuBackend(reader, thread_pool, Capacity(1024, PAGES, 600, slots=PAGES), bits)
     else:
         ops = GpuBackend(host, reader, PAGES, bits, {LAYER: range(8)}, slots=PAGES)
-    gpu.kernels, gpu.span = kernels, 576
+    gpu.kernels, gpu.span = kernels, 64
     if backend == "triton":  # its interpreter is slow, so plain torch fills the cache
         kernels = triton_kernels()
     with ops.streaming([], 20) if backend != "cpu" and "streaming" in settings else nullcontext():
         got = list(results(case, ops, pack, before_last=lambda: setattr(gpu, "kernels", kernels)))
-    expected = (reference_results(name, pack.folder, slip) for slip in (0, 1))
+    expected = (reference_results(case, pack.folder, slip) for slip in (0, 1))
     right, wrong = (worst_error(got, each, "overall" in settings) for each in expected)
     assert right < bounds[backend != "cpu"] < wrong / 2
 
@@ -356,19 +380,13 @@ ELSEWHERE = {
 
 
 def test_the_cases_cover_every_operation(pack_of):
-    used = set()
-
-    class Watched(ReferenceBackend):
-        def __getattribute__(self, name):
-            used.add(name)
-            return super().__getattribute__(name)
-
     for name, (case, _, settings) in CASES.items():
         if "attention" not in name:
-            pack = pack_of(**settings)
-            list(results(case, Watched(PackWeights(pack)), pack))
+            reference_results(case, pack_of(**settings).folder, 0)
     methods = {name for name, value in vars(Backend).items() if callable(value)}
-    assert methods - used == NO_ARITHMETIC | {name for each in ELSEWHERE.values() for name in each}
+    assert methods - Watched.used == NO_ARITHMETIC | {
+        name for each in ELSEWHERE.values() for name in each
+    }
     assert all((ROOT / "tests/runtime" / file).is_file() for file in ELSEWHERE)
 
 

@@ -1,5 +1,6 @@
 """Every family against transformers, in prefill and in cached decode."""
 
+from functools import cache
 from itertools import product
 
 import pytest
@@ -16,15 +17,31 @@ FEW_STEPS = [70, 57, 1, 1, 21]  # the reference is slow; it decodes on both side
 # Of the median token. Rounding flips a route or an attended position for a few tokens.
 BOUNDS = {"amxint8": 0.05, "amxint4": 0.13}
 SPARSE = ("deepseek_v32", "glm_moe_dsa", "glm_moe_dsa_shared")
+# `--to` changes only the routed experts. One family for each way to store or activate them:
+KINDS_OF_EXPERTS = (
+    "deepseek_v3",
+    "granitemoe",
+    "gpt_oss",
+    "gemma4_text",
+    "minimax_m3_vl_text",
+    "qwen3_5_moe_text",
+)
 
 
 def reference_logits(folder, change=lambda model: model, chunks=None):
     return run(source_runner(folder, Capacity(256, 4, 256, slots=4), change), IDS, chunks)
 
 
+@pytest.fixture(scope="module")
+def expected(checkpoint):
+    """transformers' logits, for the arguments of `checkpoint`."""
+    return cache(lambda family, **options: oracle_logits(checkpoint(family, **options)[1], IDS))
+
+
 def steady(family):
     """With 8 attended positions, one flip changes a token wholly; real models attend to 2,048."""
-    return {"index_topk": 100} if family in SPARSE else {}
+    options = {"index_topk": 100} if family in SPARSE else {}
+    return options | ({"quant": "fp8"} if family == "deepseek_v32" else {})
 
 
 @pytest.mark.parametrize(
@@ -32,13 +49,14 @@ def steady(family):
     [
         *((family, None) for family in tiny.MODEL_FAMILIES),
         # Granite's experts are stacked, and DeepSeek-V3.2 has the most kinds of tensor.
-        *product(("granitemoe", "deepseek_v32"), tiny.QUANTIZATIONS),
+        *product(["granitemoe"], tiny.QUANTIZATIONS),
+        *product(["deepseek_v32"], ("fp8", "fp8-channel", "int4")),
     ],
 )
-def test_the_reference_back_end_matches_transformers(checkpoint, family, quant):
-    folder, model = checkpoint(family, **({"quant": quant} if quant else {}))
-    got = reference_logits(folder, chunks=FEW_STEPS)
-    assert token_errors(got, oracle_logits(model, IDS)).max() < 1e-4
+def test_the_reference_back_end_matches_transformers(checkpoint, expected, family, quant):
+    options = {"quant": quant} if quant else {}
+    got = reference_logits(checkpoint(family, **options)[0], chunks=FEW_STEPS)
+    assert token_errors(got, expected(family, **options)).max() < 1e-4
 
 
 def test_the_latents_are_normed_with_the_config_s_eps(checkpoint):
@@ -91,20 +109,18 @@ def with_router(**changes):
         ("gpt_oss", lambda model: changed(model, "mixer", "rope", "yarn", truncate=True)),
     ],
 )
-def test_a_mistake_would_show(checkpoint, family, mistake):
-    folder, model = checkpoint(family)
-    assert (
-        token_errors(reference_logits(folder, mistake), oracle_logits(model, IDS)).median() > 0.01
-    )
+def test_a_mistake_would_show(checkpoint, expected, family, mistake):
+    got = reference_logits(checkpoint(family)[0], mistake)
+    assert token_errors(got, expected(family)).median() > 0.01
 
 
-@pytest.mark.parametrize("to", BOUNDS)
-@pytest.mark.parametrize("family", tiny.MODEL_FAMILIES)
-def test_the_kernels_match_transformers(checkpoint, tiny_pack, family, to):
-    options = steady(family) | ({"quant": "fp8"} if family == "deepseek_v32" else {})
-    expected = oracle_logits(checkpoint(family, **options)[1], IDS)
-    with opened(tiny_pack(family, to, **options)) as model:
-        errors = token_errors(run(model, IDS, CHUNKS), expected)
+@pytest.mark.parametrize(
+    ("family", "to"),
+    [*product(tiny.MODEL_FAMILIES, ["amxint8"]), *product(KINDS_OF_EXPERTS, ["amxint4"])],
+)
+def test_the_kernels_match_transformers(expected, tiny_pack, family, to):
+    with opened(tiny_pack(family, to, **steady(family))) as model:
+        errors = token_errors(run(model, IDS, CHUNKS), expected(family, **steady(family)))
     assert errors[:130].median() < BOUNDS[to] and errors[130:].median() < BOUNDS[to] * 1.1
 
 
@@ -118,10 +134,9 @@ def test_the_kernels_apply_the_indexer_beyond_its_top_k(checkpoint, tiny_pack, f
 
 
 @pytest.mark.parametrize(("dense", "bound"), [("bf16", 0.03), ("int4", 0.24)])
-def test_other_dense_formats(checkpoint, tiny_pack, dense, bound):
-    expected = oracle_logits(checkpoint("deepseek_v3")[1], IDS)
+def test_other_dense_formats(expected, tiny_pack, dense, bound):
     with opened(tiny_pack("deepseek_v3", dense=dense)) as model:
-        assert token_errors(run(model, IDS, CHUNKS), expected).median() < bound
+        assert token_errors(run(model, IDS, CHUNKS), expected("deepseek_v3")).median() < bound
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe"])

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from ktformats.parts import model_parts
 from ktruntime.backends.reference.backend import ReferenceBackend
 from ktruntime.model.inputs import Capacity
 from ktruntime.model.runner import ModelRunner
-from runtime.backends.cuda.hybrid import BOUND, all_cpu, distance, triton_device, triton_kernels
+from runtime.backends.cuda.hybrid import BOUND, cpu_logits, distance, triton_device, triton_kernels
 from runtime.platforms import SIMULATED_GPU
 from specs import changed
 from stepping import opened, oracle_logits, random_ids, run, token_errors
@@ -38,12 +39,17 @@ class Without:
         return torch.ones_like(values) if spec.role == self.role else values
 
 
+@cache
+def expected_of(oracle):
+    return oracle_logits(oracle, IDS)
+
+
 def errors(folder, oracle, change=lambda model: model, without=None):
     source = open_source(folder)
     model = change(read_architecture(source.config))
     parts, ops = {p.name: p for p in model_parts(model)}, ReferenceBackend(Without(source, without))
     runner = ModelRunner(ops, model, parts, Capacity(128, 2, 128, slots=4))
-    return token_errors(run(runner, IDS), oracle_logits(oracle, IDS))
+    return token_errors(run(runner, IDS), expected_of(oracle))
 
 
 MISTAKES = {
@@ -101,8 +107,7 @@ def test_triton_s_gelu_where_its_cubic_term_matters_most():
 def test_a_gpu_matches_the_cpu(tiny_pack, cpu_mlps):
     pack, options = tiny_pack(FAMILY), {"kv_tokens": 128, "chunk_size": 32, "threads": 1}
     options |= {"gpu_prefill_threshold": 33, "gpu_prefill_tokens": 64, "gpu_experts": 3}
-    with all_cpu(pack) as model:
-        expected = run(model, IDS)
+    expected = cpu_logits(pack, IDS)
     with opened(pack, SIMULATED_GPU, cpu_mlps=cpu_mlps, **options) as model:
         got = run(model, IDS, [40, 24, 3, 3, 1])
         assert model.main.graphs.captured and len(model.backend.host_mlps) == cpu_mlps

@@ -33,7 +33,7 @@ from ktruntime.model.layers.weights import PartWeights
 from ktruntime.model.slots import SlotKind
 from ktruntime.model.step import NOWHERE, Carry, Segment
 from ktruntime.planning.footprint import Footprint
-from peak_memory import MB, probe
+from peak_memory import MB
 from runtime.backends.cuda.hybrid import all_cpu, hybrid, reference, triton_device, triton_kernels
 from runtime.backends.cuda.simulated import Immediate
 from runtime.distributed.forked import FORKED, layout
@@ -335,7 +335,7 @@ def test_an_fp8_table_is_kept_verified_calibrated_and_drafts(release, expected, 
 
 
 @pytest.mark.longest
-def test_a_large_table_is_never_held(checkpoint, big_tmp_path):
+def test_a_large_table_is_never_held(checkpoint, big_tmp_path, peak_memory):
     """Its 512 MB are zeros, and the hashes reach only the first rows."""
     folder, pack = big_tmp_path / "model", big_tmp_path / "pack"
     shutil.copytree(checkpoint(FAMILY)[0], folder)
@@ -348,9 +348,8 @@ def test_a_large_table_is_never_held(checkpoint, big_tmp_path):
         tensors[f"{TABLE}shard_0.weight"] = torch.zeros(rows, 40, dtype=torch.bfloat16)
 
     edit_tensors(folder, enlarge)
-    with probe() as peak:
-        small = peak(checkpoint(FAMILY)[0], "--to", "amxint8", "-o", big_tmp_path / "small")
-        assert peak(folder, "--to", "amxint8", "-o", pack) < small + 150 * MB
+    small = peak_memory(checkpoint(FAMILY)[0], "--to", "amxint8", "-o", big_tmp_path / "small")
+    assert peak_memory(folder, "--to", "amxint8", "-o", pack) < small + 150 * MB
 
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])

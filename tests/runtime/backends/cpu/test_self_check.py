@@ -2,6 +2,8 @@
 
 import logging
 import shutil
+from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,11 +19,17 @@ from ktkernels.compiler.native import Kernel
 from ktkernels.compiler.pointers import ByteRows, FloatRows
 from ktkernels.isa import INSTRUCTION_SETS, KernelSet
 from ktkernels.isa.product import Matrix
-from ktruntime import loading
+from ktkernels.threads.thread_pool import ThreadPool
+from ktkernels.threads.topology import deal_threads, read_topology
 from ktruntime.backends import self_check
+from ktruntime.backends.attention_probes import CAPACITY
 from ktruntime.backends.cpu import self_check as cpu_check
+from ktruntime.backends.cpu.backend import CpuBackend
 from ktruntime.backends.cpu.cache import CpuCache
 from ktruntime.backends.cpu.experts import CpuExperts
+from ktruntime.backends.loader import PackReader
+from ktruntime.loading import NATIVE
+from runtime.platforms import unchecked
 from stepping import opened, random_ids, run
 
 IDS = random_ids(40, tiny.VOCAB)
@@ -58,17 +66,17 @@ def warnings(caplog):
 
 @pytest.mark.parametrize("kv_bits", [8, 16])
 @pytest.mark.parametrize("family", ["glm_moe_dsa_shared", "granitemoe"])
-def test_right_kernels_pass_at_a_third_of_the_bounds(
-    tiny_pack, monkeypatch, caplog, family, kv_bits
-):
-    for name in ("DENSE_BOUND", "EXPERT_BOUND"):
-        monkeypatch.setattr(self_check, name, getattr(self_check, name) / 3)
-    monkeypatch.setitem(
-        self_check.ATTENTION_BOUNDS, kv_bits, self_check.ATTENTION_BOUNDS[kv_bits] / 3
-    )
-    pack = tiny_pack(family)
+def test_right_kernels_pass_at_a_third_of_the_bounds(tiny_pack, family, kv_bits):
+    pack, pool = Pack(tiny_pack(family)), ThreadPool(deal_threads(read_topology()))
+    check = self_check.SelfCheck(pack, kv_bits)
+    strict = [replace(probe, bound=probe.bound / 3) for probe in check.probes]
+    with closing(CpuBackend(PackReader(pack, check=False), pool, CAPACITY, kv_bits)) as ops:
+        assert check.load(ops, strict)() is None
+
+
+def test_a_passed_check_leaves_no_trace(pack, caplog):
     state = torch.get_rng_state(), torch.get_num_threads()
-    with opened(pack, kv_bits=kv_bits):
+    with opened(pack):
         assert not warnings(caplog)
     assert torch.equal(state[0], torch.get_rng_state()) and state[1] == torch.get_num_threads()
 
@@ -85,8 +93,7 @@ def test_either_half_of_amx_failing_falls_back_loudly(pack, monkeypatch, caplog,
     (warning,) = warnings(caplog)
     assert "The amx kernels failed" in warning and f"at {tokens} token(s)" in warning
 
-    monkeypatch.setattr(loading, "checked_kernels", lambda *_: faulty)  # the control: no check
-    with opened(pack) as model:
+    with opened(pack, unchecked(NATIVE, faulty)) as model:  # the control
         assert not torch.allclose(run(model, IDS, [1, 39]), expected, atol=0.1)
 
 

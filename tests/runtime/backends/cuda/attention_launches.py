@@ -10,7 +10,7 @@ from ktformats.blocks.gqa import Gqa
 from ktformats.blocks.mla import Indexer, Mla
 from ktformats.blocks.rope import Rope
 from ktformats.blocks.state import Recurrent, pages_for
-from ktruntime.backends.cuda.cache import gpu_absorbed, gpu_cache
+from ktruntime.backends.cuda.cache import GpuCache, gpu_absorbed
 from ktruntime.backends.cuda.operands import States
 from ktruntime.model.backend import Batch, Blocks, DeltaWeights, Norm, Projection, Run
 
@@ -53,7 +53,7 @@ def columns(tokens, *widths):
 def layer(kernels, spec, bits):
     """A function that runs a step of sequences, each given as (start, tokens)."""
     gpu, attention = SimpleNamespace(device=SimpleNamespace(zeros=empty)), kernels.attention
-    cache, *index = (gpu_cache(gpu, each, pages_for(CONTEXT), bits) for each in spec.state())
+    cache, *index = (GpuCache(gpu, each, pages_for(CONTEXT), bits) for each in spec.state())
 
     def norm(width, *bias):
         return Norm(empty(width), 1e-6, *bias)

@@ -6,7 +6,7 @@ import torch
 
 from ktformats.blocks.block_sparse import BlockSparse
 from ktformats.blocks.mla import Mla
-from ktruntime.backends.cuda.cache import gpu_absorbed, gpu_cache
+from ktruntime.backends.cuda.cache import GpuCache, gpu_absorbed
 from ktruntime.backends.cuda.context import GpuContext
 from ktruntime.backends.cuda.plain_attention import PlainAttention
 from ktruntime.backends.reference.backend import ReferenceBackend, ReferenceCache
@@ -34,7 +34,7 @@ class Layer:
         if bits:
             self.gpu = GpuContext(triton_device(), None)
             self.upload, pages = self.gpu.device.upload, sequences * TABLE
-            self.caches = [gpu_cache(self.gpu, state, pages, bits) for state in spec.state()]
+            self.caches = [GpuCache(self.gpu, state, pages, bits) for state in spec.state()]
         else:
             self.gpu, self.upload = SimpleNamespace(), lambda x: x
             self.caches = list(map(ReferenceCache, spec.state()))

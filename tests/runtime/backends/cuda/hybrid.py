@@ -3,6 +3,7 @@
 import os
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
@@ -22,7 +23,7 @@ from ktruntime.model.inputs import Capacity
 from ktruntime.model.runner import ModelRunner
 from ktruntime.planning.gpu_memory import gpu_settings
 from runtime.backends.cuda.simulated import Immediate, Simulated
-from stepping import token_errors
+from stepping import run, token_errors
 
 REAL_GPU = os.environ.get("KTPACK_TEST_DEVICE")
 CAPACITY = Capacity(context=320, pages=12, chunk_size=32, slots=6)
@@ -47,6 +48,11 @@ def triton_kernels():
 
 def plain_kernels():
     return PlainKernels(triton_device())
+
+
+def unqueued(pack, slots, **options):
+    """For tests that are not about streams or graphs, whose simulation takes long."""
+    return hybrid(pack, slots, None if REAL_GPU else Immediate(), cuda_graphs=False, **options)
 
 
 def hybrid(pack, *arguments, **options):
@@ -76,6 +82,16 @@ def all_cpu(pack, deferred=0, capacity=CAPACITY):
     pack = Pack(pack)
     ops = CpuBackend(PackReader(pack, check=False), thread_pool_of(1), capacity, 16)
     return closing(ModelRunner(ops, pack.architecture, pack.parts, capacity, deferred))
+
+
+@cache
+def _cpu_logits(pack, ids, deferred):
+    with all_cpu(pack, deferred) as model:
+        return run(model, ids)
+
+
+def cpu_logits(pack, ids, deferred=0):
+    return _cpu_logits(pack, tuple(ids), deferred)
 
 
 def reference(pack, deferred=0):

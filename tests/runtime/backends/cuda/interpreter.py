@@ -1,7 +1,13 @@
-"""Gives Triton's interpreter the bfloat16 of a GPU: it would truncate, and multiply the bits."""
+"""Gives Triton's interpreter the bfloat16 of a GPU: it would truncate, and multiply the bits.
+
+It also spares the interpreter the work that it would repeat for every launch and operation.
+"""
+
+from types import SimpleNamespace
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
@@ -9,18 +15,55 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 cast, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
 
 
-patch_and_call, known = InterpretedFunction.__call__, set()
+patch_language, patch_tensor = interpreter._patch_lang, interpreter._patch_lang_tensor
+patched = set()
 
 
-def call(function, *arguments, **named):
-    """Each call from a kernel would patch the whole language again, which takes long."""
-    if function.fn.__module__ in known:
-        return function.rewrite()(*arguments, **named)
-    known.add(function.fn.__module__)
-    return patch_and_call(function, *arguments, **named)
+def patch_once(function):
+    """Each launch, and each call from a kernel, would patch the whole language again."""
+    if function.__module__ not in patched:
+        patched.add(function.__module__)
+        patch_language(function)
+    return SimpleNamespace(restore=lambda: None)
 
 
-InterpretedFunction.__call__, patch_tensor = call, interpreter._patch_lang_tensor
+interpreter._patch_lang = patch_once
+# Without `debug`, it works out whether each integer overflows and then ignores the answer.
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+
+
+def remember_types():
+    """Describing an operation's result would take longer than computing it."""
+    np_dtype, new_block, new_tensor = (
+        interpreter._get_np_dtype,
+        tl.block_type.__init__,
+        tl.tensor.__init__,
+    )
+    np_dtypes, blocks, tensors = {}, {}, {}
+
+    def known_np_dtype(kind):
+        if kind.name not in np_dtypes:
+            np_dtypes[kind.name] = np_dtype(kind)
+        return np_dtypes[kind.name]
+
+    def known_block(block, element, shape):
+        if (key := (element.name, *(getattr(size, "value", size) for size in shape))) not in blocks:
+            new_block(block, element, shape)
+            blocks[key] = dict(vars(block))
+        vars(block).update(blocks[key])
+
+    def known_tensor(tensor, handle, kind):
+        if kind.name not in tensors:
+            new_tensor(tensor, None, kind)
+            tensors[kind.name] = dict(vars(tensor))
+        vars(tensor).update(tensors[kind.name], handle=handle)
+
+    interpreter._get_np_dtype = known_np_dtype
+    tl.block_type.__init__, tl.tensor.__init__ = known_block, known_tensor
+
+
+if triton.knobs.runtime.interpret:  # the compiler has these classes too
+    remember_types()
 
 
 def patch_tensor_and_index(tensor, *scope):

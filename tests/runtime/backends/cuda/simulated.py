@@ -9,12 +9,15 @@ from collections import deque
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import torch
 
+from ktformats.codecs.tiles import BLOCK, blocks
 from ktkernels.threads import tasks
 from ktruntime.backends.cuda import plain
 from ktruntime.backends.cuda.device import CudaDevice
+from ktruntime.backends.cuda.operands import Quantized
 
 aten = torch.ops.aten
 DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -135,18 +138,37 @@ class Remote(torch.Tensor):
         return mapped(lambda t: Remote(t, owner), result)
 
 
-def as_one_kernel(x, matrices, which, product=plain.product):
-    """Unpacking weights step by step on the simulated device would be most of its work."""
+stepwise_product, stepwise_quantize = plain.product, plain.PlainKernels.quantize
+
+
+def product(x, matrices, which):
     if type(x.codes) is not Remote:
-        return product(x, matrices, which)
+        return stepwise_product(x, matrices, which)
     out = x.codes.owner.empty((len(x.codes), matrices.rows))
     matrices = replace(matrices, codes=matrices.codes.memory, scales=matrices.scales.memory)
     x, which = x._make(map(unwrapped, x)), unwrapped(which)
-    out.owner.queue(lambda: out.memory.copy_(product(x, matrices, which)))
+    out.owner.queue(lambda: out.memory.copy_(stepwise_product(x, matrices, which)))
     return out
 
 
-plain.product = as_one_kernel
+def quantize(kernels, x, rotated, gated=None):
+    if type(x) is not Remote:
+        return stepwise_quantize(kernels, x, rotated, gated)
+    device, units = x.owner, blocks(x.shape[1] // (2 if gated else 1))
+    codes, scales = device.empty((len(x), units * BLOCK), torch.int8), device.empty((len(x), units))
+    on_host = SimpleNamespace(_hadamard=kernels._hadamard.memory)
+
+    def compute():
+        result = stepwise_quantize(on_host, x.memory, rotated, gated)
+        codes.memory.copy_(result.codes)
+        scales.memory.copy_(result.scales)
+
+    device.queue(compute)
+    return Quantized(codes, scales, rotated)
+
+
+# Each counts as one kernel. Step by step, they would be most of the simulated device's work.
+plain.product, plain.PlainKernels.quantize = product, quantize
 
 
 class Stream:

@@ -11,7 +11,6 @@ from ktformats.blocks.gqa import Gqa
 from ktformats.blocks.mla import Indexer, Mla
 from ktformats.blocks.rope import Rope
 from ktruntime.backends.cuda import attention_memory, plain_attention
-from ktruntime.backends.cuda.cache import unrotated
 from ktruntime.model.backend import Batch, Run
 from runtime.backends.cuda.attention_layers import PLAIN, TABLE, Layer, randn
 from runtime.backends.cuda.hybrid import REAL_GPU, triton_device, triton_kernels
@@ -116,7 +115,7 @@ def test_a_window_with_sinks_reads_no_page_that_it_has_left(kernels, window, bit
     spec, step = replace(GROUPED, window=window, sinks=True), [(140, 3), (133, 20)]
     layer = Layer(spec, bits)
     layer.step(PLAIN, (0, 140), (0, 133))
-    values = unrotated(layer.caches[0]).values
+    values = layer.caches[0].values
     for page in layer.pages[[0, TABLE]].tolist():
         (values.entries if bits == 16 else values.scales)[page * 64 :][:64] = torch.nan
     got = layer.step(kernels, *step)

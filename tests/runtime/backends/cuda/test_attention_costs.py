@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ktformats.blocks.mla import Indexer
 from ktruntime.backends.cuda.attention_memory import attention_bytes
-from ktruntime.backends.cuda.cache import unrotated
 from runtime.backends.cuda.attention_launches import CONTEXT, MODELS, R1, layer
 from runtime.backends.cuda.attention_layers import Layer
 from runtime.backends.cuda.hybrid import REAL_GPU, triton_kernels
@@ -157,7 +156,7 @@ def test_decoding_reads_the_cache_at_most_twice(counted, spec, drafts, times, bi
     narrow = replace(spec, nope_dim=1, value_dim=1) if spec is R1 else spec  # kv_b plays no part
     kernels, model = Launches("attend_split", multiprocessors=4), Layer(narrow, bits, 1)
     model.step(kernels.attention, (70, drafts), graph=True)
-    cache = unrotated(model.caches[0])
+    cache = model.caches[0]
     for part in cache.keys.entries, cache.keys.rope if spec is R1 else cache.values.entries:
         reads = counted.reads(part)
         assert len(reads) == (70 + drafts) * part[0].numel() and set(reads) == {times}

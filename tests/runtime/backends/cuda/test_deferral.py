@@ -1,14 +1,11 @@
 """Deferral without a GPU."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
 import tiny
 from ktformats.errors import KtError
-from runtime.backends.cuda.hybrid import BOUND, all_cpu, distance, reference
+from runtime.backends.cuda.hybrid import BOUND, cpu_logits, distance, reference
 from stepping import opened, random_ids, run
 
 IDS = random_ids(24, tiny.VOCAB)
@@ -41,21 +38,12 @@ def test_the_lightest_experts_join_one_layer_later(checkpoint, tiny_pack):
     with opened(tiny_pack("mixtral"), device="cpu", threads=1, deferred_experts=1) as model:
         got = run(model, IDS)
         assert torch.equal(run(model, IDS, [5, 1]), got)
-    with all_cpu(tiny_pack("mixtral")) as model:
-        assert distance(got, expected) < BOUND < distance(run(model, IDS), expected)
+    assert (
+        distance(got, expected) < BOUND < distance(cpu_logits(tiny_pack("mixtral"), IDS), expected)
+    )
     assert distance(run(reference(tiny_pack("mixtral"), 1), IDS), expected) < BOUND
 
 
 def test_one_expert_must_stay(tiny_pack):
     with pytest.raises(KtError, match="at most 1"):
         opened(tiny_pack("mixtral"), deferred_experts=2)
-
-
-def test_a_run_on_the_cpu_imports_nothing_of_the_gpu(tiny_pack):
-    script = (
-        "import sys, ktruntime\n"
-        "with ktruntime.load(sys.argv[1], device='cpu', threads=1) as engine: engine.logits([1])\n"
-        "print([m for m in sys.modules if m.startswith('triton') or 'cuda.backend' in m])"
-    )
-    command = [sys.executable, "-c", script, tiny_pack("mixtral")]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"

@@ -6,6 +6,7 @@ import shutil
 import weakref
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,20 +14,21 @@ import torch
 import tiny
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
-from ktkernels.isa import choose_kernels
 from ktkernels.threads.memory import Arena
 from ktruntime.backends.cuda import loading
+from ktruntime.backends.cuda.counts_file import cached_counts
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.config.options import EngineOptions, ModelOptions
 from ktruntime.loading import Platform
 from ktruntime.planning.footprint import Footprint
 from ktruntime.planning.plan import probe_rank
 from ktruntime.planning.planner import plan_ranks
-from runtime.backends.cuda.hybrid import BOUND, all_cpu, distance
-from runtime.backends.cuda.simulated import Simulated
-from runtime.platforms import SIMULATED_GPU, open_simulated
+from runtime.backends.cuda.hybrid import BOUND, cpu_logits, distance
+from runtime.backends.cuda.simulated import Immediate, Simulated
+from runtime.platforms import one_gpu, open_simulated, unchecked
 from stepping import opened, random_ids, run
 
+GPU = unchecked(Platform(one_gpu, open_simulated))
 IDS = random_ids(60, tiny.VOCAB)
 SMALL = {"kv_tokens": 128, "chunk_size": 16, "threads": 1}
 STREAMED = SMALL | {"gpu_prefill_threshold": 30, "gpu_prefill_tokens": 64}
@@ -34,18 +36,12 @@ STEPS = [40, 16, 2]  # streamed, and as graphs
 
 
 @pytest.fixture(autouse=True)
-def no_self_checks(monkeypatch):
-    """They are slow on a simulated device, and have tests of their own."""
+def no_gpu_self_check(monkeypatch):
+    """It is slow on a simulated device, and has tests of its own."""
     load = loading.load_on_gpu
     monkeypatch.setattr(
         loading, "load_on_gpu", lambda *given, **named: load(*given, check=lambda *_: 0, **named)
     )
-    monkeypatch.setattr("ktruntime.loading.checked_kernels", lambda *_: choose_kernels())
-
-
-def on_cpu(pack, deferred=0):
-    with all_cpu(pack, deferred) as model:
-        return run(model, IDS)
 
 
 def far_steps(got, expected):
@@ -58,8 +54,8 @@ def test_mlps_in_ram_give_the_cpus_logits(tiny_pack, deferred):
     pack = tiny_pack("glm4_moe")
     options = STREAMED | {"gpu_experts": 0, "cpu_mlps": 3, "deferred_experts": deferred}
     options |= {} if deferred else {"threads": 2, "pools": 2, "oversubscribe": True}
-    with opened(pack, SIMULATED_GPU, **options) as model:
-        expected, mlps = on_cpu(pack, deferred), model.backend.host_mlps
+    with opened(pack, GPU, **options) as model:
+        expected, mlps = cpu_logits(pack, IDS, deferred), model.backend.host_mlps
         assert len(mlps) == 3 and not any(far_steps(run(model, IDS, STEPS), expected))
         if not deferred:
             for table in mlps[-1].host._experts.tables:  # as if the last shared expert were lost
@@ -69,11 +65,11 @@ def test_mlps_in_ram_give_the_cpus_logits(tiny_pack, deferred):
 
 def test_a_full_ram_never_holds_the_gpus_experts(tiny_pack, monkeypatch):
     pack, taken, array = tiny_pack("mixtral", to="amxint4"), [], Arena.array
-    options, expected = STREAMED | {"gpu_experts": 5, "kv_host_tokens": 0}, on_cpu(pack)
+    options, expected = STREAMED | {"gpu_experts": 5, "kv_host_tokens": 0}, cpu_logits(pack, IDS)
     (plan,) = plan_ranks(
-        Footprint.of_pack(Pack(pack)), [probe_rank(SIMULATED_GPU.probe, ModelOptions(**options))]
+        Footprint.of_pack(Pack(pack)), [probe_rank(one_gpu, ModelOptions(**options))]
     )
-    short = replace(SIMULATED_GPU.probe(None), available=plan.host.total - 1)
+    short = replace(one_gpu(None), available=plan.host.total - 1)
 
     def counting(arena, *arguments):
         taken.append((result := array(arena, *arguments)).nbytes)
@@ -81,7 +77,7 @@ def test_a_full_ram_never_holds_the_gpus_experts(tiny_pack, monkeypatch):
 
     monkeypatch.setattr(Arena, "array", counting)
     sizes, logits = [], []
-    for platform in SIMULATED_GPU, Platform(lambda _: short, open_simulated):
+    for platform in GPU, replace(GPU, probe=lambda _: short):
         taken.clear()
         with opened(pack, platform, **options) as model:
             sizes.append(sum(taken))
@@ -98,7 +94,7 @@ class Crowded:
     def __init__(self, failures, method="reserve", error=torch.OutOfMemoryError, words=""):
         self.method = method
         self.failures, self.error, self.reserved = failures, partial(error, words), []
-        self.held, self.platform = [], Platform(SIMULATED_GPU.probe, self.open)
+        self.held, self.platform = [], replace(GPU, open_gpu=self.open)
 
     def open(self, name):
         assert not any(each() for each in self.held), "an earlier attempt still holds memory"
@@ -127,7 +123,7 @@ ONE_EXPERT = {"gpu_experts": 1, "gpu_prefill_threshold": 30, "chunk_size": 16, "
 def test_running_out_of_memory_shrinks_the_plan(long_pack, caplog):
     gpu = Crowded(2, "capture")  # in a step, with all weights loaded
     with opened(long_pack, gpu.platform, **ONE_EXPERT) as model:
-        assert distance(run(model, IDS[:4]), on_cpu(long_pack)[:4]) < BOUND
+        assert distance(run(model, IDS[:4]), cpu_logits(long_pack, IDS)[:4]) < BOUND
         assert [len(layer.residents) for layer in model.backend.layers.values()] == [1, 1]
     first, second, third = gpu.reserved
     assert first - second >= 256 << 20 and second - third >= 512 << 20
@@ -168,9 +164,12 @@ def test_what_shrinking_cannot_mend_stops_the_start(long_pack, gpu, options, err
 
 
 def test_the_second_start_knows_the_hot_experts(tiny_pack, tmp_path, monkeypatch, caplog):
+    def open_immediate(_):
+        return (device := Immediate()), PlainKernels(device)
+
     def residents(pack, tokens=0, **options):
         plain = SMALL | {"gpu_experts": 1, "gpu_prefill_threshold": 0, "cuda_graphs": False}
-        with opened(pack, SIMULATED_GPU, **plain, **options) as model:
+        with opened(pack, replace(GPU, open_gpu=open_immediate), **plain, **options) as model:
             if tokens:
                 run(model, IDS[:tokens])
             return {name: layer.residents for name, layer in model.backend.layers.items()}
@@ -192,3 +191,15 @@ def test_the_second_start_knows_the_hot_experts(tiny_pack, tmp_path, monkeypatch
     assert caplog.text.count("counting starts anew") == 2
     assert residents(pack, routing_cache=str(file / "below a file")) == uniform
     assert "Routing counts are not kept" in caplog.text
+
+
+@pytest.mark.parametrize("given", ["~/counts", None])
+def test_the_routing_cache_may_begin_with_a_tilde(tiny_pack, tmp_path, monkeypatch, given):
+    """No shell expands it in a container's or a service's environment."""
+    manifest = Pack(tiny_pack("mixtral")).manifest
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    monkeypatch.setenv("XDG_CACHE_HOME", "~/cache")
+    folder = Path(cached_counts(given, manifest)).parent
+    assert folder == home / ("counts" if given else "cache/ktpack/routing")
+    assert folder.is_dir() and list(tmp_path.iterdir()) == [home]

@@ -16,7 +16,7 @@ from ktruntime.model.backend import Backend
 from runtime.backends.cuda.hybrid import (
     BOUND,
     REAL_GPU,
-    all_cpu,
+    cpu_logits,
     distance,
     hybrid,
     reference,
@@ -32,11 +32,6 @@ STREAMING = {"gpu_prefill_threshold": 33, "gpu_prefill_tokens": 64}
 SPARSE = [family for family in tiny.FAMILIES if "index_topk" in tiny.config(family)]
 
 
-def on_cpu(pack, deferred=0):
-    with all_cpu(pack, deferred) as model:
-        return run(model, IDS)
-
-
 @pytest.mark.parametrize(
     "family", ["deepseek_v32", "glm_moe_dsa_shared", "glm4_moe", "minimax_m2", "granitemoe"]
 )
@@ -44,7 +39,7 @@ def test_each_kind_of_layer_matches_the_cpu(tiny_pack, family):
     # Among 8 positions, one close choice that rounding flips changes everything. See the next test.
     pack = tiny_pack(family, **({"index_topk": 56} if family in SPARSE else {}))
     with hybrid(pack, 5, check=family in SPARSE[:1], **STREAMING) as model:
-        got, expected = run(model, IDS, STEPS), on_cpu(pack)
+        got, expected = run(model, IDS, STEPS), cpu_logits(pack, IDS)
         assert model.main.graphs.captured
     errors = [
         distance(got[part], expected[part]) for part in (slice(40), slice(40, 64), slice(64, 72))
@@ -95,13 +90,13 @@ def test_any_split_matches_the_cpu(tiny_pack, slots, options):
     with hybrid(pack, slots, **options) as model:
         got = run(model, IDS, [min(48, model.chunk_size), 20, 2])
         assert sum(len(layer.residents) for layer in model.backend.layers.values()) == slots
-    assert distance(got, on_cpu(pack)) < BOUND
+    assert distance(got, cpu_logits(pack, IDS)) < BOUND
 
 
 def test_unquantized_dense_layers(tiny_pack):
     pack = tiny_pack("glm4_moe", dense="bf16")
     with hybrid(pack, 4, cuda_graphs=False) as model:
-        assert distance(run(model, IDS), on_cpu(pack)) < BOUND
+        assert distance(run(model, IDS), cpu_logits(pack, IDS)) < BOUND
 
 
 @pytest.mark.parametrize("slots", [0, 7])
@@ -109,7 +104,11 @@ def test_deferral_matches_the_cpu(tiny_pack, slots):
     pack = tiny_pack("deepseek_v3")
     with hybrid(pack, slots, deferred_experts=2, **STREAMING) as model:
         got = run(model, IDS, STEPS)
-    assert distance(got, on_cpu(pack, deferred=2)) < BOUND < distance(got, on_cpu(pack)) / 2
+    assert (
+        distance(got, cpu_logits(pack, IDS, deferred=2))
+        < BOUND
+        < distance(got, cpu_logits(pack, IDS)) / 2
+    )
 
 
 def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack):
@@ -119,10 +118,8 @@ def test_the_engine_serves_from_the_card_that_the_planner_finds(tiny_pack):
     options |= {"device": REAL_GPU or "auto", "gpu_experts": 3, **STREAMING}
     with load_on(NATIVE if REAL_GPU else SIMULATED_GPU, pack, **options) as engine:
         got = engine.logits(IDS)
-        assert [len(layer.residents) for layer in inner(engine).model.backend.layers.values()] == [
-            3,
-            3,
-        ]
+        layers = inner(engine).model.backend.layers.values()
+        assert [len(layer.residents) for layer in layers] == [3, 3]
         assert engine.generate(IDS, 2, temperature=0, ignore_eos=True)[0] == got[-1].argmax()
     assert distance(got, expected) < BOUND
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -45,16 +46,23 @@ class NoCallbacks(Immediate):
         return lambda: None, function()
 
 
+@pytest.fixture
+def on_meta(monkeypatch):
+    """Loads a pack without running a step, and collects the launches."""
+    monkeypatch.setattr(loading, "first_steps", lambda *_: None)
+    kernels = ahead_of_time.collecting(device := NoCallbacks("meta"))
+    return partial(hybrid, device=device, kernels=kernels, check=False)
+
+
 @pytest.mark.parametrize(
     ("family", "bits", "most"),
     [("deepseek_v3", 16, 17), ("glm4_moe", 8, 17), ("qwen3_moe", 16, 15), ("deepseek_v32", 8, 22)],
 )
-def test_the_launches_of_a_decoded_layer(tiny_pack, monkeypatch, family, bits, most):
+def test_the_launches_of_a_decoded_layer(tiny_pack, on_meta, family, bits, most):
     """With experts on both sides. Tensors on `meta` have no values for Python to wait for."""
-    monkeypatch.setattr(loading, "first_steps", lambda *_: None)
-    kernels = ahead_of_time.collecting(device := NoCallbacks("meta"))
-    with hybrid(tiny_pack(family), 6, device, kernels, kv_bits=bits, check=False) as model:
-        layer, launches = model.decoder.layers[-1], kernels.launch.launches
+    with on_meta(tiny_pack(family), 6, kv_bits=bits) as model:
+        layer, device = model.decoder.layers[-1], model.backend.device
+        launches = model.backend.gpu.kernels.launch.launches
         model.backend.gpu.span = model.context
         for rows in (1, 8):
             batch = Batch(*(device.empty((rows,), torch.int32) for _ in range(3)))
@@ -67,24 +75,20 @@ def test_the_launches_of_a_decoded_layer(tiny_pack, monkeypatch, family, bits, m
 
 
 @pytest.mark.parametrize("family", tiny.SMALL_STATEFUL)
-def test_a_graph_needs_no_value_of_a_state_or_a_window(tiny_pack, monkeypatch, family):
+def test_a_graph_needs_no_value_of_a_state_or_a_window(tiny_pack, on_meta, family):
     """On `meta`, reading one would be an error."""
-    monkeypatch.setattr(loading, "first_steps", lambda *_: None)
-    kernels = ahead_of_time.collecting(device := NoCallbacks("meta"))
     pack = tiny_pack(family, **tiny.SMALL_STATEFUL[family])
-    with hybrid(pack, 2, device, kernels, check=False) as model:
+    with on_meta(pack, 2) as model:
         model.main.graphs._step(8, model.context)
-    arguments = [launch.arguments for launch in kernels.launch.launches]
+    arguments = [launch.arguments for launch in model.backend.gpu.kernels.launch.launches]
     assert any(each.get("WINDOW") or "conv_q" in each for each in arguments)
 
 
-def test_the_rank_with_the_output_bias_sums_the_same_type_as_the_others(tiny_pack, monkeypatch):
+def test_the_rank_with_the_output_bias_sums_the_same_type_as_the_others(tiny_pack, on_meta):
     """NCCL does not compare the ranks' types. It would hang, or sum nonsense."""
-    monkeypatch.setattr(loading, "first_steps", lambda *_: None)
     pack = tiny_pack("granitemoe", attention_bias=True, num_hidden_layers=1)
-    kernels = ahead_of_time.collecting(device := NoCallbacks("meta"))
-    with hybrid(pack, 0, device, kernels, check=False) as model:
-        mixer = model.decoder.layers[0].mixer
+    with on_meta(pack, 0) as model:
+        mixer, device = model.decoder.layers[0].mixer, model.backend.device
         x = device.empty((1, model.architecture.hidden), torch.bfloat16)
         batch = Batch(*(device.empty((1,), torch.int32) for _ in range(3)))
         assert mixer.o_bias is not None
@@ -136,9 +140,12 @@ def test_the_smallest_products_fill_the_gpu(multiprocessors):
 
 @pytest.mark.skipif(bool(REAL_GPU), reason="a GPU compiles the kernels as it runs them")
 @pytest.mark.longest
-def test_the_kernels_compile_for_every_generation_without_spills(tmp_path):
-    """In another process, since this one has Triton's interpreter switched on."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+def test_the_kernels_compile_for_every_generation_without_spills():
+    """In another process, since this one has Triton's interpreter switched on.
+
+    Triton keeps what it has compiled, so only a changed kernel takes long again.
+    """
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, Path(__file__).with_name("ahead_of_time.py")]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

@@ -82,6 +82,11 @@ class NoLaunches:
         pass
 
 
+def same_rows(table, ids, scale):
+    """All ids are equal, and the host would decode a gigabyte for them."""
+    return table(ids[:1], scale).repeat(len(ids), 1)
+
+
 def load(plan, options):
     """Reads nothing, and runs nothing yet."""
     held = plan.footprint
@@ -135,6 +140,8 @@ def test_a_step_stays_within_its_buffers(shared_models, name, tokens, options):
             model.predict([segment], [hidden])
 
     with Meter() as meter, closing(load(plan, options)) as model:
+        for decoder in filter(None, (model.decoder, model.mtp)):
+            decoder.embedding = partial(same_rows, decoder.embedding)
         fixed = budget.dense + budget.experts + budget.cache + buffers.ring
         fixed += budget.state + budget.state // max(1, plan.slots)  # and the spare slot
         steps = (tokens, 1), (512, 512), (64, 0)

@@ -8,7 +8,7 @@ import tiny
 from ktformats.errors import KtError
 from ktruntime.backends.cuda.placement import improve, place
 from ktruntime.config.options import GpuOptions
-from runtime.backends.cuda.hybrid import BOUND, distance, hybrid
+from runtime.backends.cuda.hybrid import BOUND, distance, hybrid, unqueued
 from stepping import random_ids, run
 
 COUNTS = np.array([[1, 2, 3, 4], [90, 0, 80, 70], [0, 0, 0, 5]])
@@ -56,12 +56,12 @@ def test_experts_move_between_steps_under_the_same_graphs(tiny_pack, monkeypatch
 def test_counts_are_saved_and_then_decide_the_placement(tiny_pack, tmp_path):
     pack, path = tiny_pack("mixtral"), tmp_path / "counts.json"
     with pytest.raises(KtError, match="needs counts"):
-        hybrid(pack, 1, expert_placement="frequency", routing_counts=str(path))
-    with hybrid(pack, 1, routing_counts=str(path)) as model:
+        unqueued(pack, 1, expert_placement="frequency", routing_counts=str(path))
+    with unqueued(pack, 1, routing_counts=str(path)) as model:
         run(model, IDS)
     saved = json.loads(path.read_text())
     assert [sum(row) for row in saved.values()] == [2 * len(IDS)] * 2
-    with hybrid(pack, 1, routing_counts=str(path)) as model:
+    with unqueued(pack, 1, routing_counts=str(path)) as model:
         held = [
             saved[name][e] for name, layer in model.backend.layers.items() for e in layer.residents
         ]
@@ -74,7 +74,7 @@ def test_counts_in_a_read_only_folder_are_left_alone(tiny_pack, tmp_path, monkey
     path.write_text(text := json.dumps({"layer-000": [1] * 8, "layer-001": [1] * 8}))
     # Permissions do not bind root.
     monkeypatch.setattr(os, "access", lambda at, *how: at != tmp_path and access(at, *how))
-    with hybrid(tiny_pack("mixtral"), 1, routing_counts=str(path), cuda_graphs=False) as model:
+    with unqueued(tiny_pack("mixtral"), 1, routing_counts=str(path)) as model:
         run(model, IDS[:2])
     assert "will not be updated" in caplog.text and path.read_text() == text
 

@@ -3,12 +3,15 @@
 import pytest
 import torch
 
+from ktformats.blocks.dense import GELU, SWIGLU
 from ktformats.blocks.moe import Router
 from ktformats.errors import KtError
 from ktformats.pack.manifest import Encoding
 from ktkernels.codecs.quantize import quantize
 from ktruntime.backends.cuda.operands import Packed, PackedShape
+from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.model.backend import Routing, Scores
+from runtime.backends.cuda import simulated
 from runtime.backends.cuda.hybrid import hybrid, plain_kernels, triton_device, triton_kernels
 
 
@@ -16,11 +19,11 @@ def randn(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def packed(rows, columns, codec):
+def packed(rows, columns, codec, device=None):
     result = quantize((randn(rows, columns) * randn(rows, 1)).numpy(), codec, True, None)
     shape = PackedShape(rows, columns, Encoding(format=codec, rotated=True))
     arrays = result.codes.reshape(1, *shape.codes), result.scales.reshape(1, -1)
-    codes, scales = (triton_device().upload(torch.from_numpy(each)) for each in arrays)
+    codes, scales = ((device or triton_device()).upload(torch.from_numpy(each)) for each in arrays)
     return Packed(codes, scales, shape.encoding.codec, True)
 
 
@@ -46,6 +49,32 @@ def test_a_trellis_code_is_decoded_exactly(codec):
     matrix.codes[0, 3, 1, 200] ^= 16
     changed = plain.linear(x, matrix, torch.float32)
     assert (got - expected).norm() < 1e-5 * expected.norm() < (got - changed).norm()
+
+
+@pytest.mark.parametrize(
+    ("codec", "rotated", "gated"),
+    [
+        ("int4", True, SWIGLU),
+        ("int8", False, GELU),
+        ("nvfp4", True, None),
+        ("mxfp4", False, None),
+    ],
+)
+def test_what_the_simulated_device_takes_for_one_kernel_runs_on_it_step_by_step(
+    codec, rotated, gated
+):
+    """So none of the steps mixes devices, or makes the host wait."""
+    device = simulated.Simulated()
+    kernels, matrix = PlainKernels(device), packed(128, 256, codec, device)
+    x = device.upload(randn(3, 512 if gated else 256))
+    whole, stepwise = (
+        device.download(product(rounded(kernels, x, rotated, gated), matrix, slice(1)))
+        for rounded, product in (
+            (simulated.quantize, simulated.product),
+            (simulated.stepwise_quantize, simulated.stepwise_product),
+        )
+    )
+    assert whole.any() and torch.equal(whole, stepwise)
 
 
 def test_routes_stay_in_range_and_distinct_on_nan():

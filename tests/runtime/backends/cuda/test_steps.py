@@ -8,13 +8,13 @@ import torch
 import tiny
 from ktformats.errors import KtError
 from ktformats.pack.reader import Pack
-from ktruntime.backends.cuda.host import HostExperts, whole_pages
+from ktruntime.backends.cuda.host_experts import HostExperts, whole_pages
 from ktruntime.backends.cuda.plain import PlainKernels
 from ktruntime.backends.cuda.streaming import Rates
 from ktruntime.model.step import Segment, StepCancelled
 from ktruntime.planning import gpu_memory
 from ktruntime.planning.footprint import Footprint
-from runtime.backends.cuda.hybrid import BOUND, REAL_GPU, distance, hybrid
+from runtime.backends.cuda.hybrid import BOUND, REAL_GPU, distance, hybrid, unqueued
 from runtime.backends.cuda.simulated import Immediate, Simulated
 from stepping import random_ids, run, token_errors
 
@@ -39,7 +39,7 @@ def mixed_steps(model):
 
 def test_graphs_replay_with_changed_inputs_and_lengths(tiny_pack):
     pack = tiny_pack("mixtral")
-    with hybrid(pack, 6, cuda_graphs=False) as model:
+    with unqueued(pack, 6) as model:
         expected, counts = mixed_steps(model), model.backend.balancer.routing_counts()
     with hybrid(pack, 6) as model:
         got = mixed_steps(model)
@@ -112,7 +112,7 @@ def test_pinned_spans_cover_each_array_and_never_overlap(monkeypatch):
 )
 def test_the_planner_knows_the_size_of_the_cache(tiny_pack, family, bits):
     pack = tiny_pack(family)
-    with hybrid(pack, 0, kv_bits=bits, cuda_graphs=False) as model:
+    with unqueued(pack, 0, kv_bits=bits) as model:
         size = sum(tensor.nbytes for tensor in model.backend.paged)
     page = gpu_memory.gpu_page_bytes(Footprint.of_pack(Pack(pack)), bits)
     assert size == page * (model.pages + 1)
@@ -153,8 +153,10 @@ def no_compiler(result):
 )
 @pytest.mark.longest
 def test_a_wrong_kernel_falls_back_loudly(tiny_pack, caplog, broken, spoil, said):
-    kernels = Suspect(broken, spoil, PlainKernels(device := Simulated()))
-    with hybrid(tiny_pack("deepseek_v32"), 2, device, kernels, check=True) as model:
+    kernels = Suspect(broken, spoil, PlainKernels(device := Immediate()))
+    with hybrid(
+        tiny_pack("deepseek_v32"), 2, device, kernels, check=True, cuda_graphs=False
+    ) as model:
         assert isinstance(model.backend.gpu.kernels, PlainKernels)
     assert "Using plain torch" in caplog.text and said in caplog.text
 
@@ -185,7 +187,7 @@ def test_a_wrong_fallback_refuses_to_start(tiny_pack, monkeypatch):
         lambda x, matrices, which: x.scales.new_zeros(len(x.scales), matrices.rows),
     )
     with pytest.raises(KtError, match=r"self-check failed.*--device cpu"):
-        hybrid(tiny_pack("mixtral"), 2, Simulated(), check=True)
+        hybrid(tiny_pack("mixtral"), 2, Immediate(), check=True)
 
 
 class DropsHostNodes(Simulated):
@@ -210,7 +212,7 @@ class CannotReplay(Simulated):
 @pytest.mark.parametrize("device", [DropsHostNodes, CannotReplay])
 def test_a_wrong_graph_falls_back_loudly(tiny_pack, caplog, device):
     pack = tiny_pack("mixtral")
-    with hybrid(pack, 2, Simulated(), cuda_graphs=False) as model:
+    with hybrid(pack, 2, Immediate(), cuda_graphs=False) as model:
         expected = run(model, IDS[:4], [2])
     with hybrid(pack, 2, device()) as model:
         assert "CUDA graphs are off for the main layers" in caplog.text
@@ -226,9 +228,9 @@ def test_torch_has_one_thread_until_the_last_model_is_closed(tiny_pack):
     pack = tiny_pack("mixtral")
     torch.set_num_threads(3)
     try:
-        with hybrid(pack, 0, cuda_graphs=False) as first:
+        with unqueued(pack, 0) as first:
             assert torch.get_num_threads() == 1
-            with hybrid(pack, 0, cuda_graphs=False):
+            with unqueued(pack, 0):
                 first.close()
                 assert torch.get_num_threads() == 1
         assert torch.get_num_threads() == 3

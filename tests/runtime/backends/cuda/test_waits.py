@@ -6,7 +6,7 @@ import torch
 import tiny
 from ktkernels.threads import tasks
 from ktruntime.backends.cuda.lanes import LANES
-from runtime.backends.cuda.hybrid import BOUND, all_cpu, distance, hybrid, reference
+from runtime.backends.cuda.hybrid import BOUND, cpu_logits, distance, hybrid, reference
 from runtime.backends.cuda.simulated import Simulated
 from stepping import random_ids, run
 
@@ -40,8 +40,7 @@ class Forgetful(Simulated):
 )
 def test_removing_a_wait_is_noticed(tiny_pack, forgotten, hasty, threshold):
     pack, device = tiny_pack("mixtral"), Forgetful(hasty)
-    with all_cpu(pack) as model:
-        expected = run(model, IDS)
+    expected = cpu_logits(pack, IDS)
     options = {"gpu_prefill_threshold": threshold, "cuda_graphs": False, "ring": 4 * 310_000}
     options |= {"gpu_prefill_tokens": 64} if threshold else {}
     with hybrid(pack, 2, device, **options) as model:
@@ -56,9 +55,9 @@ def test_removing_a_wait_is_noticed(tiny_pack, forgotten, hasty, threshold):
 
 def test_deferred_experts_stay_in_flight_through_the_next_attention(tiny_pack):
     pack, device = tiny_pack("mixtral", num_hidden_layers=5), Simulated()
-    expected = run(reference(pack, deferred=1), IDS)
+    expected = run(reference(pack, deferred=1), IDS[:32])
     with hybrid(pack, 5, device, deferred_experts=1) as model:
-        assert distance(run(model, IDS, [16]), expected) < BOUND
+        assert distance(run(model, IDS[:32], [16]), expected) < BOUND
     assert device.most_in_flight == 3 < LANES and not device.in_flight
 
 

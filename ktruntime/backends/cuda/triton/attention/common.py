@@ -52,7 +52,7 @@ def product(x: tl.tensor, matrix: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rotated(x: tl.tensor, ROTATION: tl.constexpr) -> tl.tensor:
-    """The Hadamard transform of each ROTATION channels, as in `RotatedCache`."""
+    """The Hadamard transform of each ROTATION channels, as in `GpuCache.rotated`."""
     if ROTATION > 1:
         # The sign is the parity of the bits that row and column share.
         bits = tl.arange(0, ROTATION)[:, None] & tl.arange(0, ROTATION)[None, :]

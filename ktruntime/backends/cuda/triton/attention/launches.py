@@ -26,7 +26,7 @@ from ktruntime.backends.cuda.triton.attention.tiles import (
     tiles_for,
 )
 from ktruntime.backends.cuda.triton.launcher import Launcher
-from ktruntime.backends.rotated_cache import rotation_block
+from ktruntime.backends.rotation import cache_rotation
 from ktruntime.model.backend import Batch, Norm, Projection
 
 LOG2_E = common.LOG2_E.value
@@ -77,7 +77,12 @@ def _values(cache: GpuCache) -> dict[str, Any]:
 
 
 def _rotation(cache: GpuCache) -> int:
-    return 1 if cache.keys.scales is None else rotation_block(cache.keys.entries.shape[2])
+    return cache_rotation(cache.keys.entries.shape[2], cache.bits)
+
+
+def _splits(alone: int, contexts: int) -> int:
+    """Of each of so many contexts, where a lone one would have `alone`."""
+    return max(1, min(alone, SPLIT_WAVES * alone // contexts))
 
 
 class Launches:
@@ -152,7 +157,7 @@ class Launches:
             together = tile.queries // members
         programs = kv_heads * cdiv(group, members)
         alone = min(MOST_SPLITS, self.launch.multiprocessors * tile.resident // programs)
-        splits = max(1, min(alone, SPLIT_WAVES * alone // tokens))
+        splits = _splits(alone, tokens)
         if window := cache.shape.window:  # more would be empty
             splits = min(splits, cdiv(window + together - 1, decode.RUN.value))
         results = queries.values.new_empty(tokens, heads, splits, dim, dtype=torch.bfloat16)
@@ -254,8 +259,7 @@ class Launches:
     ) -> None:
         (tokens, heads, dim), tile = queries.values.shape, self.tiles.index
         together = 1 if tokens == 1 else max(1, tile.queries // padded(heads))
-        alone = self.launch.multiprocessors * tile.resident
-        splits = max(1, min(alone, SPLIT_WAVES * alone // cdiv(tokens, together)))
+        splits = _splits(self.launch.multiprocessors * tile.resident, cdiv(tokens, together))
         self.launch(
             indexer.index_scores, (tokens, splits), queries=queries.values, gains=queries.gains,
             weights=weights, weights_stride=weights.stride(0), **_keys(cache), **_where(batch),
@@ -270,8 +274,7 @@ class Launches:
         (tokens, heads, dim), tile = queries.values.shape, self.tiles.index
         members = padded(heads) if tokens == 1 else next_power_of_2(heads)
         together = 1 if tokens == 1 else max(1, min(64, tile.queries) // members)
-        alone = self.launch.multiprocessors * tile.resident
-        splits = max(1, min(alone, SPLIT_WAVES * alone // cdiv(tokens, together)))
+        splits = _splits(self.launch.multiprocessors * tile.resident, cdiv(tokens, together))
         own_blocks = scores.new_empty(tokens * heads, dtype=torch.int32)
         self.launch(
             block_scores, (tokens, splits), queries=queries.values, **_keys(cache), **_where(batch),

@@ -11,7 +11,7 @@ from ktformats.blocks.gqa import Gqa
 from ktformats.blocks.mla import Mla
 from ktformats.blocks.state import PAGE, pages_for
 from ktruntime.backends.cuda.attention_memory import SPLIT_TOKENS, expansion, scored_tokens
-from ktruntime.backends.cuda.cache import GpuCache, HeadProduct, unrotated
+from ktruntime.backends.cuda.cache import GpuCache, HeadProduct
 from ktruntime.backends.cuda.plain_attention import PlainAttention
 from ktruntime.backends.cuda.triton.attention.launches import Carried, Launches
 from ktruntime.backends.cuda.triton.launcher import Launcher
@@ -57,7 +57,7 @@ class TritonAttention(PlainAttention):
     ) -> Tensor:
         if batch.selection is not None:  # no kernel gathers positions for several key heads
             return super().attend(ops, cache, q, k, v, spec, batch, sinks)
-        paged, launches, tokens = unrotated(cache), self.launches, len(q.x)
+        paged, launches, tokens = cast(GpuCache, cache), self.launches, len(q.x)
         queries = launches.prepare_heads(paged, q, k, v, spec, spec.rope.interleaved, batch)
         out = q.x.new_empty(tokens, spec.heads, spec.head_dim, dtype=torch.bfloat16)
         runs = batch.runs
@@ -84,11 +84,9 @@ class TritonAttention(PlainAttention):
         spec: Mla,
         batch: Batch,
     ) -> Tensor:
-        paged, launches, matrix = unrotated(cache), self.launches, cast(HeadProduct, kv_b[0]).kv_b
-        out, runs = (
-            q.new_empty(len(q), spec.heads, spec.value_dim, dtype=torch.bfloat16),
-            batch.runs,
-        )
+        paged, launches, runs = cast(GpuCache, cache), self.launches, batch.runs
+        matrix = cast(HeadProduct, kv_b[0]).kv_b
+        out = q.new_empty(len(q), spec.heads, spec.value_dim, dtype=torch.bfloat16)
         if batch.selection is not None:  # a sequence's first tokens choose every position
             dense = batch.selection.shape[1]
             runs = [run._replace(tokens=min(run.tokens, dense - run.start)) for run in runs]
@@ -142,7 +140,8 @@ class TritonAttention(PlainAttention):
         spec: BlockSparse,
         batch: Batch,
     ) -> Tensor:
-        paged, launches, tokens, heads = unrotated(cache), self.launches, len(q.x), spec.kv_heads
+        paged, launches = cast(GpuCache, cache), self.launches
+        tokens, heads = len(q.x), spec.kv_heads
         queries = launches.prepare_heads(paged, q, k, None, spec, spec.rope.interleaved, batch)
         ids = q.x.new_empty(tokens, heads, spec.top_blocks, dtype=torch.int32)
         width = PAGE * pages_for(-(-paged.gpu.span // spec.block))
@@ -163,7 +162,7 @@ class TritonAttention(PlainAttention):
         batch: Batch,
     ) -> Tensor:
         assert spec.indexer
-        paged, launches, tokens = unrotated(cache), self.launches, len(q)
+        paged, launches, tokens = cast(GpuCache, cache), self.launches, len(q)
         interleaved = spec.indexer.interleaved
         queries = launches.prepare_heads(paged, Projection(q), k, None, spec, interleaved, batch)
         selection = q.new_empty(tokens, spec.indexer.top_k, dtype=torch.int32)
